@@ -1,0 +1,1 @@
+"""The built-in operators. They use only what `davsim` exports, like any other plugin."""

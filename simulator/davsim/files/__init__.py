@@ -1,0 +1,5 @@
+"""Case files, and one small reader per file type."""
+
+from .record import StoredTensor, TensorFile
+
+__all__ = ["StoredTensor", "TensorFile"]

@@ -1,0 +1,59 @@
+"""dtypes, formats, descriptors, layouts, the SoC table and GM. Nothing here does I/O."""
+
+from .arith import Array, Bytes, Shape, align, ceil_div, row_major, swap_last
+from .codecs import codes_at, decode, encode, pack, to_numpy, unpack, value_table, widen
+from .descriptor import MAX_RANK, Descriptor, parse_shape
+from .dtypes import DType
+from .errors import DavsimError, Fault, InputError, NotModelled, Refused, unknown
+from .formats import FRACTAL_ROWS, Format, nz_storage_shape
+from .layout import Axis, Layout, c0_axis_of, fractal_width
+from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
+from .ranges import Ranges, Run
+from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
+from .threads import map_blocks, thread_count
+
+__all__ = [
+    "DEFAULT_SOC",
+    "FRACTAL_ROWS",
+    "MAX_RANK",
+    "NEVER_WRITTEN",
+    "SOCS",
+    "Allocation",
+    "Array",
+    "Axis",
+    "Bytes",
+    "DType",
+    "DavsimError",
+    "Descriptor",
+    "Fault",
+    "Format",
+    "GlobalMemory",
+    "InputError",
+    "Layout",
+    "NotModelled",
+    "NpuArch",
+    "Ranges",
+    "Refused",
+    "Run",
+    "Shape",
+    "Soc",
+    "align",
+    "c0_axis_of",
+    "ceil_div",
+    "codes_at",
+    "decode",
+    "encode",
+    "fractal_width",
+    "map_blocks",
+    "nz_storage_shape",
+    "pack",
+    "parse_shape",
+    "row_major",
+    "swap_last",
+    "thread_count",
+    "to_numpy",
+    "unknown",
+    "unpack",
+    "value_table",
+    "widen",
+]

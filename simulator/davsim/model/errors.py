@@ -1,0 +1,43 @@
+"""Every error that davsim raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DavsimError(Exception):
+    """The base of all the others."""
+
+
+class InputError(DavsimError, ValueError):
+    """A file or an argument cannot be used."""
+
+
+class NotModelled(DavsimError):
+    """The device does something here that davsim does not know."""
+
+
+class Fault(DavsimError):
+    """A call has no defined result: it leaves its storage, uses freed memory or races."""
+
+
+class Refused(DavsimError):
+    """An op refused a call, with the status that upstream returns."""
+
+    def __init__(self, status: int, rule: str, message: str) -> None:
+        super().__init__(status, rule, message)
+        self.status, self.rule, self.message = status, rule, message
+
+    def __str__(self) -> str:
+        return f"status {self.status}, rule {self.rule}: {self.message}"
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not in a table, with the likeliest one that is."""
+    by_key = {candidate.casefold(): candidate for candidate in known}
+    text = str(name)[:200]
+    if close := get_close_matches(text.casefold(), by_key, n=1):
+        advice = f"did you mean {by_key[close[0]]!r}?"
+    else:
+        names = list(by_key.values())
+        advice = "known: " + (", ".join(names[:40]) or "none") + ", ..." * (len(names) > 40)
+    return InputError(f"unknown {kind} {text!r}; {advice}")

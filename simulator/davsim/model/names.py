@@ -1,0 +1,48 @@
+"""Enums that carry CANN's names and accept the ways in which people spell them."""
+
+import re
+from enum import Enum
+from functools import cache
+from typing import TypeVar
+
+from .errors import unknown
+
+_Member = TypeVar("_Member", bound="CannEnum")
+_PREFIXES = re.compile(
+    r"^(?:(?:torch_npu|torch|numpy|np|ml_dtypes|en_dtypes|mindspore|format)\.|\w+::|acl_|dt_|format_)+"
+)
+
+
+def _key(spelling: str) -> str:
+    return re.sub(r"[-_ ]", "", _PREFIXES.sub("", spelling.strip().lower()))
+
+
+class CannEnum(str, Enum):
+    """A member equals its name as a string, and has CANN's `number` for it."""
+
+    number: int
+    aliases: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self._name_
+
+    __repr__ = __str__
+    __hash__ = str.__hash__
+
+    @classmethod
+    def parse(cls: type[_Member], spelling: object) -> _Member:
+        """The member for a name in any case, a NumPy or torch name, a short name or a number."""
+        if isinstance(spelling, cls):
+            return spelling
+        spellings = _spellings(cls)
+        text = str(spelling).strip()
+        member = spellings.get(text if text.lstrip("-").isdigit() else _key(text))
+        if not isinstance(member, cls):
+            raise unknown(cls.__name__.lower(), spelling, cls.__members__)
+        return member
+
+
+@cache
+def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
+    by_name = {_key(name): member for member in enum for name in (member.name, *member.aliases)}
+    return by_name | {str(member.number): member for member in enum}

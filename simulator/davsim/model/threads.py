@@ -1,0 +1,36 @@
+"""Large array work on all cores. NumPy and hashlib release the GIL, so threads are enough."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_WORTH_A_THREAD_BYTES = 4 << 20
+_MOST_THREADS = 8  # A few threads saturate the memory bus.
+
+
+def thread_count() -> int:
+    """The cores that this process may use, or `DAVSIM_THREADS`."""
+    if (wanted := os.environ.get("DAVSIM_THREADS", "")).isdecimal():
+        return max(1, int(wanted))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def map_blocks(
+    work: Callable[[_Item], _Result], blocks: Sequence[_Item], nbytes: int
+) -> list[_Result]:
+    """`work` on each block, in order; on threads when `nbytes` in all makes that pay."""
+    if nbytes < _WORTH_A_THREAD_BYTES or (threads := min(thread_count(), len(blocks))) < 2:
+        return [work(block) for block in blocks]
+
+    def share(thread: int) -> list[_Result]:
+        low, high = (len(blocks) * edge // threads for edge in (thread, thread + 1))
+        return [work(block) for block in blocks[low:high]]
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(share, range(1, threads))
+        return [result for results in (share(0), *others) for result in results]
