@@ -1,10 +1,35 @@
 """The one form that every reader gives, whatever the file type."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from davsim.model import Bytes, DType, Format, Shape
+from davsim.model import (
+    Bytes,
+    DavsimError,
+    Descriptor,
+    DType,
+    Format,
+    InputError,
+    Shape,
+    c0_axis_of,
+    parse_shape,
+    unknown,
+)
+
+Role = Literal["input", "output", "tensor", "tiling", "workspace", "buffer", "other"]
+"""`tensor` is a tensor of unknown direction; `other` is memory such as a stack or a log."""
+
+
+class Digest(NamedTuple):
+    """A checksum of the logical tensor in row-major order."""
+
+    kind: Literal["crc32", "xor"]
+    value: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +46,93 @@ class StoredTensor:
     format: Format | None = None
     shape: Shape | None = None
     """The shape of the payload: the storage shape in a dump."""
+    role: Role = "tensor"
+    logical: bool = False
+    """The file's writer turns NZ back into ND, so the payload says nothing about a layout."""
+    strided: bool = False
+    """The file records a view that is not row-major. `load` resolves the strides."""
+    packed_axis: int | None = None
+    """The axis along which `shape` counts pairs of 4-bit values, as PyTorch does."""
+    widened_from: DType | None = None
+    """The dtype on the device, where a converter stored the values in a wider one."""
+    original_shape: Shape | None = None
+    address: int | None = None
+    arg_index: int | None = None
+    digest: Digest | None = None
+    note: str | None = None
+    """Why there are no bytes, or what else is odd about this payload."""
+
+    @property
+    def label(self) -> str:
+        """The file and the name, for messages."""
+        return str(self.path) if self.name == self.path.stem else f"{self.path}:{self.name}"
+
+    @property
+    def element_shape(self) -> Shape | None:
+        """The shape with each 4-bit value counted as one element."""
+        if self.shape is None or self.packed_axis is None:
+            return self.shape
+        sizes = list(self.shape or (1,))
+        sizes[self.packed_axis] *= 2
+        return tuple(sizes)
+
+    def payload(self) -> Bytes:
+        """The bytes as stored, or an error that says why there are none."""
+        if self.load is None:
+            raise InputError(f"{self.label} holds no bytes: {self.note or 'none were saved'}")
+        return self.load()
+
+    def sha256(self) -> str | None:
+        return None if self.load is None else hashlib.sha256(self.load().data).hexdigest()
+
+    def descriptor(
+        self,
+        dtype: DType | str | None = None,
+        shape: Iterable[int] | str | None = None,
+        format: Format | str | None = None,
+    ) -> Descriptor:
+        """What the file says, completed or overridden by the arguments.
+
+        With an NZ format, `shape` is the logical one. Without it the view is the storage itself.
+        """
+        kind = (self.widened_from or self.dtype) if dtype is None else DType.parse(dtype)
+        stored = None if kind is None else self._shape_as(kind)
+        view = stored if shape is None else parse_shape(shape)
+        if kind is None or view is None:
+            known = {"dtype": kind, "shape": self.shape if shape is None else shape}
+            missing = [what for what, value in known.items() if value is None]
+            raise InputError(
+                f"{self.label} does not record its {' or '.join(missing)}: "
+                f"give {' and '.join(f'--{what}' for what in missing)}"
+            )
+        tag = (self.format or Format.ND) if format is None else Format.parse(format)
+        plain = Descriptor.of(kind, view, format=tag)
+        if not tag.is_nz:
+            return plain
+        if stored is None or len(stored) < 4:
+            is_storage = len(view) >= 4 and view[-2:] == (16, tag.c0(kind))
+            return plain if is_storage else plain.as_nz(tag)
+        if shape is None and self.original_shape:
+            view = self.original_shape
+        tensor = Descriptor.of(kind, view, format=tag, storage_shape=stored)
+        try:
+            return tensor.replace(c0_axis=c0_axis_of(tensor))
+        except DavsimError:
+            return tensor
+
+    def _shape_as(self, dtype: DType) -> Shape | None:
+        """The file's shape in elements of `dtype`: integers may each carry several 4-bit codes."""
+        shape = self.element_shape
+        if not shape or not prod(shape) or dtype.bits != 4:
+            return shape
+        if self.dtype is None:
+            return shape
+        if self.dtype is DType.INT32 or (self.dtype is DType.UINT8 and self._looks_packed()):
+            return (*shape[:-1], shape[-1] * self.dtype.bits // 4)
+        return shape
+
+    def _looks_packed(self) -> bool:
+        return self.load is None or bool(self.load().max(initial=0) > 15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,3 +141,29 @@ class TensorFile:
     kind: str
     tensors: tuple[StoredTensor, ...]
     warnings: tuple[str, ...] = ()
+    details: Mapping[str, object] = field(default_factory=dict)
+    """What else the file says, as plain JSON values."""
+
+    def tensor(self, name: str | None = None) -> StoredTensor:
+        """The tensor of this name; with no name, the only one."""
+        names = [tensor.name for tensor in self.tensors]
+        if not names:
+            raise InputError(f"{self.path} ({self.kind}) holds no tensors")
+        if name is None:
+            if len(names) == 1:
+                return self.tensors[0]
+            listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+            raise InputError(
+                f"{self.path} holds {len(names)} tensors; pick one with FILE:NAME: {listed}"
+            )
+        if name in names:
+            return self.tensors[names.index(name)]
+        alike = [tensor for tensor in self.tensors if _loosely(tensor.name) == _loosely(name)]
+        if len(alike) != 1:
+            raise InputError(f"{self.path}: {unknown('tensor', name, names)}")
+        return alike[0]
+
+
+def _loosely(name: str) -> str:
+    """`output.0`, `Output0`, `output:0` and `output[0]` are one name."""
+    return re.sub(r"(?<=\D)[.:_\[ ](?=\d)|\]", "", name.casefold())

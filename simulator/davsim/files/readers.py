@@ -1,0 +1,66 @@
+"""Opens any file by its content. A new file type is one module and one row of `READERS`."""
+
+import os
+import stat
+from pathlib import Path
+from typing import Protocol
+
+from davsim.model import InputError
+
+from . import npy, raw, safetensors
+from .record import StoredTensor, TensorFile
+from .source import Source
+
+_HEAD_BYTES = 4096
+
+
+class Reader(Protocol):
+    def recognises(self, source: Source) -> bool: ...
+
+    def read(self, source: Source) -> TensorFile:
+        """Reads headers only. Raises InputError, without the file's name."""
+
+
+READERS: tuple[Reader, ...] = (npy, safetensors)
+"""The first that recognises a file reads it. What none recognises is raw bytes."""
+
+
+def open_file(path: str | Path) -> TensorFile:
+    """The tensors that a file holds. No payload is read until it is asked for."""
+    path = Path(path)
+    try:
+        source = _source(path)
+        read = next((reader.read for reader in READERS if reader.recognises(source)), raw.read)
+        return read(source)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def open_tensor(spec: str | Path, base: Path | None = None) -> StoredTensor:
+    """The tensor that `FILE` or `FILE:NAME` means. A relative path starts from `base`."""
+    path, name = split_spec(spec, base)
+    return open_file(path).tensor(name)
+
+
+def split_spec(spec: str | Path, base: Path | None = None) -> tuple[Path, str | None]:
+    """`FILE:NAME` as its two parts. Either may hold colons, so the file system decides."""
+    text, folder = str(spec), base or Path()
+    cuts = [len(text)] + [cut for cut in reversed(range(1, len(text))) if text[cut] == ":"]
+    for cut in cuts:
+        # Unlike Path.exists, this takes a name that is too long for a path.
+        if os.path.exists(path := folder / os.path.expanduser(text[:cut])):  # noqa: PTH110, PTH111
+            return path, text[cut + 1 :] or None
+    return folder / text[: cuts[-1]], None
+
+
+def _source(path: Path) -> Source:
+    if "\0" in str(path):
+        raise InputError("a path cannot hold a NUL character")
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise InputError(f"this is {kind}, where a file is needed")
+    with path.open("rb", buffering=0) as file:
+        return Source(path, status.st_size, file.read(_HEAD_BYTES))

@@ -1,0 +1,228 @@
+"""From a payload as people save it to the storage bytes of a descriptor. Nothing is rounded."""
+
+from math import prod
+
+import numpy as np
+
+from davsim.model import (
+    Array,
+    Bytes,
+    DavsimError,
+    Descriptor,
+    DType,
+    InputError,
+    Layout,
+    Shape,
+    align,
+    decode,
+    encode,
+    pack,
+    swap_last,
+    unpack,
+)
+
+from .record import StoredTensor
+
+_CARRIERS = {DType.UINT8, DType.INT8, DType.UINT16, DType.INT16, DType.UINT32, DType.INT32}
+"""The integer types in which people keep the bits of another type."""
+_BLOCK_ELEMENTS = 1 << 20
+
+
+def storage_for(stored: StoredTensor, descriptor: Descriptor) -> Bytes:
+    """The storage of `descriptor` from a payload, which holds that storage or the view's values."""
+    payload = stored.payload()
+    try:
+        if not holds_view(stored, descriptor):
+            _check_same_layout(stored, descriptor)
+            return _packed(stored, payload, descriptor.dtype, descriptor.storage_shape)
+        return _laid_out(_view_codes(stored, payload, descriptor), descriptor)
+    except DavsimError as error:
+        raise type(error)(f"{stored.label}: {error}") from None
+
+
+def holds_view(stored: StoredTensor, tensor: Descriptor) -> bool:
+    """Whether the payload is the view's values in row-major order, and differs from the storage.
+
+    A payload is the storage unless it has the view's shape and the storage cannot have that shape.
+    """
+    if stored.address is not None or (stored.format and stored.format.private):
+        return False
+    if (axis := _packing_axis(stored, tensor)) is None:
+        return False
+    if tensor.format.private:
+        return tensor.shape != tensor.storage_shape
+    if tensor.numel != tensor.storage_numel:
+        return True
+    if tensor.dense:
+        return axis == -2 and stored.strided
+    return stored.strided or _memory_shape(tensor) != tensor.shape
+
+
+def _packing_axis(stored: StoredTensor, tensor: Descriptor) -> int | None:
+    """If the payload has the view's shape, the axis along which its items pack several values."""
+    if stored.element_shape == tensor.shape:
+        return stored.packed_axis or -1
+    if stored.shape is None or stored.packed_axis or tensor.dtype.bits != 4 or not tensor.numel:
+        return None
+    per_item = stored.size * 2 // max(1, prod(stored.shape))
+    for axis in (-1, -2)[: len(stored.shape)]:
+        sizes = list(stored.shape)
+        sizes[axis] *= per_item
+        if tuple(sizes) == tensor.shape and (axis == -1 or per_item == 2):
+            return axis
+    return None
+
+
+def _memory_shape(tensor: Descriptor) -> Shape:
+    dims = sorted(zip(tensor.strides, tensor.shape, strict=True), key=lambda dim: -dim[0])
+    return tuple(size for _, size in dims)
+
+
+def _check_same_layout(stored: StoredTensor, tensor: Descriptor) -> None:
+    """Refuses a payload of the right size whose elements are plainly in another order."""
+    found, wanted = stored.format, tensor.format
+    if stored.logical and wanted.private and len(stored.shape or ()) < 4:
+        raise InputError(f"it holds ND values of shape {list(stored.shape or ())}, not {tensor}")
+    if found and not stored.logical and (found.private or wanted.private) and found is not wanted:
+        dtype = stored.widened_from or stored.dtype or tensor.dtype
+        both_nz = found.is_nz and wanted.is_nz
+        if (
+            not both_nz
+            or found.c0(dtype) * dtype.bits != wanted.c0(tensor.dtype) * tensor.dtype.bits
+        ):
+            raise InputError(f"it is in format {found}, but the tensor is {tensor}")
+    if wanted.private or not tensor.dense or tensor.rank < 2 or 1 in tensor.shape[-2:]:
+        return
+    flipped = tensor.as_dense(swap_last(tensor.shape))
+    fits = _packing_axis(stored, tensor) == -1 or stored.element_shape == tensor.storage_shape
+    if not fits and _packing_axis(stored, flipped) == -1:
+        raise InputError(
+            f"it has shape {list(stored.shape or ())}, the transpose of {tensor}: "
+            f"transpose the array, or give the view strides {list(flipped.T.strides)}"
+        )
+
+
+def _view_codes(stored: StoredTensor, payload: Bytes, tensor: Descriptor) -> Array:
+    if _packing_axis(stored, tensor) == -2 and stored.shape:
+        pairs = payload.reshape(stored.shape).swapaxes(-1, -2)
+        return unpack(pairs, tensor.dtype).reshape(swap_last(tensor.shape)).swapaxes(-1, -2)
+    codes = unpack(_packed(stored, payload, tensor.dtype, tensor.shape), tensor.dtype)
+    return codes[: tensor.numel].reshape(tensor.shape)
+
+
+def _laid_out(codes: Array, tensor: Descriptor) -> Bytes:
+    layout = Layout.of(tensor)
+    storage = layout.write(codes, tensor.dtype, tensor.storage_numel)
+    may_overlap = not tensor.format.private and not tensor.permuted_dense
+    if may_overlap and not np.array_equal(layout.read(storage, tensor.dtype), codes):
+        raise InputError(
+            f"elements of {tensor} share memory, but the file's values for them differ"
+        )
+    return storage
+
+
+def _packed(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) -> Bytes:
+    """The elements of `shape` in `dtype`, in the payload's order."""
+    count, found = prod(shape), stored.dtype
+    need = dtype.nbytes(count)
+    if found is None:
+        return _untyped(stored, payload, dtype, shape)
+    held = payload.size * 8 // max(1, found.bits)
+    if stored.element_shape is not None and prod(stored.element_shape) <= held:
+        held = prod(stored.element_shape)
+        payload = payload[: found.nbytes(held)]
+    same_bits = found is dtype or _carries(found, dtype) or _carries(dtype, found, found.bits == 4)
+    if same_bits and payload.size == need and (found.bits != dtype.bits or held == count):
+        return payload
+    if held != count:
+        raise _wrong_size(
+            f"{held:,} {found} values ({payload.size:,} bytes)", held, count, dtype, shape
+        )
+    if found is DType.UINT8 and dtype.bits == 4:
+        return _one_to_a_byte(payload, dtype)
+    return pack(_narrowed(stored, unpack(payload, found)[:count], found, dtype), dtype)
+
+
+def _carries(carrier: DType, dtype: DType, allowed: bool = True) -> bool:
+    """Whether integers of this type are taken as the bits of `dtype`, not as its values."""
+    if not allowed or carrier not in _CARRIERS:
+        return False
+    if carrier.bits == dtype.bits:
+        return dtype.native is None or dtype is DType.FLOAT16
+    return dtype.bits == 4 or carrier is DType.UINT8
+
+
+def _untyped(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) -> Bytes:
+    count = prod(shape)
+    need, size = dtype.nbytes(count), payload.size
+    if size == need:
+        return payload
+    if dtype.bits == 4 and size == count:
+        signed = payload.view(np.int8)
+        if dtype is DType.INT4 and -8 <= signed.min() <= signed.max() <= 7:
+            return pack(payload & 15, dtype)
+        if payload.max() < 16 or size not in _padded_sizes(need):
+            return _one_to_a_byte(payload, dtype)
+    # Twice the size may be padding or a wider dtype. Only a blank tail tells.
+    maybe_wider = size in (2 * need, 4 * need, 8 * need) and np.ptp(payload[need:]) > 0
+    if stored.shape is None and size in _padded_sizes(need) and not maybe_wider:
+        return payload[:need]
+    raise _wrong_size(f"{size:,} bytes", size, need, dtype, shape)
+
+
+def _padded_sizes(need: int) -> set[int]:
+    """What `aclrtMalloc` and PyTorch's allocator round a request up to."""
+    steps = (32, 64, 512) + (2 << 20,) * (need > 1 << 20)
+    return {align(need + guard, step) for guard in (0, 32) for step in steps} | {need + 32}
+
+
+def _one_to_a_byte(payload: Bytes, dtype: DType) -> Bytes:
+    if payload.max(initial=0) > 15:
+        at = int(np.argmax(payload > 15))
+        raise InputError(
+            f"its {payload.size:,} bytes would be one {dtype} code each, but byte {at:,} is "
+            f"{payload[at]:#04x}; if the codes are packed, the shape needs twice the elements "
+            f"(it takes {dtype.nbytes(payload.size):,} bytes)"
+        )
+    return pack(payload, dtype)
+
+
+def _narrowed(stored: StoredTensor, codes: Array, found: DType, dtype: DType) -> Array:
+    narrow = np.empty(codes.size, dtype.code_type)
+    for start in range(0, codes.size, _BLOCK_ELEMENTS):
+        block = slice(start, start + _BLOCK_ELEMENTS)
+        values = decode(codes[block], found)
+        if dtype is DType.FLOAT8_E4M3FN and found is DType.DOUBLE and stored.role != "tensor":
+            # msaccucmp writes the two NaN codes as the numbers that their fields spell.
+            values = np.where(np.abs(values) == 480, np.copysign(np.nan, values), values)
+        if values.dtype.kind == "c" and "COMPLEX" not in dtype.name:
+            raise InputError(f"it holds {found} values, but the tensor is {dtype}")
+        narrow[block] = encode(values, dtype)
+        back = decode(narrow[block], dtype)
+        with np.errstate(all="ignore"):
+            same = (back == values) & (back.astype(values.dtype) == values)
+            exact = same | ((back != back) & (values != values))
+        if not exact.all():
+            at = int(np.argmin(exact))
+            raise InputError(
+                f"element {start + at:,} is {values[at]} ({found}), which {dtype} cannot hold "
+                f"exactly; values are never rounded, so convert or quantise them first"
+            )
+    return narrow
+
+
+def _wrong_size(holds: str, found: int, need: int, dtype: DType, shape: Shape) -> InputError:
+    if found and need and max(found, need) / min(found, need) in (2, 4, 8, 16):
+        ratio = f"{found // need} times" if found > need else f"1/{need // found} of"
+        reason = f"that is {ratio} the size, so the dtype or the packing is probably another"
+    elif shape and shape[0] and found and found % max(1, need // shape[0]) == 0:
+        reason = f"it would fit shape {[found // max(1, need // shape[0]), *shape[1:]]}"
+    elif found < need:
+        reason = "the file is cut short, or the shape is too large"
+    else:
+        reason = "the shape is too small, or the file has a header or NZ padding"
+    count = prod(shape)
+    return InputError(
+        f"it holds {holds}, but {dtype} {list(shape)} needs {count:,} values "
+        f"({dtype.nbytes(count):,} bytes): {reason}"
+    )
