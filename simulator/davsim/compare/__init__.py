@@ -1,0 +1,19 @@
+"""Bit comparison of tensors, and the fault kinds that explain a mismatch."""
+
+from .digests import compare_digest
+from .expected import Content, Expected, Writers
+from .results import Difference, Finding, TensorComparison, not_compared, overall
+from .tensor import compare_tensor
+
+__all__ = [
+    "Content",
+    "Difference",
+    "Expected",
+    "Finding",
+    "TensorComparison",
+    "Writers",
+    "compare_digest",
+    "compare_tensor",
+    "not_compared",
+    "overall",
+]

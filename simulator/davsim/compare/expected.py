@@ -1,0 +1,47 @@
+"""What a tensor should hold, and what is known about how it came to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from davsim.model import Array, Bytes, Descriptor, Ranges
+from davsim.trace.blocks import BlockDigests
+
+
+class Writers(NamedTuple):
+    """Who last wrote some bytes: one integer per byte in each array, -1 where unknown."""
+
+    step: Array
+    core: Array
+    thread: Array
+    kernels: Mapping[int, str]
+    """The kernel of each step."""
+
+
+@dataclass(frozen=True)
+class Content:
+    """Bytes that a stale read could return: an earlier content, or another tensor."""
+
+    name: str
+    step: int | None
+    size: int
+    load: Callable[[], Bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expected:
+    """One side of a comparison. All offsets count bytes from the start of the storage."""
+
+    name: str
+    descriptor: Descriptor
+    load: Callable[[], Bytes] | None
+    """Gives the whole storage. None when only digests are known."""
+    unwritten: Ranges = field(default_factory=Ranges)
+    sha256: str | None = None
+    exact: bool = True
+    """False for a reference value, such as a matmul's, which is held to a tolerance."""
+    prior: Callable[[], Bytes | None] | None = None
+    """Gives what the storage held before it was written, if that is known."""
+    others: Sequence[Content] = ()
+    writers: Callable[[Array], Writers] | None = None
+    blocks: BlockDigests | None = None

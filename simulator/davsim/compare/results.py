@@ -1,0 +1,120 @@
+"""What a comparison finds. The field names are the JSON keys."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from davsim.model import Shape
+
+Basis = Literal["bytes", "logical", "digest", "tolerance"]
+Verdict = Literal["equal", "close", "different", "not_compared"]
+Region = Literal["data", "padding", "outside"]
+
+
+class Difference(msgspec.Struct, frozen=True, kw_only=True):
+    """One element that differs. Values are text, so that -0 and NaN survive JSON."""
+
+    byte: int
+    nibble: Literal["low", "high"] | None = None
+    region: Region = "data"
+    index: Shape | None = None
+    storage_index: Shape | None = None
+    expected_code: int | None = None
+    actual_code: int | None = None
+    expected_value: str | None = None
+    actual_value: str | None = None
+    step: int | None = None
+    kernel: str | None = None
+    core: int | None = None
+    thread: int | None = None
+
+
+class Counts(msgspec.Struct, frozen=True):
+    """Differing bytes by where they lie. Never-written ones are no finding."""
+
+    data: int = 0
+    padding: int = 0
+    outside: int = 0
+    never_written: int = 0
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """A fault kind whose prediction reproduces the actual bytes."""
+
+    id: str
+    observation: str
+    advice: str = ""
+    explained_bytes: int = 0
+    remaining_bytes: int = 0
+    weak: bool = False
+    """Whether it rests on fewer than 16 differing bytes."""
+    ties: tuple[str, ...] = ()
+    """The other kinds that predict the same bytes."""
+    details: dict[str, Any] = {}
+
+
+class Distance(msgspec.Struct, frozen=True, kw_only=True):
+    """How far an output is from its reference value."""
+
+    elements: int
+    differing: int
+    failing: int
+    """The elements outside the tolerance."""
+    allowed: int
+    max_ulp: int | None
+    max_absolute: float | None
+
+
+class BlindSpot(msgspec.Struct, frozen=True):
+    """Fault kinds that would have left these bytes as they are."""
+
+    faults: tuple[str, ...]
+    reason: str
+
+
+class Block(msgspec.Struct, frozen=True):
+    """A run of storage whose digests differ."""
+
+    start: int
+    stop: int
+    fractal_columns: tuple[int, int] | None = None
+    """The first and the last, counted through the whole storage."""
+    first_index: Shape | None = None
+    last_index: Shape | None = None
+
+
+class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    verdict: Verdict
+    equal: bool = False
+    basis: Basis | None = None
+    description: str = ""
+    expected_size: int | None = None
+    actual_size: int | None = None
+    compared_bytes: int = 0
+    differing_bytes: int | None = None
+    """Written bytes that differ, over the common length. None when only digests were seen."""
+    counts: Counts | None = None
+    first: Difference | None = None
+    faults: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    distance: Distance | None = None
+    blocks: tuple[Block, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What qualifies the verdict; for `not_compared`, the reason comes first."""
+
+    def replace(self, **fields: Any) -> "TensorComparison":
+        return msgspec.structs.replace(self, **fields)
+
+
+def overall(tensors: Iterable[TensorComparison]) -> Verdict:
+    """The verdict on several tensors. Those not compared count only when there are no others."""
+    verdicts = {tensor.verdict for tensor in tensors}
+    worst_first: tuple[Verdict, ...] = ("different", "close", "equal")
+    return next((verdict for verdict in worst_first if verdict in verdicts), "not_compared")
+
+
+def not_compared(name: str, reason: str) -> TensorComparison:
+    return TensorComparison(name=name, verdict="not_compared", notes=(reason,))
