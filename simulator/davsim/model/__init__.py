@@ -4,7 +4,8 @@ from .arith import Array, Bytes, Shape, align, ceil_div, row_major, swap_last
 from .codecs import codes_at, decode, encode, pack, to_numpy, unpack, value_table, widen
 from .descriptor import MAX_RANK, Descriptor, parse_shape
 from .dtypes import DType
-from .errors import DavsimError, Fault, InputError, NotModelled, Refused, unknown
+from .errors import DavsimError, Fault, InputError, NotModelled, QuirkWarning, Refused, unknown
+from .finding import Finding
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 from .layout import Axis, Layout, c0_axis_of, fractal_width
 from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
@@ -26,12 +27,14 @@ __all__ = [
     "DavsimError",
     "Descriptor",
     "Fault",
+    "Finding",
     "Format",
     "GlobalMemory",
     "InputError",
     "Layout",
     "NotModelled",
     "NpuArch",
+    "QuirkWarning",
     "Ranges",
     "Refused",
     "Run",

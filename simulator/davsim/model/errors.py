@@ -31,6 +31,10 @@ class Refused(DavsimError):
         return f"status {self.status}, rule {self.rule}: {self.message}"
 
 
+class QuirkWarning(UserWarning):
+    """A call meets an upstream defect: it succeeds, with bytes that nobody wants."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not in a table, with the likeliest one that is."""
     by_key = {candidate.casefold(): candidate for candidate in known}

@@ -1,0 +1,242 @@
+"""A simulated card: its memory, and calls on it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from threading import RLock
+from types import TracebackType
+from typing import Literal
+from warnings import warn
+
+from numpy.typing import ArrayLike
+
+from davsim.model import (
+    Allocation,
+    Bytes,
+    Descriptor,
+    DType,
+    Fault,
+    Format,
+    GlobalMemory,
+    InputError,
+    NotModelled,
+    QuirkWarning,
+    Ranges,
+    Refused,
+    Soc,
+)
+from davsim.trace import TraceWriter
+
+from .host_array import as_storage
+from .launch import admit, launch
+from .op import Op, respell
+from .outcome import Observer, Outcome
+from .plugins import find_op
+from .recorder import Recorder
+from .tensor import Tensor
+
+Argument = Tensor | Descriptor | Literal["auto"] | None
+"""A bare descriptor gets fresh memory, but only once the call is accepted."""
+
+_ENDINGS: dict[type, str] = {Refused: "refused", Fault: "fault", NotModelled: "not-modelled"}
+
+
+class Device:
+    """Use it in a `with` block, or call `close`: only then does the trace appear.
+
+    `strict` refuses calls that meet a quirk. `digest_only` keeps tensor bytes out of the trace.
+    """
+
+    def __init__(
+        self,
+        soc: Soc | str | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        *,
+        vector_cores: int | None = None,
+        strict: bool = False,
+        digest_only: bool = False,
+        observers: Iterable[Observer] = (),
+    ) -> None:
+        self.soc = Soc.named(soc, vector_cores)
+        self.strict = strict
+        self.memory = GlobalMemory(self.soc.gm_bytes)
+        self.observers = list(observers)
+        self._lock = RLock()
+        self._closed = self._cut_off = False
+        if trace is not None:
+            writer = TraceWriter(Path(trace), digest_only)
+            self.observers.append(Recorder(writer, self.soc, digest_only))
+
+    def allocate(self, size: int) -> Allocation:
+        with self._lock:
+            self._require_open()
+            allocation = self.memory.allocate(size)
+            for observer in self.observers:
+                observer.allocated(allocation)
+            return allocation
+
+    def free(self, memory: Allocation | Tensor) -> None:
+        """Free now. Memory that nothing refers to any more is also reclaimed without this."""
+        allocation = memory.allocation if isinstance(memory, Tensor) else memory
+        with self._lock:
+            self.memory.free(allocation)
+            for observer in self.observers:
+                observer.freed(allocation)
+
+    def empty(self, descriptor: Descriptor) -> Tensor:
+        """A tensor in fresh, never-written memory."""
+        return Tensor(self, self.allocate(descriptor.nbytes), 0, descriptor)
+
+    def upload(
+        self, descriptor: Descriptor, storage: Bytes, unwritten: Ranges | None = None
+    ) -> Tensor:
+        """A tensor with a copy of these storage bytes."""
+        if storage.size != descriptor.nbytes:
+            raise InputError(f"{descriptor} needs {descriptor.nbytes} bytes, not {storage.size}")
+        tensor = self.empty(descriptor)
+        tensor.allocation.host_write(0, storage, unwritten)
+        return tensor
+
+    def tensor(
+        self,
+        array: ArrayLike | bytes,
+        dtype: DType | str | None = None,
+        shape: Iterable[int] | None = None,
+        *,
+        strides: Iterable[int] | None = None,
+        offset: int = 0,
+        format: Format | str = Format.ND,
+        storage_shape: Iterable[int] | None = None,
+        c0_axis: int | None = None,
+    ) -> Tensor:
+        """A tensor whose storage is a snapshot of `array`.
+
+        With another `dtype`, a uint8 array holds the bytes (or 4-bit codes, one to a byte), and
+        any other array holds values, which must convert exactly.
+        """
+        return self.upload(
+            *as_storage(array, dtype, shape, strides, offset, format, storage_shape, c0_axis)
+        )
+
+    def call(
+        self,
+        op: Op | str,
+        tensors: Mapping[str, Argument],
+        attrs: Mapping[str, object] | None = None,
+    ) -> Outcome:
+        """Run an op. Raises `Refused`, `Fault` or `NotModelled` if it does not run."""
+        outcome = self.attempt(op, tensors, attrs)
+        outcome.raise_unless_run()
+        for defect in outcome.plan.defects:
+            warn(f"{defect.rule}: {defect.message}", QuirkWarning, stacklevel=2)
+        return outcome
+
+    def attempt(
+        self,
+        op: Op | str,
+        tensors: Mapping[str, Argument],
+        attrs: Mapping[str, object] | None = None,
+        make: Callable[[str, Descriptor], Tensor] | None = None,
+    ) -> Outcome:
+        """Like `call`, with the verdict in the outcome. A call that does not run writes nothing.
+
+        `make` gives memory to the arguments that have none; the default is `empty`.
+        """
+        op = find_op(op) if isinstance(op, str) else op
+        arguments = respell(tensors, op.inputs + op.outputs, f"{op.name} tensor")
+        call = op.bind({name: self._describe(name, arg) for name, arg in arguments.items()}, attrs)
+        plan = op.prepare(call, self.soc, self.strict)
+        with self._lock:
+            self._require_open()
+            placed: dict[str, Tensor] = {}
+            for name, descriptor in call.tensors.items():
+                if isinstance(argument := arguments[name], Tensor):
+                    placed[name] = argument
+                elif plan.runs:
+                    placed[name] = make(name, descriptor) if make else self.empty(descriptor)
+            try:
+                return self._carry_out(Outcome(op, call, plan, placed, self.strict))
+            except BaseException:
+                self._cut_off = True  # Half a call cannot be replayed.
+                raise
+
+    def close(self, ending: str = "completed") -> None:
+        """End the run and publish its trace. Tensors stay readable."""
+        with self._lock, ExitStack() as finishing:
+            self._closed = True
+            observers, self.observers = self.observers, []
+            for observer in observers:
+                if self._cut_off:
+                    finishing.callback(observer.abandoned)
+                else:
+                    finishing.callback(observer.closed, ending)
+
+    def abandon(self) -> None:
+        """End the run and keep no trace of it."""
+        self._cut_off = True
+        self.close()
+
+    def __enter__(self) -> "Device":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif issubclass(kind, InputError | KeyboardInterrupt):
+            self.abandon()
+        else:  # A failing program is when its trace is wanted most.
+            self.close(_ENDINGS.get(kind, "error"))
+
+    def _describe(self, name: str, argument: object) -> Descriptor | Literal["auto"] | None:
+        if isinstance(argument, Tensor):
+            if argument.device is not self:
+                raise InputError(f"{name} is on another device")
+            return argument.descriptor
+        if argument is None or isinstance(argument, Descriptor):
+            return argument
+        if isinstance(argument, str) and argument == "auto":
+            return "auto"
+        raise InputError(f"{name} is a {type(argument).__name__}: make it with device.tensor(...)")
+
+    def _carry_out(self, outcome: Outcome) -> Outcome:
+        plan = outcome.plan
+        tensors = dict(outcome.tensors)
+        if plan.runs:
+            for name, descriptor in plan.workspace.items():
+                tensors[name] = Tensor(self, Allocation(-1, 0, descriptor.nbytes), 0, descriptor)
+            try:
+                plan = replace(plan, launches=tuple(k for k in plan.launches if admit(k, tensors)))
+            except Fault as fault:
+                plan = replace(plan, fault=str(fault))
+        outcome = replace(outcome, plan=plan)
+        for observer in self.observers:
+            observer.call_started(outcome)
+        if plan.runs:
+            warnings = [*plan.warnings]
+            for kernel in plan.launches:
+                for observer in self.observers:
+                    observer.launching(kernel, tensors)
+                found = launch(outcome.op.name, kernel, tensors)
+                warnings += found
+                for observer in self.observers:
+                    observer.launched(kernel, tensors, found)
+            oriented = {
+                name: tensors[name].view(tensors[name].descriptor.replace(c0_axis=axis))
+                for name, axis in plan.c0_axes.items()
+            }
+            plan = replace(plan, warnings=tuple(warnings))
+            outcome = replace(outcome, plan=plan, tensors={**outcome.tensors, **oriented})
+        for observer in self.observers:
+            observer.call_ended(outcome)
+        return outcome
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise InputError("the device is closed")

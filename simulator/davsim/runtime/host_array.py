@@ -1,0 +1,99 @@
+"""What an array from the host means as a tensor."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from davsim.model import (
+    Array,
+    Bytes,
+    Descriptor,
+    DType,
+    Format,
+    InputError,
+    decode,
+    encode,
+    nz_storage_shape,
+    pack,
+    parse_shape,
+    row_major,
+    swap_last,
+)
+
+
+def as_storage(
+    values: ArrayLike | bytes,
+    dtype: DType | str | None,
+    shape: Iterable[int] | None,
+    strides: Iterable[int] | None,
+    offset: int,
+    format: Format | str,
+    storage_shape: Iterable[int] | None,
+    c0_axis: int | None,
+) -> tuple[Descriptor, Bytes]:
+    """The array, in row-major order, is the storage. Its values are never rounded."""
+    is_bytes = isinstance(values, bytes | bytearray | memoryview)
+    array = np.frombuffer(values, np.uint8) if is_bytes else np.asarray(values)  # type: ignore[arg-type]
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    own = DType.of_array(array.dtype)
+    wanted = own if dtype is None else DType.parse(dtype)
+    holds_bytes = own is DType.UINT8 and wanted is not own
+    if shape is None and holds_bytes and wanted.bits != 8:
+        raise InputError(f"give the shape of the {wanted} tensor that these bytes hold")
+    sizes = array.shape if shape is None else parse_shape(shape)
+    tag = Format.parse(format)
+    if storage_shape is None and tag.is_nz:
+        stored = swap_last(sizes) if c0_axis == -2 else sizes
+        storage_shape, c0_axis = nz_storage_shape(stored, tag.c0(wanted)), c0_axis or -1
+    elif storage_shape is None and (strides is not None or offset):
+        count = array.size * 8 // wanted.bits if holds_bytes else array.size
+        storage_shape = sizes if count == prod(sizes) else (count,)
+    tensor = Descriptor.of(wanted, sizes, strides, offset, tag, storage_shape, c0_axis)
+    _refuse_reordered(array, tensor, holds_bytes)
+    if holds_bytes and array.size == tensor.nbytes:
+        return tensor, pack(array, DType.UINT8)
+    if array.size != tensor.storage_numel or (holds_bytes and wanted.bits != 4):
+        raise InputError(
+            f"{tensor} has {tensor.storage_numel} elements in {tensor.nbytes} bytes, but the "
+            f"array is {array.dtype} {list(array.shape)}"
+        )
+    if holds_bytes and array.max(initial=0) > 15:
+        raise InputError(
+            f"the array has one byte for each element of {tensor}, but holds values above 15; "
+            f"packed data would be {tensor.nbytes} bytes"
+        )
+    codes = array.view(own.code_type)
+    return tensor, pack(
+        codes if holds_bytes or wanted is own else _exactly(codes, own, wanted), wanted
+    )
+
+
+def _refuse_reordered(array: Array, tensor: Descriptor, holds_bytes: bool) -> None:
+    """Catch the two ways in which a transposed array would be misread in silence."""
+    packed = holds_bytes and tensor.dtype.bits == 4 and array.size == tensor.nbytes
+    if packed and array.ndim >= 2 and abs(array.strides[-2]) == 1 < min(array.shape[-2:]):
+        raise InputError(
+            "the array is a transposed view of packed bytes, and copying it in row-major order "
+            "would scramble the pairs; pass it untransposed, and take .T of the tensor"
+        )
+    logical = array.shape == tensor.shape and tensor.storage_shape == tensor.shape
+    if logical and tensor.strides != row_major(tensor.shape) and not array.flags.c_contiguous:
+        raise InputError(
+            "the array is the storage, and strides apply on top of it; pass it untransposed"
+        )
+
+
+def _exactly(codes: Array, own: DType, wanted: DType) -> Array:
+    values = decode(codes, own)
+    narrowed = encode(values, wanted)
+    with np.errstate(invalid="ignore"):
+        back = decode(narrowed, wanted).astype(values.dtype)
+    if (changed := (back != values) & (values == values)).any():
+        raise InputError(
+            f"{values[changed][0]} is not a {wanted} value, and davsim never rounds an input; "
+            "round it first with davsim.encode"
+        )
+    return narrowed

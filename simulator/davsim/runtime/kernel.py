@@ -1,0 +1,107 @@
+"""A kernel says what moves where. The device does the checking and the recording."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from davsim.model import Array, Bytes, Descriptor, Finding, Ranges
+from davsim.trace import Tiling
+
+
+class Operand(NamedTuple):
+    """The bytes `[start, stop)` of a tensor's storage, and how the kernel sees them."""
+
+    tensor: str
+    descriptor: Descriptor
+    start: int
+    stop: int
+
+    @classmethod
+    def flat(cls, tensor: str, descriptor: Descriptor, size: int | None = None) -> "Operand":
+        """`size` bytes from the view's offset; by default as many as the view holds."""
+        size = descriptor.dtype.nbytes(descriptor.numel) if size is None else size
+        return cls(tensor, descriptor, descriptor.byte_offset, descriptor.byte_offset + size)
+
+    @classmethod
+    def strided(cls, tensor: str, descriptor: Descriptor) -> "Operand":
+        """From the lowest to the highest byte that the view's strides reach."""
+        reach, dtype = descriptor.reach, descriptor.dtype
+        return cls(tensor, descriptor, reach.start * dtype.bits // 8, dtype.nbytes(reach.stop))
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Provenance(NamedTuple):
+    """One entry for each byte asked about. A field is None where the model does not know."""
+
+    written: Array
+    """False in the gaps of a strided write, where the other fields mean nothing."""
+    core: Array | None = None
+    thread: Array | None = None
+    source: Array | None = None
+    """The byte of the first input's range that was copied here; -1 for padding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel(ABC):
+    """One planned launch: a value, with no memory."""
+
+    name: ClassVar[str]
+    skips_in_place: ClassVar[bool] = False
+    """Whether the host leaves the launch out when source and destination are one address."""
+
+    inputs: tuple[Operand, ...]
+    output: Operand
+    tiling: Tiling | None = None
+    via: str | None = None
+    """The host function that chose this kernel, when that is not the op itself."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Bytes], output: Bytes) -> Sequence[Finding] | None:
+        """Write the output's range from the inputs' ranges. Return any warnings on the data."""
+
+    @property
+    def fills_output(self) -> bool:
+        """Whether every byte of the output's range is written."""
+        return True
+
+    @property
+    def tiling_offsets(self) -> Mapping[str, int]:
+        """Where each field of `tiling` lies in the device's tiling data, as int64."""
+        return {}
+
+    def provenance(self, at: Array) -> Provenance:
+        """Who wrote these bytes, counted from the start of the output's range."""
+        return Provenance(np.ones(at.shape, bool))
+
+    def races(self, source: Bytes, output: Bytes) -> bool:
+        """Whether the result depends on timing, given that the two ranges overlap."""
+        return True
+
+    def carry(self, inputs: Sequence[Ranges], before: Ranges) -> Ranges:
+        """The never-written bytes of the output afterwards, given those of each range now."""
+        if any(inputs):
+            return Ranges.span(0, self.output.size)
+        if self.fills_output or not before:
+            return Ranges()
+        written = self.provenance(np.arange(self.output.size)).written
+        return Ranges.from_mask(before.mask(self.output.size) & ~written)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mover(Kernel):
+    """A kernel that only copies bytes and writes zeros."""
+
+    def carry(self, inputs: Sequence[Ranges], before: Ranges) -> Ranges:
+        if not any(inputs) and (self.fills_output or not before):
+            return Ranges()
+        # Moving a mask shows where the bytes under it go.
+        pairs = zip((*inputs, before), (*self.inputs, self.output), strict=True)
+        *sources, mask = (ranges.mask(operand.size).view(np.uint8) for ranges, operand in pairs)
+        self.run(sources, mask)
+        return Ranges.from_mask(mask)

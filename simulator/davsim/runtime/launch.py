@@ -1,0 +1,67 @@
+"""The second phase of a call: each launch, checked against GM and carried out."""
+
+from collections.abc import Mapping, Sequence
+
+from davsim.model import Bytes, Fault, Finding, Ranges
+
+from .kernel import Kernel, Operand
+from .tensor import Tensor
+
+Tensors = Mapping[str, Tensor]
+
+
+def span(operand: Operand, tensors: Tensors) -> tuple[int, int]:
+    """An operand's range in its allocation."""
+    base = tensors[operand.tensor].start
+    return (base + operand.start, base + operand.stop) if operand.size else (0, 0)
+
+
+def operand_bytes(operand: Operand, tensors: Tensors) -> Bytes:
+    return tensors[operand.tensor].allocation.read(*span(operand, tensors))
+
+
+def admit(kernel: Kernel, tensors: Tensors) -> bool:
+    """Whether the launch has anything to do. Raises the fault that it would run into."""
+    output = _checked(kernel, kernel.output, tensors)
+    start, stop = span(kernel.output, tensors)
+    for operand in kernel.inputs:
+        source = _checked(kernel, operand, tensors)
+        low, high = span(operand, tensors)
+        if tensors[operand.tensor].allocation is not tensors[kernel.output.tensor].allocation:
+            continue
+        if kernel.skips_in_place and low == start:
+            return False
+        if max(low, start) < min(high, stop) and kernel.races(source, output):
+            raise Fault(
+                f"{kernel.name} reads {operand.tensor} and writes {kernel.output.tensor}, which "
+                f"overlap in bytes [{max(low, start)}, {min(high, stop)}) of their allocation: "
+                "the result depends on timing"
+            )
+    return True
+
+
+def launch(op: str, kernel: Kernel, tensors: Tensors) -> Sequence[Finding]:
+    """Run an admitted kernel, and return its warnings."""
+    inputs = [operand_bytes(operand, tensors) for operand in kernel.inputs]
+    undefined = [_unwritten(operand, tensors) for operand in kernel.inputs]
+    unwritten = kernel.carry(undefined, _unwritten(kernel.output, tensors))
+    target = tensors[kernel.output.tensor].allocation
+    claim = target.overwrite if kernel.fills_output else target.update
+    warnings = kernel.run(inputs, claim(*span(kernel.output, tensors), unwritten)) or ()
+    if not (any(undefined) and unwritten and kernel.carry(undefined, Ranges())):
+        return warnings
+    names = [each.tensor for each, ranges in zip(kernel.inputs, undefined, strict=True) if ranges]
+    message = (
+        f"{kernel.name} reads bytes of {', '.join(names)} that were never written, so "
+        f"{unwritten.size} bytes of {kernel.output.tensor} are arbitrary on a device"
+    )
+    return (*warnings, Finding(op, "reads-never-written", message))
+
+
+def _checked(kernel: Kernel, operand: Operand, tensors: Tensors) -> Bytes:
+    who = f"{kernel.name}, through {operand.tensor},"
+    return tensors[operand.tensor].allocation.check(*span(operand, tensors), who)
+
+
+def _unwritten(operand: Operand, tensors: Tensors) -> Ranges:
+    return tensors[operand.tensor].allocation.unwritten.within(*span(operand, tensors))

@@ -1,0 +1,166 @@
+"""An op declares itself once. Case files, traces and the front doors work from that."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from davsim.model import Descriptor, DType, Fault, InputError, NotModelled, Soc, unknown
+
+from .plan import AttributeValue, Call, Plan
+from .rule import PARAM_NULLPTR, Rule, first_violation
+
+AUTO: Literal["auto"] = "auto"
+"""In place of an output: fresh memory, with the descriptor that the op needs."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    kind: Literal["input", "output", "int", "bool", "dtype"]
+    default: AttributeValue | None = None
+    """For an attribute; None makes it required."""
+    in_aclnn: bool = True
+    """False for an attribute that only davsim has."""
+
+
+class Op(ABC):
+    """Subclass it, and name an instance in the entry-point group `davsim.ops`."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    """In the order of the C signature."""
+    revision: int = 1
+    """Raise it when the op's bytes change, so that replay can say "the model changed"."""
+    exact: bool = True
+    """False when the outputs are reference values, and not a prediction of every bit."""
+
+    @abstractmethod
+    def plan(self, call: Call, soc: Soc) -> Plan:
+        """A pure function. It may also raise `NotModelled` or `Fault`."""
+
+    def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
+        """The descriptors that the outputs missing from `call` should have."""
+        return {}
+
+    def rules(self) -> Iterable[Rule[Any]]:
+        """The op's contract, for the rule reference."""
+        return ()
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.parameters if each.kind == "input")
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.parameters if each.kind == "output")
+
+    @cached_property
+    def attributes(self) -> Mapping[str, Parameter]:
+        return {each.name: each for each in self.parameters if each.kind in _PARSERS}
+
+    def bind(
+        self,
+        tensors: Mapping[str, Descriptor | Literal["auto"] | None],
+        attrs: Mapping[str, object] | None = None,
+    ) -> Call:
+        """A call with its names checked, its defaults filled in and its `"auto"` resolved."""
+        names = self.inputs + self.outputs
+        given = respell(tensors, names, f"{self.name} tensor")
+        values = respell(attrs or {}, self.attributes, f"{self.name} attribute")
+        settled = {name: _value(each, values.get(name)) for name, each in self.attributes.items()}
+        known = {name: each for name in names if isinstance(each := given.get(name), Descriptor)}
+        call = Call(self.name, known, settled)
+        if not (auto := [name for name, each in given.items() if each == AUTO]):
+            return call
+        if inputs := set(auto) & set(self.inputs):
+            raise InputError(f'{min(inputs)} is an input, and only outputs can be "auto"')
+        if type(self).auto_outputs is Op.auto_outputs:
+            raise InputError(f'{self.name} cannot work out "auto" outputs: describe {auto[0]}')
+        made = self.auto_outputs(call)
+        known = known | {name: made[name] for name in auto if name in made}
+        return Call(self.name, {name: known[name] for name in names if name in known}, settled)
+
+    def prepare(self, call: Call, soc: Soc, strict: bool = False) -> Plan:
+        """`plan`, with what holds for every op: bounds, strict mode, and errors as values."""
+        try:
+            plan = self.plan(call, soc).bounded(call)
+        except NotModelled as error:
+            return Plan(not_modelled=str(error))
+        except Fault as error:
+            return Plan(fault=str(error))
+        return plan.strictly() if strict else plan
+
+
+class KernelOp(Op):
+    """One launch from `src` to `dst`, with no host layer in front of it."""
+
+    parameters = (Parameter("src", "input"), Parameter("dst", "output"))
+
+    @abstractmethod
+    def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan: ...
+
+    def plan(self, call: Call, soc: Soc) -> Plan:
+        if refusal := first_violation(self.name, [_BOTH_PRESENT], call):
+            return Plan(refusal=refusal)
+        return self.plan_launch(call.tensors["src"], call.tensors["dst"], soc)
+
+
+_BOTH_PRESENT = Rule[Call](
+    "operands-not-null",
+    "src and dst are not null",
+    lambda call: len(call.tensors) == 2,
+    lambda call: f"{'dst' if 'src' in call.tensors else 'src'} is null",
+    PARAM_NULLPTR,
+)
+
+
+def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
+    """`given` under the proper names. Letter case and underscores do not matter."""
+    if all(key in names for key in given):
+        return dict(given)
+    proper = {name.casefold().replace("_", ""): name for name in names}
+    respelled: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := proper.get(key.strip().casefold().replace("_", ""))) is None:
+            raise unknown(kind, key, names)
+        if name in respelled:
+            raise InputError(f"{kind} {name} is given twice")
+        respelled[name] = value
+    return respelled
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value, str):
+        value = int(value, 16 if "x" in value.lower() else 10)
+    number = int(value) if isinstance(value, float) and value.is_integer() else value
+    if isinstance(number, bool) or not -(2**63) <= operator.index(number) < 2**63:
+        raise ValueError
+    return operator.index(number)
+
+
+def _truth(value: Any) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
+
+
+_PARSERS: dict[str, tuple[Callable[[Any], AttributeValue], str]] = {
+    "int": (_whole, "a whole number of at most 64 bits"),
+    "bool": (_truth, "true or false"),
+    "dtype": (DType.parse, "a dtype"),
+}
+
+
+def _value(parameter: Parameter, value: object) -> AttributeValue:
+    parse, wanted = _PARSERS[parameter.kind]
+    if value is None:
+        if parameter.default is None:
+            raise InputError(f"attribute {parameter.name} is missing: it must be {wanted}")
+        return parameter.default
+    try:
+        return parse(value)
+    except InputError as error:
+        raise InputError(f"{parameter.name}: {error}") from None
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{parameter.name} must be {wanted}, not {value!r:.80}") from None

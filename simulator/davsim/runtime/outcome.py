@@ -1,0 +1,63 @@
+"""What became of a call, and the hooks through which others watch a device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from davsim.model import Allocation, Fault, Finding, NotModelled, Refused
+
+from .kernel import Kernel
+from .op import Op
+from .plan import Call, Plan
+from .tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Outcome:
+    op: Op
+    call: Call
+    plan: Plan
+    """As carried out: without the launches left out in place, and with the data's warnings."""
+    tensors: Mapping[str, Tensor]
+    """The arguments that have memory. Those of a call that did not run may have none."""
+    strict: bool = False
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        names = self.op.outputs if self.plan.runs else ()
+        return {name: self.tensors[name] for name in names if name in self.tensors}
+
+    def raise_unless_run(self) -> None:
+        if refusal := self.plan.refusal:
+            finding = refusal.finding
+            hint = f"; {finding.hint}" if finding.hint else ""
+            raise Refused(refusal.status, finding.rule, f"{self.op.name}: {finding.message}{hint}")
+        if self.plan.fault:
+            raise Fault(self.plan.fault)
+        if self.plan.not_modelled:
+            raise NotModelled(f"not modelled: {self.plan.not_modelled}")
+
+
+class Observer:
+    """Sees everything that a device does, without the kernels knowing. Override what you need."""
+
+    def allocated(self, allocation: Allocation) -> None: ...
+
+    def freed(self, allocation: Allocation) -> None: ...
+
+    def call_started(self, outcome: Outcome) -> None:
+        """Before any launch; also for a call that will not run."""
+
+    def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` has the workspace too."""
+
+    def launched(
+        self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
+    ) -> None: ...
+
+    def call_ended(self, outcome: Outcome) -> None: ...
+
+    def closed(self, ending: str) -> None:
+        """The run is over; `ending` says how."""
+
+    def abandoned(self) -> None:
+        """In place of `closed`: the run was cut off, and nothing of it should be kept."""

@@ -1,0 +1,111 @@
+"""The first phase of a call: what is asked, and what would be done. No data is involved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from davsim.model import Descriptor, DType, Finding
+
+from .kernel import Kernel
+from .rule import PARAM_INVALID, SUCCESS, Violation
+
+AttributeValue = bool | int | DType
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    tensors: Mapping[str, Descriptor]
+    """By parameter name. A null pointer is absent."""
+    attrs: Mapping[str, AttributeValue]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The launches of a call, or one of three reasons why there are none."""
+
+    flow: str | None = None
+    mode: str | None = None
+    refusal: Violation | None = None
+    fault: str | None = None
+    """Upstream accepts the call, and its result is undefined."""
+    not_modelled: str | None = None
+
+    launches: tuple[Kernel, ...] = ()
+    workspace: Mapping[str, Descriptor] = field(default_factory=dict)
+    """Intermediate tensors, which launches name like arguments."""
+    c0_axes: Mapping[str, int] = field(default_factory=dict)
+    """For each NZ output, the axis that its writer lays C0 along."""
+    rewrites: Mapping[str, Descriptor] = field(default_factory=dict)
+    """What upstream makes of the caller's descriptors. Only the C front door applies it."""
+    quirks: tuple[Finding, ...] = ()
+    """The upstream defects that the call meets."""
+    warnings: tuple[Finding, ...] = ()
+
+    @property
+    def status(self) -> int | None:
+        """What `GetWorkspaceSize` returns; None when that is not modelled."""
+        if self.refusal:
+            return self.refusal.status
+        return None if self.not_modelled else SUCCESS
+
+    @property
+    def rule(self) -> str | None:
+        return self.refusal.finding.rule if self.refusal else None
+
+    @property
+    def runs(self) -> bool:
+        return not (self.refusal or self.fault or self.not_modelled)
+
+    @property
+    def launched(self) -> bool | None:
+        """For a call with status 0, whether upstream schedules its work."""
+        return not self.refusal if self.status == SUCCESS else None
+
+    @property
+    def defects(self) -> tuple[Finding, ...]:
+        """The quirks, and the warnings that are hazards."""
+        return self.quirks + tuple(warning for warning in self.warnings if warning.hazard)
+
+    def then(self, step: "Plan") -> "Plan":
+        """This plan followed by another. The first refusal ends the call."""
+        if self.refusal:
+            return self
+        flow, mode = self.flow or step.flow, self.mode or step.mode
+        rewrites = {**self.rewrites, **step.rewrites}
+        if step.refusal:
+            return Plan(flow=flow, mode=mode, refusal=step.refusal, rewrites=rewrites)
+        return Plan(
+            flow=flow,
+            mode=mode,
+            fault=self.fault or step.fault,
+            not_modelled=self.not_modelled or step.not_modelled,
+            launches=self.launches + step.launches,
+            workspace={**self.workspace, **step.workspace},
+            c0_axes={**self.c0_axes, **step.c0_axes},
+            rewrites=rewrites,
+            quirks=self.quirks + step.quirks,
+            warnings=self.warnings + step.warnings,
+        )
+
+    def strictly(self) -> "Plan":
+        """The same plan, but refused if it meets an upstream defect."""
+        if not self.defects or self.refusal:
+            return self
+        refusal = Violation(PARAM_INVALID, self.defects[0])
+        return replace(self, refusal=refusal, fault=None, not_modelled=None, launches=())
+
+    def bounded(self, call: Call) -> "Plan":
+        """The same plan, but faulted if a launch leaves a tensor's storage."""
+        storages = {**call.tensors, **self.workspace}
+        for kernel in self.launches if self.runs else ():
+            for operand in (*kernel.inputs, kernel.output):
+                size = storages[operand.tensor].nbytes
+                if operand.size and (operand.start < 0 or operand.stop > size):
+                    verb = "writes" if operand is kernel.output else "reads"
+                    return replace(
+                        self,
+                        fault=f"{kernel.name} {verb} bytes [{operand.start}, {operand.stop}) of "
+                        f"{operand.tensor}, whose storage has {size} "
+                        f"({storages[operand.tensor]})",
+                    )
+        return self

@@ -1,0 +1,178 @@
+"""Turns what a device does into trace records."""
+
+from collections.abc import Mapping, Sequence
+
+from davsim.model import Allocation, Finding, Soc
+from davsim.trace import (
+    FORMAT,
+    VERSION,
+    Access,
+    Allocate,
+    CallRecord,
+    FaultRecord,
+    Free,
+    Header,
+    HostWrite,
+    LaunchRecord,
+    Refusal,
+    Result,
+    Sink,
+    TensorState,
+    digest,
+)
+
+from .kernel import Kernel, Operand
+from .launch import operand_bytes, span
+from .outcome import Observer, Outcome
+from .tensor import Tensor
+
+
+class Recorder(Observer):
+    """Records only the ranges that calls use, so a large pool costs nothing."""
+
+    def __init__(self, sink: Sink, soc: Soc, digest_only: bool = False) -> None:
+        self._sink = sink
+        self._reads: tuple[Access, ...] = ()
+        # One range is often a host write, an argument and a launch's operand: hash it once.
+        self._digests: dict[tuple[Allocation, int, int], str] = {}
+        sink.add(
+            Header(
+                format=FORMAT,
+                version=VERSION,
+                soc=soc.name,
+                vector_cores=soc.vector_cores,
+                digest_only=digest_only,
+            )
+        )
+
+    def allocated(self, allocation: Allocation) -> None:
+        self._sink.add(
+            Allocate(allocation=allocation.id, address=allocation.address, size=allocation.size)
+        )
+
+    def freed(self, allocation: Allocation) -> None:
+        self._sink.add(Free(allocation=allocation.id))
+
+    def call_started(self, outcome: Outcome) -> None:
+        op, call, plan = outcome.op, outcome.call, outcome.plan
+        for tensor in outcome.tensors.values() if plan.runs else ():
+            self._record_host_writes(tensor)
+        self._sink.add(
+            CallRecord(
+                op=op.name,
+                revision=op.revision,
+                exact=op.exact,
+                attrs={k: v if isinstance(v, int) else str(v) for k, v in call.attrs.items()},
+                inputs=self._states(outcome, op.inputs),
+                outputs=self._states(outcome, op.outputs),
+                strict=outcome.strict,
+                flow=plan.flow,
+                mode=plan.mode,
+                quirks=plan.quirks,
+                warnings=plan.warnings,
+            )
+        )
+
+    def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        self._reads = tuple(self._access(operand, tensors) for operand in kernel.inputs)
+
+    def launched(
+        self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
+    ) -> None:
+        target = tensors[kernel.output.tensor]
+        start, stop = span(kernel.output, tensors)
+        self._digests = {
+            key: sha256
+            for key, sha256 in self._digests.items()
+            if key[0] is not target.allocation or key[2] <= start or stop <= key[1]
+        }
+        if target.allocation.id >= 0 and (start, stop) == (target.start, target.stop):
+            self._store(target.allocation, start, stop)  # The result will need this chunk.
+        self._sink.add(
+            LaunchRecord(
+                kernel=kernel.name,
+                via=kernel.via,
+                tiling=kernel.tiling,
+                reads=self._reads,
+                writes=(self._access(kernel.output, tensors),),
+                warnings=tuple(warnings),
+            )
+        )
+
+    def call_ended(self, outcome: Outcome) -> None:
+        plan = outcome.plan
+        if plan.refusal:
+            status, finding = plan.refusal
+            self._sink.add(Refusal(status=status, rule=finding.rule, message=finding.message))
+        elif plan.fault:
+            self._sink.add(FaultRecord(kind="fault", message=plan.fault))
+        elif plan.not_modelled:
+            self._sink.add(FaultRecord(kind="not-modelled", message=plan.not_modelled))
+        else:
+            outputs = {name: self._state(tensor) for name, tensor in outcome.outputs.items()}
+            self._sink.add(Result(outputs=outputs))
+        self._digests.clear()
+
+    def closed(self, ending: str) -> None:
+        self._sink.finish(ending)
+
+    def abandoned(self) -> None:
+        self._sink.discard()
+
+    def _record_host_writes(self, tensor: Tensor) -> None:
+        allocation = tensor.allocation
+        changed = (
+            () if allocation.freed else allocation.host_written.within(tensor.start, tensor.stop)
+        )
+        for low, high in changed:
+            start, stop = tensor.start + low, tensor.start + high
+            self._sink.add(
+                HostWrite(
+                    allocation=allocation.id,
+                    offset=start,
+                    size=stop - start,
+                    sha256=self._store(allocation, start, stop),
+                    unwritten=tuple(allocation.unwritten.within(start, stop).runs()),
+                )
+            )
+        allocation.host_written = allocation.host_written.removing(tensor.start, tensor.stop)
+
+    def _states(self, outcome: Outcome, names: Sequence[str]) -> dict[str, TensorState]:
+        states = {}
+        for name in filter(outcome.call.tensors.__contains__, names):
+            if (tensor := outcome.tensors.get(name)) is None:
+                states[name] = TensorState(descriptor=outcome.call.tensors[name])
+            else:
+                blank = tensor.allocation.blank.within(tensor.start, tensor.stop)
+                fresh = name in outcome.op.outputs and blank.size == tensor.stop - tensor.start
+                states[name] = self._state(tensor, with_bytes=outcome.plan.runs and not fresh)
+        return states
+
+    def _state(self, tensor: Tensor, with_bytes: bool = True) -> TensorState:
+        allocation, start, stop = tensor.allocation, tensor.start, tensor.stop
+        with_bytes = with_bytes and not allocation.freed and stop <= allocation.size
+        return TensorState(
+            descriptor=tensor.descriptor,
+            allocation=allocation.id,
+            offset=start,
+            size=stop - start,
+            sha256=self._store(allocation, start, stop) if with_bytes else None,
+            unwritten=tuple(tensor.unwritten.runs()) if with_bytes else (),
+        )
+
+    def _store(self, allocation: Allocation, start: int, stop: int) -> str:
+        key = (allocation, start, stop)
+        self._digests[key] = self._sink.store(allocation.read(start, stop), self._digests.get(key))
+        return self._digests[key]
+
+    def _access(self, operand: Operand, tensors: Mapping[str, Tensor]) -> Access:
+        key = (tensors[operand.tensor].allocation, *span(operand, tensors))
+        if key not in self._digests:
+            self._digests[key] = digest(operand_bytes(operand, tensors))
+        return Access(
+            tensor=operand.tensor,
+            descriptor=operand.descriptor,
+            offset=operand.start,
+            size=operand.size,
+            sha256=self._digests[key],
+        )

@@ -1,0 +1,50 @@
+"""Contracts as data."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from davsim.model import Finding
+
+SUCCESS = 0
+PARAM_NULLPTR = 161001
+PARAM_INVALID = 161002
+RUNTIME_ERROR = 361001
+INNER_NULLPTR = 561103
+"""Also what a failed tiling, or any failed inner step, gives."""
+
+_Subject = TypeVar("_Subject")
+
+
+class Violation(NamedTuple):
+    """A broken rule, and the status that upstream returns for it. That can be 0."""
+
+    status: int
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Rule(Generic[_Subject]):
+    id: str
+    requires: str
+    """What must hold, for the rule reference."""
+    holds: Callable[[_Subject], object]
+    message: Callable[[_Subject], str]
+    """The value found and the value needed."""
+    status: int = PARAM_INVALID
+    hint: Callable[[_Subject], str | None] = lambda _: None
+
+    def violation(self, op: str, subject: _Subject) -> Violation:
+        return Violation(
+            self.status, Finding(op, self.id, self.message(subject), self.hint(subject))
+        )
+
+
+def first_violation(
+    op: str, rules: Iterable[Rule[_Subject]], subject: _Subject
+) -> Violation | None:
+    """The first rule that fails. Each rule may rely on those before it."""
+    for rule in rules:
+        if not rule.holds(subject):
+            return rule.violation(op, subject)
+    return None

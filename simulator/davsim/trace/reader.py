@@ -1,0 +1,183 @@
+"""Reads a trace folder. It needs no plugin, and follows no name out of the folder."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from davsim.model import Bytes, InputError, Soc
+
+from .records import (
+    CHUNKS_FOLDER,
+    FORMAT,
+    RECORDS_FILE,
+    VERSION,
+    CallRecord,
+    End,
+    Ending,
+    Header,
+    LaunchRecord,
+    Record,
+    Result,
+    digest,
+    sealed,
+)
+
+MAX_RECORDS = 10_000_000
+MAX_LINE_BYTES = 256 << 20
+
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class DamagedTrace(InputError):
+    """A record or a chunk is not as it was written."""
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    """A call, the launches that it made, and how it ended."""
+
+    index: int
+    record: CallRecord
+    launches: tuple[LaunchRecord, ...]
+    ending: Ending
+
+    @property
+    def result(self) -> Result | None:
+        return self.ending if isinstance(self.ending, Result) else None
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: Path
+    header: Header
+    records: tuple[Record, ...]
+    """Indexed by step. In a damaged trace, those before the damage."""
+    damage: str | None = None
+    """What is wrong with the record at step `len(records)`."""
+    _verified: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    @property
+    def soc(self) -> Soc:
+        return Soc.named(self.header.soc, self.header.vector_cores)
+
+    @cached_property
+    def calls(self) -> tuple[TracedCall, ...]:
+        calls: list[TracedCall] = []
+        started: CallRecord | None = None
+        launches: list[LaunchRecord] = []
+        for record in self.records:
+            if isinstance(record, CallRecord):
+                started, launches = record, []
+            elif isinstance(record, LaunchRecord):
+                launches.append(record)
+            elif isinstance(record, Ending) and started:
+                calls.append(TracedCall(len(calls), started, tuple(launches), record))
+                started = None
+        return tuple(calls)
+
+    def chunk(self, sha256: str) -> Bytes:
+        """The bytes with this digest, mapped read-only and checked against it."""
+        if self.header.digest_only:
+            raise InputError(f"{self.path} is a digest-only trace: it holds no tensor bytes")
+        path = self.path / CHUNKS_FOLDER / sha256
+        if not _is_file_in(path, self.path):
+            raise DamagedTrace(f"{self.path}: chunk {sha256} is missing")
+        try:
+            size = path.stat().st_size
+            data = np.asarray(np.memmap(path, mode="r")) if size else np.empty(0, np.uint8)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        if sha256 not in self._verified and digest(data) != sha256:
+            raise DamagedTrace(f"{self.path}: chunk {sha256} was changed")
+        self._verified.add(sha256)
+        return data
+
+
+def is_trace(path: Path) -> bool:
+    """Whether this is a trace folder, or the `trace.jsonl` in one."""
+    try:
+        return FORMAT.encode() in next(_lines(_folder_of(path)), b"")
+    except InputError:
+        return False
+
+
+def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
+    """Read and check every record. With `salvage`, stop at damage and report it in the result."""
+    folder = _folder_of(Path(path))
+    records: list[Record] = []
+    damage: str | None = "the end record is missing"
+    for step, line in enumerate(_lines(folder)):
+        if step == 0:
+            _check_version(folder, line)
+        if step >= MAX_RECORDS:
+            raise InputError(f"{folder}: a trace holds at most {MAX_RECORDS} records")
+        try:
+            records.append(_record_at(step, line, after_end=damage is None))
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            damage = f"the record cannot be trusted: {error}"
+            break
+        if isinstance(records[-1], End):
+            damage = None
+    header = records[0] if records else None
+    if not isinstance(header, Header) or (damage and not salvage):
+        raise DamagedTrace(f"{folder} is damaged at step {len(records)}: {damage or 'no header'}")
+    return Trace(folder, header, tuple(records), damage)
+
+
+def _record_at(step: int, line: bytes, after_end: bool) -> Record:
+    record: Record = _decode(line)
+    if after_end:
+        raise ValueError("it follows the end record")
+    if record.step != step:
+        raise ValueError(f"it is that of step {record.step}, so one is missing or out of order")
+    if sealed(record, step).seal != record.seal:
+        raise ValueError("it was changed after it was written")
+    return record
+
+
+class _Preamble(msgspec.Struct):
+    format: str
+    version: int
+
+
+def _check_version(folder: Path, line: bytes) -> None:
+    try:
+        preamble = msgspec.json.decode(line, type=_Preamble)
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        preamble = None
+    if preamble is None or preamble.format != FORMAT:
+        raise InputError(f"{folder} is not a trace: {RECORDS_FILE} does not begin with a header")
+    if preamble.version != VERSION:
+        raise InputError(
+            f"{folder} has trace format version {preamble.version}, and this davsim reads "
+            f"version {VERSION}; upgrade davsim"
+        )
+
+
+def _folder_of(path: Path) -> Path:
+    return path.parent if path.name == RECORDS_FILE else path
+
+
+def _is_file_in(path: Path, folder: Path) -> bool:
+    return path.is_file() and path.resolve().is_relative_to(folder.resolve())
+
+
+def _lines(folder: Path) -> Iterator[bytes]:
+    path = folder / RECORDS_FILE
+    try:
+        if not _is_file_in(path, folder):
+            problem = f"it holds no {RECORDS_FILE}" if folder.exists() else "it does not exist"
+            raise InputError(f"{folder} is not a trace: {problem}")
+        with path.open("rb") as file:
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                if len(line) > MAX_LINE_BYTES:
+                    raise InputError(f"{path}: a record may be at most {MAX_LINE_BYTES} bytes")
+                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield line
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
