@@ -28,9 +28,7 @@ def read(source: Source) -> TensorFile:
         raise InputError("this is not a .npy file; if it holds raw bytes, name it .bin")
     width = 2 if source.head[6] == 1 else 4
     length = int.from_bytes(source.header(8, width), "little")
-    if length > _MAX_HEADER_BYTES:
-        raise InputError(f"the header has {length:,} bytes; the limit is {_MAX_HEADER_BYTES:,}")
-    header = source.header(8 + width, length).decode("latin-1")
+    header = source.header(8 + width, length, _MAX_HEADER_BYTES).decode("latin-1")
     descr, order, sizes = _DESCR.search(header), _ORDER.search(header), _SHAPE.search(header)
     if not (order and sizes):
         raise InputError("the .npy header is damaged")

@@ -7,7 +7,7 @@ from math import prod
 from davsim.model import DType, Format, InputError
 
 from .record import Role, StoredTensor, TensorFile
-from .source import Source
+from .source import Source, known
 
 _CONVERTED = re.compile(r"\.(input|output|space|workspace)\.\d+(?:\.|$)")
 _MSACCUCMP_BIN = re.compile(
@@ -47,9 +47,8 @@ def described_by_name(tensor: StoredTensor) -> StoredTensor:
     if not (named := _MSACCUCMP_BIN.search(tensor.path.stem)):
         return tensor
     shape = tuple(map(int, named[1].split("_")))
-    try:
-        dtype, format = DType.parse(named[2]), Format.parse(named[3])
-    except InputError:
+    dtype, format = known(DType, named[2]), known(Format, named[3])
+    if dtype is None:
         return tensor
     if tensor.size == dtype.nbytes(prod(shape)):
         return replace(tensor, dtype=dtype, format=format, shape=shape)

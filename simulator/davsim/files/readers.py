@@ -1,17 +1,14 @@
 """Opens any file by its content. A new file type is one module and one row of `READERS`."""
 
 import os
-import stat
 from pathlib import Path
 from typing import Protocol
 
 from davsim.model import InputError
 
-from . import npy, raw, safetensors
+from . import atb, elf, json_files, npy, operator_dump, pt, raw, safetensors, statistics
 from .record import StoredTensor, TensorFile
 from .source import Source
-
-_HEAD_BYTES = 4096
 
 
 class Reader(Protocol):
@@ -21,7 +18,16 @@ class Reader(Protocol):
         """Reads headers only. Raises InputError, without the file's name."""
 
 
-READERS: tuple[Reader, ...] = (npy, safetensors)
+READERS: tuple[Reader, ...] = (
+    elf,
+    pt,
+    atb,
+    statistics,
+    npy,
+    safetensors,
+    json_files,
+    operator_dump,
+)
 """The first that recognises a file reads it. What none recognises is raw bytes."""
 
 
@@ -29,7 +35,7 @@ def open_file(path: str | Path) -> TensorFile:
     """The tensors that a file holds. No payload is read until it is asked for."""
     path = Path(path)
     try:
-        source = _source(path)
+        source = Source.of(path)
         read = next((reader.read for reader in READERS if reader.recognises(source)), raw.read)
         return read(source)
     except OSError as error:
@@ -53,14 +59,3 @@ def split_spec(spec: str | Path, base: Path | None = None) -> tuple[Path, str | 
         if os.path.exists(path := folder / os.path.expanduser(text[:cut])):  # noqa: PTH110, PTH111
             return path, text[cut + 1 :] or None
     return folder / text[: cuts[-1]], None
-
-
-def _source(path: Path) -> Source:
-    if "\0" in str(path):
-        raise InputError("a path cannot hold a NUL character")
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-        raise InputError(f"this is {kind}, where a file is needed")
-    with path.open("rb", buffering=0) as file:
-        return Source(path, status.st_size, file.read(_HEAD_BYTES))

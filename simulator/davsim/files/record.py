@@ -61,6 +61,10 @@ class StoredTensor:
     digest: Digest | None = None
     note: str | None = None
     """Why there are no bytes, or what else is odd about this payload."""
+    placeholder: Callable[[], Bytes] | None = None
+    """Maps the zeros that a file holds for memory which its writer could not read."""
+    stated: Mapping[str, object] | None = None
+    """Header fields as the file spells them, for `inspect`."""
 
     @property
     def label(self) -> str:
@@ -83,7 +87,8 @@ class StoredTensor:
         return self.load()
 
     def sha256(self) -> str | None:
-        return None if self.load is None else hashlib.sha256(self.load().data).hexdigest()
+        load = self.load or self.placeholder
+        return None if load is None else hashlib.sha256(load().data).hexdigest()
 
     def descriptor(
         self,
@@ -125,14 +130,28 @@ class StoredTensor:
         shape = self.element_shape
         if not shape or not prod(shape) or dtype.bits != 4:
             return shape
-        if self.dtype is None:
-            return shape
         if self.dtype is DType.INT32 or (self.dtype is DType.UINT8 and self._looks_packed()):
             return (*shape[:-1], shape[-1] * self.dtype.bits // 4)
         return shape
 
     def _looks_packed(self) -> bool:
         return self.load is None or bool(self.load().max(initial=0) > 15)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The op or kernel that a dump or a kernel's file belongs to."""
+
+    op_type: str | None = None
+    op_name: str | None = None
+    kernel: str | None = None
+    """The name of the kernel's binary."""
+    time: int = 0
+    """Microseconds since 1970."""
+    after_fault: bool = False
+    synthetic: bool = False
+    """davsim wrote the file, so it is no evidence about a device."""
+    tiling_keys: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +162,9 @@ class TensorFile:
     warnings: tuple[str, ...] = ()
     details: Mapping[str, object] = field(default_factory=dict)
     """What else the file says, as plain JSON values."""
+    origin: Origin | None = None
+    damage: str | None = None
+    """What is wrong with a file of which a part could still be read."""
 
     def tensor(self, name: str | None = None) -> StoredTensor:
         """The tensor of this name; with no name, the only one."""

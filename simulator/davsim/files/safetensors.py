@@ -1,6 +1,5 @@
 """safetensors. The library's NumPy loader has no F4 or FP8, so the byte ranges are mapped here."""
 
-from functools import cache
 from math import prod
 
 import msgspec
@@ -8,7 +7,7 @@ import msgspec
 from davsim.model import DType, InputError
 
 from .record import StoredTensor, TensorFile
-from .source import Source, checked_shape
+from .source import Source, checked_shape, known
 
 
 class _Entry(msgspec.Struct):
@@ -43,7 +42,7 @@ def read(source: Source) -> TensorFile:
 
 def _tensor(source: Source, start: int, name: str, entry: _Entry) -> StoredTensor:
     begin, end = entry.data_offsets
-    dtype, shape = _dtype(entry.dtype), checked_shape(entry.shape)
+    dtype, shape = known(DType, entry.dtype), checked_shape(entry.shape)
     if not 0 <= begin <= end or (dtype and dtype.nbytes(prod(shape)) != end - begin):
         raise InputError(f"{name} is {entry.dtype} {list(shape)} but lies at {begin} to {end}")
     return StoredTensor(
@@ -55,11 +54,3 @@ def _tensor(source: Source, start: int, name: str, entry: _Entry) -> StoredTenso
         shape=shape,
         note=None if dtype else f"dtype {entry.dtype} has no device dtype",
     )
-
-
-@cache
-def _dtype(name: str) -> DType | None:
-    try:
-        return DType.parse(name)
-    except InputError:
-        return None

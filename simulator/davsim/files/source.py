@@ -1,18 +1,24 @@
 """Reading parts of an untrusted file: every length is held against the file first."""
 
+import json
 import mmap
-from collections.abc import Callable, Iterable
-from functools import partial
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from davsim.model import MAX_RANK, Bytes, InputError, Shape
+from davsim.model import MAX_RANK, Bytes, DType, Format, InputError, Shape
 
 MAX_HEADER_BYTES = 100 << 20
-"""The longest header or JSON part of any file type."""
+_MAX_JSON_BYTES = 512 << 20
+_MAX_DEPTH, _MAX_ITEMS = 64, 1_000_000
+_HEAD_BYTES = 4096
 _WORTH_MAPPING_BYTES = 1 << 18  # A mapping holds a file descriptor, and those are few.
+
+_Named = TypeVar("_Named", DType, Format)
 
 
 class Source(NamedTuple):
@@ -22,15 +28,26 @@ class Source(NamedTuple):
     size: int
     head: bytes
 
-    def header(self, start: int, length: int) -> bytes:
+    @classmethod
+    def of(cls, path: Path) -> "Source":
+        if "\0" in str(path):
+            raise InputError("a path cannot hold a NUL character")
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+            raise InputError(f"this is {kind}, where a file is needed")
+        with path.open("rb", buffering=0) as file:
+            return cls(path, status.st_size, file.read(_HEAD_BYTES))
+
+    def header(self, start: int, length: int, limit: int = MAX_HEADER_BYTES) -> bytes:
         """Bytes that describe payloads, as opposed to being one."""
         if start + length > self.size:
             raise InputError(
                 f"the header is cut: it ends at byte {start + length:,}, "
                 f"but the file has {self.size:,}"
             )
-        if length > MAX_HEADER_BYTES:
-            raise InputError(f"the header has {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+        if length > limit:
+            raise InputError(f"the header has {length:,} bytes; the limit is {limit:,}")
         if start + length <= len(self.head):
             return self.head[start : start + length]
         return map_range(self.path, start, length).tobytes()
@@ -72,3 +89,60 @@ def checked_shape(sizes: object) -> Shape:
     if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
         raise InputError(f"{list(shape)!r:.80} is not a shape")
     return shape
+
+
+def known(table: type[_Named], spelling: object) -> _Named | None:
+    """The dtype or format that a header names, or None: the bytes are of use without it."""
+    member = _parsed(table, str(spelling)[:100])
+    return member if isinstance(member, table) and member.number >= 0 else None
+
+
+@lru_cache(maxsize=256)
+def _parsed(table: type[DType] | type[Format], spelling: str) -> DType | Format | None:
+    try:
+        return table.parse(spelling)
+    except InputError:
+        return None
+
+
+def file_within(folder: Path, name: str) -> Path | None:
+    """The file that another file names, unless it is missing or lies outside the folder."""
+    try:
+        path = folder / name
+        return path if path.is_file() and path.resolve().is_relative_to(folder.resolve()) else None
+    except (OSError, ValueError):
+        return None
+
+
+def load_json(source: Source) -> Any:
+    return parse_json(source.header(0, source.size, _MAX_JSON_BYTES))
+
+
+def parse_json(text: bytes) -> Any:
+    """With the standard library, because msprobe writes NaN and Infinity."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise InputError("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise InputError(f"the JSON is damaged or cut short: {error}") from None
+
+
+def leaves(root: Any, name: str, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested lists and dicts in order, each with its dotted path."""
+    pending, budget = [(name, root, 0)], _MAX_ITEMS
+    while pending:
+        name, item, depth = pending.pop()
+        if is_leaf(item):
+            yield name, item
+        elif isinstance(item, dict | list | tuple):
+            budget -= len(item)
+            if depth > _MAX_DEPTH or budget < 0:
+                raise InputError(
+                    f"its contents pass the limit of {_MAX_DEPTH} levels or {_MAX_ITEMS:,} items"
+                )
+            children = list(item.items() if isinstance(item, dict) else enumerate(item))
+            prefix = f"{name}." if name else ""
+            pending += [
+                (f"{prefix}{key}"[:1000], child, depth + 1) for key, child in children[::-1]
+            ]
