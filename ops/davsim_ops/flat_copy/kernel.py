@@ -12,12 +12,14 @@ from davsim import (
     Call,
     Descriptor,
     DType,
+    Evidence,
     KernelOp,
     Mover,
     Operand,
     Plan,
     Provenance,
     Ranges,
+    Rebuilt,
     Rule,
     Soc,
     align,
@@ -25,6 +27,8 @@ from davsim import (
     first_violation,
     map_blocks,
 )
+
+from .rebuild import rebuild
 
 _BLOCK_BYTES = 4 << 20
 _SMALLEST_CHUNK_BYTES = 2048
@@ -37,6 +41,10 @@ class Memcpy(Mover):
 
     name = "memcpy"
     skips_in_place = True
+
+    @property
+    def dump_name(self) -> str | None:
+        return None
 
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> None:
         blocks = [slice(at, at + _BLOCK_BYTES) for at in range(0, output.size, _BLOCK_BYTES)]
@@ -54,6 +62,10 @@ class TensorMove(Memcpy):
     name = "TensorMove"
 
     bytes_per_core: int
+
+    @property
+    def dump_name(self) -> str:
+        return "TensorMoveAiCore"
 
     def provenance(self, at: Array) -> Provenance:
         return super().provenance(at)._replace(core=at // self.bytes_per_core)
@@ -107,6 +119,9 @@ class TensorMoveOp(KernelOp):
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         return {"dst": call.tensors["src"]} if "src" in call.tensors else {}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence)
 
     def rules(self) -> tuple[Rule[tuple[Descriptor, ...]]]:
         return (_SAME_STORAGE,)

@@ -9,11 +9,13 @@ from davsim import (
     Call,
     Descriptor,
     DType,
+    Evidence,
     Finding,
     Format,
     KernelOp,
     Operand,
     Plan,
+    Rebuilt,
     Rule,
     Soc,
     Tiling,
@@ -23,6 +25,7 @@ from davsim import (
 
 from .kernel import NdToNz, NzToNd, Strips
 from .pairs import FROM_NZ, TO_NZ
+from .rebuild import rebuild_conversion
 from .rules import FROM_NZ_RULES, TO_NZ_RULES, Pair
 
 _NAME = "TransData"
@@ -110,6 +113,9 @@ class TransData(KernelOp):
         if src.format.is_nz or src.dtype not in TO_NZ:
             return {"dst": Descriptor.of(src.dtype, src.shape)}
         return {"dst": Descriptor.of(src.dtype, src.storage_shape).as_nz(TO_NZ[src.dtype][0])}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild_conversion(evidence, "src", "dst")
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*TO_NZ_RULES, *FROM_NZ_RULES)

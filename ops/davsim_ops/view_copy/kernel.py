@@ -14,8 +14,13 @@ from .tiling import Split
 @dataclass(frozen=True, kw_only=True)
 class ViewCopyKernel(Mover):
     name = "ViewCopy"
+    output_is_input = True
 
     split: Split
+
+    @property
+    def dump_name(self) -> str:
+        return "ViewCopyAiCore"
 
     @property
     def fills_output(self) -> bool:

@@ -5,9 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from davsim import Call, Descriptor, KernelOp, Layout, Operand, Plan, Rule, Soc, first_violation
+from davsim import (
+    Call,
+    Descriptor,
+    Evidence,
+    KernelOp,
+    Layout,
+    Operand,
+    Plan,
+    Rebuilt,
+    Rule,
+    Soc,
+    first_violation,
+)
 
 from .kernel import EmptyViewCopy, ViewCopyKernel
+from .rebuild import rebuild
 from .rules import RULES, View, Views
 from .tiling import MAX_DIMS, split
 
@@ -63,6 +76,9 @@ class ViewCopy(KernelOp):
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         src = call.tensors.get("src")
         return {"dst": Descriptor.of(src.dtype, src.shape)} if src else {}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence)
 
     def rules(self) -> Iterable[Rule[Any]]:
         return RULES

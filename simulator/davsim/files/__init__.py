@@ -1,16 +1,34 @@
 """Case files, and one small reader per file type."""
 
+from .case import Case, TensorSpec, parse_case, read_cases
+from .dump_encoding import Payload, write_dump
+from .dump_names import dump_file_name
+from .dump_tree import DumpedCall, Unreadable, calls_in, files_under, group_by_call, try_open
 from .readers import open_file, open_tensor, split_spec
-from .record import Digest, StoredTensor, TensorFile
+from .record import Digest, Origin, StoredTensor, TensorFile
 from .storage import holds_view, storage_for
 
 __all__ = [
+    "Case",
     "Digest",
+    "DumpedCall",
+    "Origin",
+    "Payload",
     "StoredTensor",
     "TensorFile",
+    "TensorSpec",
+    "Unreadable",
+    "calls_in",
+    "dump_file_name",
+    "files_under",
+    "group_by_call",
     "holds_view",
     "open_file",
     "open_tensor",
+    "parse_case",
+    "read_cases",
     "split_spec",
     "storage_for",
+    "try_open",
+    "write_dump",
 ]

@@ -45,7 +45,7 @@ def names_a_fault(name: str) -> bool:
     return name.startswith("exception_info.") or len(str(time_in(name))) == _LOCAL_TIME_DIGITS
 
 
-def file_name(op_type: str, op_name: str, task: int, stream: int, time: int) -> str:
+def dump_file_name(op_type: str, op_name: str, task: int, stream: int, time: int) -> str:
     words = (re.sub(r"[^\w-]", "_", word)[:100] for word in (op_type, op_name))
     return ".".join([*words, str(task), str(stream), str(time)])
 

@@ -1,12 +1,14 @@
 """The device, the interfaces that plugins implement, and plugin discovery."""
 
 from .device import Argument, Device
+from .dump_writer import DUMP_MODES, DumpWriter, Window, dumped_inputs
 from .kernel import Kernel, Mover, Operand, Provenance
 from .launch import operand_bytes
-from .op import AUTO, KernelOp, Op, Parameter, respell
+from .op import AUTO, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
 from .plan import AttributeValue, Call, Plan
 from .plugins import MissingPlugin, find_op, op_names
+from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, Rebuilt
 from .recorder import Recorder
 from .rule import (
     INNER_NULLPTR,
@@ -22,6 +24,8 @@ from .tensor import Tensor
 
 __all__ = [
     "AUTO",
+    "DUMP_MODES",
+    "GIVEN_FIELDS",
     "INNER_NULLPTR",
     "PARAM_INVALID",
     "PARAM_NULLPTR",
@@ -30,7 +34,11 @@ __all__ = [
     "Argument",
     "AttributeValue",
     "Call",
+    "CannotRebuild",
     "Device",
+    "Doubt",
+    "DumpWriter",
+    "Evidence",
     "Kernel",
     "KernelOp",
     "MissingPlugin",
@@ -42,13 +50,15 @@ __all__ = [
     "Parameter",
     "Plan",
     "Provenance",
+    "Rebuilt",
     "Recorder",
     "Rule",
     "Tensor",
     "Violation",
+    "Window",
+    "dumped_inputs",
     "find_op",
     "first_violation",
     "op_names",
     "operand_bytes",
-    "respell",
 ]

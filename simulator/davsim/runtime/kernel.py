@@ -54,6 +54,8 @@ class Kernel(ABC):
     name: ClassVar[str]
     skips_in_place: ClassVar[bool] = False
     """Whether the host leaves the launch out when source and destination are one address."""
+    output_is_input: ClassVar[bool] = False
+    """Whether the device passes the output as the first input too, and so dumps it beforehand."""
 
     inputs: tuple[Operand, ...]
     output: Operand
@@ -64,6 +66,11 @@ class Kernel(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> Sequence[Finding] | None:
         """Write the output's range from the inputs' ranges. Return any warnings on the data."""
+
+    @property
+    def dump_name(self) -> str | None:
+        """What an operator dump calls the kernel. None for work that leaves no L0 files."""
+        return self.name
 
     @property
     def fills_output(self) -> bool:

@@ -2,14 +2,15 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from davsim.model import Descriptor, DType, Fault, InputError, NotModelled, Soc, unknown
+from davsim.model import Descriptor, DType, Fault, InputError, NotModelled, Soc, respell
 
 from .plan import AttributeValue, Call, Plan
+from .rebuild import CannotRebuild, Evidence, Rebuilt
 from .rule import PARAM_NULLPTR, Rule, first_violation
 
 AUTO: Literal["auto"] = "auto"
@@ -44,6 +45,10 @@ class Op(ABC):
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """The descriptors that the outputs missing from `call` should have."""
         return {}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        """The call that a dump shows. `verify` passes over the ops that do not override this."""
+        raise CannotRebuild(f"{self.name} cannot be rebuilt from a dump")
 
     def rules(self) -> Iterable[Rule[Any]]:
         """The op's contract, for the rule reference."""
@@ -115,21 +120,6 @@ _BOTH_PRESENT = Rule[Call](
     lambda call: f"{'dst' if 'src' in call.tensors else 'src'} is null",
     PARAM_NULLPTR,
 )
-
-
-def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
-    """`given` under the proper names. Letter case and underscores do not matter."""
-    if all(key in names for key in given):
-        return dict(given)
-    proper = {name.casefold().replace("_", ""): name for name in names}
-    respelled: dict[str, Any] = {}
-    for key, value in given.items():
-        if (name := proper.get(key.strip().casefold().replace("_", ""))) is None:
-            raise unknown(kind, key, names)
-        if name in respelled:
-            raise InputError(f"{kind} {name} is given twice")
-        respelled[name] = value
-    return respelled
 
 
 def _whole(value: Any) -> int:

@@ -57,6 +57,17 @@ class Plan:
         return not (self.refusal or self.fault or self.not_modelled)
 
     @property
+    def ending(self) -> str:
+        """How a run ends that makes just this call."""
+        reasons = {"refused": self.refusal, "fault": self.fault, "not-modelled": self.not_modelled}
+        return next((ending for ending, reason in reasons.items() if reason), "completed")
+
+    @property
+    def why_not(self) -> str | None:
+        """Why the call does not run."""
+        return self.refusal.finding.message if self.refusal else self.fault or self.not_modelled
+
+    @property
     def launched(self) -> bool | None:
         """For a call with status 0, whether upstream schedules its work."""
         return not self.refusal if self.status == SUCCESS else None

@@ -1,0 +1,131 @@
+"""Writes what a device does as the tree of files that CANN's operator dump would leave."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from davsim.files import Payload, dump_file_name, write_dump
+from davsim.model import NEVER_WRITTEN, Bytes, Descriptor, Finding, Ranges, swap_last, unknown
+from davsim.trace import atomic_file
+
+from .kernel import Kernel, Operand
+from .op import KernelOp
+from .outcome import Observer, Outcome
+from .tensor import Tensor
+
+DUMP_MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
+_STREAM = 2
+_WORKSPACE_ADDRESS = 0x0800_0000_0000
+
+
+class Window(NamedTuple):
+    """What a dump copies of a tensor: as many bytes as its storage has, from the view's offset."""
+
+    tensor: Tensor
+    descriptor: Descriptor
+    start: int
+
+    @classmethod
+    def of(cls, operand: Operand, tensors: Mapping[str, Tensor]) -> "Window":
+        return cls(tensors[operand.tensor], operand.descriptor, operand.start)
+
+    def read(self) -> Bytes:
+        """Past the end of the tensor a device finds unrelated bytes, and we the fresh pattern."""
+        inside = self.tensor.raw()[max(0, self.start) :][: self.descriptor.nbytes]
+        tail = self.descriptor.nbytes - inside.size
+        return np.pad(inside, (0, tail), constant_values=NEVER_WRITTEN) if tail else inside
+
+    @property
+    def unwritten(self) -> Ranges:
+        size, inside = self.descriptor.nbytes, self.tensor.stop - self.tensor.start - self.start
+        holes = self.tensor.unwritten.within(self.start, self.start + size)
+        return holes.adding(max(0, inside), size) if inside < size else holes
+
+
+def dumped_inputs(kernel: Kernel) -> tuple[Operand, ...]:
+    return (kernel.output, *kernel.inputs) if kernel.output_is_input else kernel.inputs
+
+
+class DumpWriter(Observer):
+    """Give it to a `Device` as an observer. Each file is complete once it has its name.
+
+    Files go to `path/<YYYYMMDDhhmmss>/<device_id>/`. `mode` is CANN's `dump_mode`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        mode: str = "all",
+        *,
+        device_id: int = 0,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        if mode not in DUMP_MODES:
+            raise unknown("dump mode", mode, DUMP_MODES)
+        started = datetime.fromtimestamp(clock(), timezone.utc)
+        self.folder = Path(path, f"{started:%Y%m%d%H%M%S}", str(device_id))
+        self.written: list[Path] = []
+        self._sides, self._clock = DUMP_MODES[mode], clock
+        self._calls = self._time = 0
+        self._call = ""
+
+    def call_started(self, outcome: Outcome) -> None:
+        self._call = f"{outcome.op.name}_{self._calls}"
+        self._calls += 1
+        self._write_arguments(outcome, "input", outcome.op.inputs)
+
+    def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        self._write_operands(kernel, "input", dumped_inputs(kernel), tensors)
+
+    def launched(
+        self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
+    ) -> None:
+        self._write_operands(kernel, "output", [kernel.output], tensors)
+
+    def call_ended(self, outcome: Outcome) -> None:
+        self._write_arguments(outcome, "output", outcome.op.outputs)
+
+    def _write_arguments(self, outcome: Outcome, side: str, names: Iterable[str]) -> None:
+        if not outcome.plan.runs or isinstance(outcome.op, KernelOp):
+            return
+        described = {**outcome.call.tensors, **outcome.plan.rewrites}
+        windows = [
+            Window(outcome.tensors[name], described[name], described[name].byte_offset)
+            for name in names
+            if name in outcome.tensors
+        ]
+        self._write("L2", outcome.op.name, side, windows)
+
+    def _write_operands(
+        self, kernel: Kernel, side: str, operands: Iterable[Operand], tensors: Mapping[str, Tensor]
+    ) -> None:
+        if name := kernel.dump_name:
+            self._write("L0", name, side, [Window.of(operand, tensors) for operand in operands])
+
+    def _write(self, level: str, name: str, side: str, windows: Iterable[Window]) -> None:
+        present = [each for each in windows if each.descriptor.nbytes and not each.descriptor.empty]
+        if side not in self._sides or not present:
+            return
+        # Readers order files by their time, so no two may share one.
+        self._time = max(self._time + 1, round(self._clock() * 1e6))
+        task = len(self.written)
+        path = self.folder / dump_file_name(
+            f"{self._call}_{level}", name, task, _STREAM, self._time
+        )
+        with atomic_file(path) as file:
+            write_dump(file, name, self._time, side, [_payload(each, level) for each in present])
+        self.written.append(path)
+
+
+def _payload(window: Window, level: str) -> Payload:
+    tensor, descriptor, start = window
+    original = descriptor.storage_shape
+    if level == "L0" and descriptor.format.is_nz:
+        original = swap_last(descriptor.shape) if descriptor.c0_axis == -2 else descriptor.shape
+    address = (tensor.address or _WORKSPACE_ADDRESS) + start
+    return Payload(descriptor, original, address, window.read())

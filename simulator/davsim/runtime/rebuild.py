@@ -1,0 +1,131 @@
+"""The hook behind `davsim verify`: from what a dump holds to a call that can be run again."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import NamedTuple
+
+from davsim.files import DumpedCall, StoredTensor
+from davsim.model import DavsimError, Descriptor, DType, Format, Soc, parse_shape
+
+GIVEN_FIELDS = ("dtype", "format", "shape", "strides", "offset")
+"""What a user can say of a tensor, as `--given src.strides=1,64`."""
+_OF_WIDTH = (DType.FLOAT4_E2M1, DType.UINT8, DType.FLOAT16, DType.FLOAT, DType.INT64)
+
+
+class CannotRebuild(DavsimError):
+    """The bytes depend on something that the dump lacks. The message says how to supply it."""
+
+
+class Doubt(NamedTuple):
+    """Why bytes of an output may have been left as they were, for all that the dump says."""
+
+    reason: str
+    before: StoredTensor | None = None
+    """What the output held before, where the dump has that."""
+
+
+class DumpedKernel(NamedTuple):
+    name: str
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rebuilt:
+    """A call, and where the dump's entries go in it."""
+
+    tensors: Mapping[str, Descriptor]
+    attrs: Mapping[str, object] = field(default_factory=dict)
+    inputs: Sequence[str | None]
+    """For each dumped input, the parameter that it fills, or None. An output may be filled too."""
+    outputs: Sequence[str]
+    """For each dumped output, the parameter that it is compared with."""
+    stand_ins: frozenset[str] = frozenset()
+    """Outputs whose view is made up, as any gives the same bytes. Reports use the dump's shape."""
+    doubts: Mapping[str, Doubt] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a dump says about one call. Outputs have no bytes here, so no hook can fit to them.
+
+    Null and empty tensors are not listed, so a place in a list is not a parameter's position.
+    """
+
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+    kernels: tuple[DumpedKernel, ...] = ()
+    soc: Soc
+    given: Mapping[str, str] = field(default_factory=dict)
+    """What the user adds: attributes by name, and `tensor.field` for the `GIVEN_FIELDS`."""
+    assumptions: list[str] = field(default_factory=list)
+    """Append whatever the rebuilt call takes for granted. The report lists it."""
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[StoredTensor],
+        outputs: Sequence[StoredTensor],
+        kernels: Sequence[DumpedCall],
+        soc: Soc,
+        given: Mapping[str, str],
+    ) -> "Evidence":
+        launched = tuple(
+            DumpedKernel(each.name or "", each.tensors("input"), _blind(each.tensors("output")))
+            for each in kernels
+        )
+        return cls(
+            inputs=tuple(inputs), outputs=_blind(outputs), kernels=launched, soc=soc, given=given
+        )
+
+    def require(self, inputs: int, outputs: int) -> None:
+        if (len(self.inputs), len(self.outputs)) != (inputs, outputs):
+            raise CannotRebuild(
+                f"the dump lists {len(self.inputs)} inputs and {len(self.outputs)} outputs, "
+                f"where {inputs} and {outputs} are expected"
+            )
+
+    def describe(self, stored: StoredTensor, name: str, *, moves_bytes: bool = False) -> Descriptor:
+        """Parameter `name` as a dense view of a dumped storage, unless the user gave its view.
+
+        An op that only `moves_bytes` can do without a dtype, as the size tells the width.
+        """
+        said = {key: self.given.get(f"{name}.{key}") for key in GIVEN_FIELDS}
+        if stored.format is Format.UNDEFINED and not said["format"]:
+            raise CannotRebuild(
+                f"the format of {name} is unknown; add --given {name}.format=FORMAT"
+            )
+        view = parse_shape(said["shape"]) if said["shape"] else stored.shape
+        if view is None:
+            cause = stored.note or "the dump has no shape for it"
+            raise CannotRebuild(f"{name}: {cause}; add --given {name}.shape=SHAPE")
+        storage = view if stored.shape is None else stored.shape
+        dtype = DType.parse(said["dtype"]) if said["dtype"] else stored.dtype
+        if dtype is None and moves_bytes:
+            dtype = next((d for d in _OF_WIDTH if d.nbytes(prod(storage)) == stored.size), None)
+            self.assumptions.append(f"{name} has no dtype in the dump; {dtype} has its width")
+        if dtype is None:
+            raise CannotRebuild(f"the dump has no dtype for {name}; add --given {name}.dtype=DTYPE")
+        (offset, *_) = parse_shape(said["offset"] or "0") or (0,)
+        strides = parse_shape(said["strides"]) if said["strides"] else None
+        format = said["format"] or stored.format or Format.ND
+        tensor = Descriptor.of(dtype, view, strides, offset, format, storage)
+        if tensor.nbytes > stored.size:
+            raise CannotRebuild(
+                f"{name} has {stored.size:,} bytes in the dump; {tensor} needs {tensor.nbytes:,}"
+            )
+        return tensor
+
+    def in_order(
+        self, inputs: Sequence[str], outputs: Sequence[str], *, moves_bytes: bool = False
+    ) -> Rebuilt:
+        """The plain case: every parameter is dumped, and its view is its storage."""
+        self.require(len(inputs), len(outputs))
+        pairs = zip((*inputs, *outputs), (*self.inputs, *self.outputs), strict=True)
+        tensors = {name: self.describe(each, name, moves_bytes=moves_bytes) for name, each in pairs}
+        return Rebuilt(tensors=tensors, inputs=inputs, outputs=outputs)
+
+
+def _blind(outputs: Sequence[StoredTensor]) -> tuple[StoredTensor, ...]:
+    return tuple(replace(each, load=None, placeholder=None) for each in outputs)
