@@ -4,6 +4,7 @@ from .digests import compare_digest
 from .expected import Content, Expected, Writers
 from .results import Difference, Finding, TensorComparison, not_compared, overall
 from .tensor import compare_tensor
+from .tolerance import within_one_ulp
 
 __all__ = [
     "Content",
@@ -16,4 +17,5 @@ __all__ = [
     "compare_tensor",
     "not_compared",
     "overall",
+    "within_one_ulp",
 ]

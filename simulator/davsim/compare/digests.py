@@ -1,6 +1,5 @@
 """Comparison when one side, or both, is known only by digests."""
 
-import hashlib
 import zlib
 from collections.abc import Callable, Iterator
 from math import prod
@@ -9,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from davsim.model import Bytes, DavsimError, DType, Layout, Ranges, pack, widen
+from davsim.trace import digest
 from davsim.trace.blocks import BlockDigests
 
 from .expected import Expected
@@ -34,7 +34,7 @@ def compare_digest(expected: Expected, kind: DigestKind, value: str) -> TensorCo
     if expected.unwritten.size >= expected.descriptor.nbytes:
         return not_compared(name, "no byte of it was written")
     if kind == "sha256":
-        own = expected.sha256 or (expected.load and sha256(expected.load()))
+        own = expected.sha256 or (expected.load and digest(expected.load()))
         if not own:
             return not_compared(name, "neither its bytes nor its SHA-256 are known")
         return _judged(expected, own == value.lower(), "SHA-256")
@@ -67,7 +67,7 @@ def compare_hashed(expected: Expected, actual: Bytes) -> TensorComparison:
             notes=(note + "; the common part agrees" * prefix,),
         )
     if blocks is None:
-        return compare_digest(expected, "sha256", sha256(actual)).replace(actual_size=size)
+        return compare_digest(expected, "sha256", digest(actual)).replace(actual_size=size)
     return compare_blocks(expected, blocks.alike(actual, expected.unwritten))
 
 
@@ -84,10 +84,6 @@ def compare_blocks(expected: Expected, actual: BlockDigests) -> TensorComparison
             wrong = wrong.adding(*span)
     result = _judged(expected, agrees, "block", sure=True)
     return result.replace(actual_size=size, blocks=tuple(_block(expected, *run) for run in wrong))
-
-
-def sha256(data: Bytes) -> str:
-    return hashlib.sha256(data.data).hexdigest()
 
 
 def _judged(expected: Expected, agrees: bool, digest: str, sure: bool = False) -> TensorComparison:

@@ -26,6 +26,8 @@ class Content:
     step: int | None
     size: int
     load: Callable[[], Bytes]
+    sha256: str | None = None
+    descriptor: Descriptor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

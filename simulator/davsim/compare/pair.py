@@ -61,6 +61,15 @@ class Pair:
         return min(self.expected.size, self.actual.size)
 
     @cached_property
+    def prior(self) -> Bytes | None:
+        prior = self.source.prior and self.source.prior()
+        return prior if prior is not None and prior.size == self.expected.size else None
+
+    @cached_property
+    def first_offsets(self) -> list[int]:
+        return [difference.byte for difference in self.differences(1)]
+
+    @cached_property
     def layout(self) -> Layout | None:
         """None where the descriptor does not say where the elements lie."""
         try:
@@ -87,13 +96,17 @@ class Pair:
             return None
         return self.mask_of(layout)
 
-    def mask_of(self, layout: Layout) -> Bytes:
-        """A storage in which the elements of a layout have all their bits set."""
-        mask = np.zeros(self.expected.size, np.uint8)
-        shape = layout.shape
-        ones = np.full(self.dtype.nbytes(shape[-1] if shape else 1), 0xFF, np.uint8)
-        repeated = Layout.strided(shape, (*(0 for _ in shape[1:]), 1)[: len(shape)])
-        relayout(ones, repeated, mask, layout, self.dtype)
+    def mask_of(self, *layouts: Layout, size: int = 0) -> Bytes:
+        """A storage in which the elements of some layouts have all their bits set."""
+        mask = np.zeros(size or self.expected.size, np.uint8)
+        for layout in layouts:
+            shape = layout.shape
+            along = max(
+                (d for d, a in enumerate(layout.axes) if 1 in (a.stride, a.inner)), default=0
+            )
+            ones = np.full(self.dtype.nbytes(max(shape, default=1)), 0xFF, np.uint8)
+            repeated = Layout.strided(shape, tuple(int(d == along) for d in range(len(shape))))
+            relayout(ones, repeated, mask, layout, self.dtype)
         return mask
 
     def flips(self, window: slice, predicted: Bytes | None = None) -> Bytes:

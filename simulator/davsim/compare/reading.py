@@ -5,13 +5,14 @@ logical values in row-major order, one 4-bit value to a byte, or values widened 
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from davsim.files import StoredTensor
+from davsim.files import StoredTensor, holds_view, storage_for
 from davsim.model import (
     Array,
     Bytes,
@@ -20,7 +21,6 @@ from davsim.model import (
     DType,
     Layout,
     Ranges,
-    Shape,
     decode,
     encode,
     pack,
@@ -30,13 +30,14 @@ from davsim.model import (
 
 from .expected import Expected
 from .pair import Pair
-from .relayout import relayout
 from .results import Basis
 
-_FOUR_BIT_CONTAINERS = {DType.UINT8, DType.INT8, DType.INT32, DType.FLOAT}
 _BYTES = {DType.UINT8, DType.INT8}
-_WORDS = {DType.UINT16, DType.INT16, DType.UINT32, DType.INT32}
-_WIDE = {DType.FLOAT, DType.DOUBLE}
+_WORDS = {DType.UINT16, DType.INT16}
+_FLOATS = {DType.FLOAT16, DType.BF16, DType.FLOAT, DType.DOUBLE}
+_FOUR_BIT_CONTAINERS = _BYTES | {DType.INT32, DType.FLOAT}
+
+_LAYOUT_UNSEEN = "the file holds logical values, so layout and padding were not compared"
 
 
 class Reading(NamedTuple):
@@ -47,40 +48,22 @@ class Reading(NamedTuple):
 
 def readings(source: Expected, expected: Bytes, stored: StoredTensor) -> Iterator[Reading]:
     """The ways to read a payload that its labels leave open: at least one."""
-    assert stored.load is not None
-    tensor, payload, notes = source.descriptor, stored.load(), list[str]()
-    if stored.dtype and stored.shape and 0 < (need := stored.dtype.nbytes(prod(stored.shape))):
-        if payload.size > need:
-            notes.append(f"{payload.size - need:,} bytes past the file's shape were left out")
-        payload = payload[:need]
-    values = _values(tensor, stored, payload)
-    if values is not None and values.dtype is not tensor.dtype:
-        notes.append(
-            f"some values are not {tensor.dtype}, so both sides are shown as {values.dtype}"
-        )
-        logical = stored.shape == tensor.shape
-        pair = _dense(Pair(source, expected, payload), values.dtype, logical)
-        yield Reading(pair, "logical", tuple(notes))
+    tensor, raw = source.descriptor, _as_stored(source, expected, stored)
+    converted = _one_item_each(tensor, stored)
+    if not converted and (raw.pair.actual_dtype or _from_device(stored)):
+        yield raw
         return
-    if values is not None:
-        payload = values.packed
-        notes.append(values.note)
-    agrees = values is not None or labels_agree(tensor.dtype, stored)
-    pair = Pair(source, expected, payload, None if agrees else stored.dtype)
-    if agrees and values is None and stored.dtype not in (None, tensor.dtype, DType.UNDEFINED):
-        notes.append(f"the file holds the {tensor.dtype} bytes as {stored.dtype}")
-    if not (_shows_view(pair, stored) and (moved := _from_logical(pair))):
-        yield Reading(pair, "bytes" if values is None else "logical", tuple(notes))
-        return
-    note = "the file holds logical values, so the layout and the padding were not compared"
-    yield Reading(moved, "logical", (*notes, note))
-    if payload.size == expected.size and not is_logical(stored):
-        yield Reading(pair, "bytes" if values is None else "logical", tuple(notes))
-
-
-def is_logical(stored: StoredTensor) -> bool:
-    """Whether the file type holds logical values whatever the layout on the device was."""
-    return bool(getattr(stored, "logical", False))
+    # An array in the view's shape may be the values, or the storage under that shape.
+    as_view = stored if tensor.dense else replace(stored, strided=True)
+    is_view = holds_view(as_view, tensor)
+    found = [_as_values(raw.pair, as_view, is_view)] if converted or is_view else []
+    certain = stored.logical or stored.strided
+    if is_view and not certain and converted and tensor.numel == tensor.storage_numel:
+        found.append(_as_values(raw.pair, replace(stored, shape=(tensor.numel,)), False))
+    usable = [reading for reading in found if reading is not None]
+    yield from usable
+    if not usable or (not certain and not converted and stored.size == expected.size):
+        yield raw
 
 
 def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
@@ -93,105 +76,86 @@ def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
             return True
         if narrow in (DType.FLOAT8_E8M0, DType.HIFLOAT8) and container in _BYTES:
             return True
-    if stored.format is not None and not is_logical(stored):
-        return False  # A device's own label.
+    if _from_device(stored):
+        return False
     # An array library has no name for some dtypes, and flat bytes claim none.
     unnamed = dtype.native is None and label in _BYTES | _WORDS and label.bits in (8, dtype.bits)
     return unnamed or (label is DType.UINT8 and len(stored.shape or ()) == 1)
 
 
-class _Values(NamedTuple):
-    packed: Bytes
-    dtype: DType
-    note: str = ""
+def _from_device(stored: StoredTensor) -> bool:
+    return not stored.logical and (stored.format is not None or stored.address is not None)
 
 
-def _values(tensor: Descriptor, stored: StoredTensor, payload: Bytes) -> _Values | None:
-    """The codes of an array with one widened or unpacked item for each element."""
+def _as_stored(source: Expected, expected: Bytes, stored: StoredTensor) -> Reading:
+    tensor, payload, label, notes = source.descriptor, stored.payload(), stored.dtype, []
+    if _from_device(stored) and label and stored.shape:
+        need = label.nbytes(prod(stored.element_shape or ()))
+        if payload.size > need == expected.size:
+            notes.append(f"{payload.size - need:,} bytes past the file's own shape were left out")
+            payload = payload[:need]
+    agrees = labels_agree(tensor.dtype, stored)
+    if agrees and label not in (None, tensor.dtype, DType.UNDEFINED):
+        notes.append(f"the file holds the {tensor.dtype} bytes as {label}")
+    found = stored.format
+    if _from_device(stored) and found and found.private != tensor.format.private:
+        notes.append(f"the file labels its bytes {found}, not {tensor.format}")
+    return Reading(Pair(source, expected, payload, None if agrees else label), "bytes", (*notes,))
+
+
+def _one_item_each(tensor: Descriptor, stored: StoredTensor) -> bool:
+    """Whether the payload is an array with a widened or unpacked item for each element."""
     dtype, label = tensor.dtype, stored.dtype
-    if label is None or stored.shape is None or dtype.native is not None or not label.bits:
-        return None
-    if stored.format is not None and not is_logical(stored):
-        return None
+    if stored.widened_from is not None:
+        return stored.widened_from is dtype
+    if stored.shape is None or dtype.native is not None or _from_device(stored):
+        return False
     count = prod(stored.shape)
-    if count not in (tensor.numel, tensor.storage_numel) or payload.size * 8 < count * 8:
-        return None
-    if payload.size == tensor.nbytes and count != tensor.storage_numel and count != tensor.numel:
-        return None
-    if dtype.bits == 4 and (label is dtype or label in _BYTES) and payload.size == count > 1:
-        if payload.size == tensor.nbytes and stored.shape not in (
-            tensor.shape,
-            tensor.storage_shape,
-        ):
-            return None  # Packed storage that happens to be as long as the unpacked view.
-        codes = payload + np.uint8(8) if dtype is DType.INT4 and label is DType.INT8 else payload
-        if codes.max() < 16:
-            return _Values(pack(payload, dtype), dtype, "the file holds one value to a byte")
-        return None
-    if label not in _WIDE and not (dtype.bits == 4 and label in (DType.FLOAT16, DType.BF16)):
-        return None
-    if payload.size != label.nbytes(count):
-        return None
-    numbers = decode(unpack(payload, label), label)
+    if count not in (tensor.numel, tensor.storage_numel):
+        return False
+    if dtype.bits == 4 and stored.size == count > 1:
+        return stored.size != tensor.nbytes or stored.shape == tensor.shape
+    return label in _FLOATS and label.bits > dtype.bits
+
+
+def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None:
+    """The file's values put in the expected layout, so that offsets and writers hold."""
+    tensor, label, notes = raw.tensor, stored.dtype, [_LAYOUT_UNSEEN] * is_view
+    widened = label is not None and label in _FLOATS and _one_item_each(tensor, stored)
     try:
-        codes = encode(numbers, dtype)
+        storage = storage_for(stored, tensor)
     except DavsimError:
-        return _Values(payload, label)
-    if not np.array_equal(decode(codes, dtype), numbers, equal_nan=True):
-        return _Values(payload, label)
-    return _Values(pack(codes, dtype), dtype, f"the file holds the values widened to {label}")
+        if not widened or label is None:
+            return None
+        notes.append(f"some values are not {tensor.dtype}, so both sides are shown as {label}")
+        with suppress(DavsimError):
+            return Reading(_widened(raw, label, is_view), "logical", (*notes,))
+        return None
+    if _one_item_each(tensor, stored):
+        form = f"widened to {label}" if widened else "one to a byte"
+        notes.append(f"the file holds the values {form}")
+    if is_view and (mask := raw.data_mask) is not None:
+        storage = storage & mask | raw.expected & ~mask
+    if widened and tensor.dtype.bits >= 8:  # Widening need not keep which NaN it was.
+        own, found = unpack(raw.expected, tensor.dtype), unpack(storage, tensor.dtype)
+        nan = np.isnan(decode(own, tensor.dtype)) & np.isnan(decode(found, tensor.dtype))
+        storage = pack(np.where(nan, own, found), tensor.dtype)
+    return Reading(Pair(raw.source, raw.expected, storage), "logical", (*notes,))
 
 
-def _shows_view(pair: Pair, stored: StoredTensor) -> bool:
-    """Whether the payload may be the view in row-major order, and the storage is not that."""
-    tensor = pair.tensor
-    if pair.layout is None or stored.shape is None or pair.actual_dtype is not None:
-        return False
-    if stored.format is not None and not is_logical(stored):
-        return False
-    if tensor.dense and not tensor.format.private and tensor.numel == tensor.storage_numel:
-        return False
-    bits = (stored.dtype or tensor.dtype).bits
-    shapes = {stored.shape, _unpacked(stored.shape, bits // tensor.dtype.bits)}
-    wanted = _squeezed(tensor.shape)
-    return pair.actual.size == tensor.dtype.nbytes(tensor.numel) and wanted in map(
-        _squeezed, shapes
-    )
-
-
-def _unpacked(shape: Shape, per_item: int) -> Shape:
-    return (*shape[:-1], shape[-1] * per_item) if shape else shape
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
-def _from_logical(pair: Pair) -> Pair:
-    """The actual values put in the expected layout, so that offsets and writers hold."""
-    assert pair.layout is not None
-    if not pair.layout.nested:  # Elements share storage, so one would hide another.
-        return _dense(pair, pair.dtype, logical=True)
-    storage, shape = pair.expected.copy(), pair.tensor.shape
-    relayout(pair.actual, Layout.strided(shape, row_major(shape)), storage, pair.layout, pair.dtype)
-    return replace(pair, actual=storage)
-
-
-def _dense(pair: Pair, dtype: DType, logical: bool) -> Pair:
+def _widened(pair: Pair, dtype: DType, is_view: bool) -> Pair:
     """The expected view or storage as a row-major tensor of `dtype`, to meet the actual one."""
     source, tensor = pair.source, pair.tensor
     stored = Layout.strided(tensor.storage_shape, row_major(tensor.storage_shape))
-    layout = pair.layout if logical and pair.layout else stored
-    codes = layout.read(pair.expected, tensor.dtype)
-    if dtype is not tensor.dtype:
-        codes = encode(decode(codes, tensor.dtype), dtype)
+    layout = pair.layout if is_view and pair.layout else stored
+    codes = encode(decode(layout.read(pair.expected, tensor.dtype), tensor.dtype), dtype)
 
     def origin(offsets: Array) -> Array:
-        index = np.unravel_index(np.minimum(offsets * 8 // dtype.bits, codes.size - 1), codes.shape)
+        index = np.unravel_index(offsets * 8 // dtype.bits, codes.shape)
         return layout.elements(np.stack(index, -1)) * tensor.dtype.bits // 8
 
     expected, writers, holes = pack(codes, dtype), source.writers, source.unwritten
-    moved = Expected(
+    wide = Expected(
         name=source.name,
         descriptor=Descriptor.of(dtype, layout.shape),
         load=lambda: expected,
@@ -199,4 +163,4 @@ def _dense(pair: Pair, dtype: DType, logical: bool) -> Pair:
         exact=source.exact,
         writers=writers and (lambda offsets: writers(origin(offsets))),
     )
-    return Pair(moved, expected, pair.actual)
+    return Pair(wide, expected, pair.actual)

@@ -7,6 +7,8 @@ import numpy as np
 from davsim.files import StoredTensor
 from davsim.model import Bytes, InputError
 
+from .blind_spots import blind_spots
+from .diagnosis import diagnose
 from .digests import compare_hashed
 from .expected import Expected
 from .reading import Reading, labels_agree, readings
@@ -55,7 +57,7 @@ def _from_start(
     return skipped, replace(actual, load=lambda: storage, size=storage.size)
 
 
-def _judge(reading: Reading, diagnose: bool) -> TensorComparison:
+def _judge(reading: Reading, explain: bool) -> TensorComparison:
     pair, basis, notes = reading
     source, written = pair.source, pair.written.size
     agrees = pair.expected.size == pair.actual.size and pair.actual_dtype is None
@@ -65,7 +67,13 @@ def _judge(reading: Reading, diagnose: bool) -> TensorComparison:
     apart = None if source.exact or verdict == "equal" else distance(pair)
     if apart is not None:
         basis, verdict = "tolerance", "close" if apart.failing <= apart.allowed else "different"
+    findings = diagnose(pair) if explain and verdict == "different" else ()
     return TensorComparison(
+        faults=tuple(finding.id for finding in findings),
+        findings=findings,
+        blind_spots=blind_spots(pair)
+        if explain and verdict == "equal" and basis == "bytes"
+        else (),
         name=source.name,
         verdict=verdict,
         equal=verdict == "equal",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from davsim.model import Array, DType, decode, unpack
+from davsim.model import Array, Bytes, DType, decode, unpack
 
 from .pair import Pair
 from .results import Distance
@@ -41,6 +41,17 @@ def distance(pair: Pair) -> Distance | None:
         max_ulp=int(steps.max()) if steps.size else None,
         max_absolute=float(error[finite].max()) if steps.size else None,
     )
+
+
+def within_one_ulp(expected: Bytes, actual: Bytes, dtype: DType) -> bool:
+    """Whether two storages hold, element for element, the same float or its neighbour."""
+    if dtype not in _FLOATS or expected.size != actual.size:
+        return bool(np.array_equal(expected, actual))
+    codes = unpack(expected, dtype), unpack(actual, dtype)
+    ours, theirs = (each[codes[0] != codes[1]] for each in codes)
+    nan, other_nan = np.isnan(decode(ours, dtype)), np.isnan(decode(theirs, dtype))
+    near = np.abs(_rank(ours, dtype) - _rank(theirs, dtype)) <= 1
+    return bool(np.where(nan | other_nan, nan & other_nan, near).all())
 
 
 def _rank(codes: Array, dtype: DType) -> Array:

@@ -1,0 +1,133 @@
+"""Faults that keep runs of bytes intact, but put them in another place or time."""
+
+from collections.abc import Iterator
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from davsim.model import FRACTAL_ROWS, Array, Bytes
+from davsim.trace import digest
+
+from ..streams import Shifted, Stored
+from ..subject import Subject
+from .kinds import Guess, last_resort, layout, values
+from .search import displacements
+
+_NEAR_BYTES = 1 << 16
+_SMALLEST_UNIT_BYTES = 2
+_MOVES_SHOWN = 4
+_UNITS_AT_ONCE = 1 << 14
+_SMALL_BYTES = 1 << 22
+
+
+def _lengths(subject: Subject) -> dict[str, int]:
+    """The pieces that the storage is made of, largest first, in elements."""
+    tensor, shape = subject.pair.tensor, subject.shape
+    matrix = tensor.storage_numel // prod(shape[:-2])
+    if c0 := subject.c0:
+        column = subject.layout.axes[-1].stride
+        fractals = {"fractal": FRACTAL_ROWS * c0, "fractal row": c0}
+        return {"matrix": matrix, "fractal column": column, **fractals}
+    if tensor.format.private:
+        return {"fractal": prod(tensor.storage_shape[-2:])}
+    parts = {f"1/{n} row": shape[-1] // n for n in (2, 3, 4, 8) if shape[-1] % n == 0}
+    return {"matrix": matrix, "row": shape[-1], **parts, "32-byte block": 256 // subject.dtype.bits}
+
+
+@layout(
+    "shifted",
+    "An offset was dropped, doubled or counted in the wrong unit, or a file header was left on.",
+)
+def shifted(subject: Subject) -> Iterator[Guess]:
+    size, found, bits = subject.storage.size, subject.actual.size, subject.dtype.bits
+    offset = subject.pair.tensor.offset
+    moves = {2 * (found - size), offset * bits // 4, -offset * bits // 4}
+    moves |= {-1, 1} if bits == 4 else set()
+    # A forward shift keeps the start in sight, and a backward one the end.
+    far = _NEAR_BYTES if subject.repacked else max(size, found)
+    for start, reach in (
+        (0, far),
+        (size // 2, _NEAR_BYTES),
+        (max(size * 3 // 4, size - 1024), far),
+    ):
+        moves |= displacements(subject, start, reach)
+    names = {length: name for name, length in _lengths(subject).items()}
+    for nibbles in sorted(moves - {0}, key=abs):
+        elements, distance = nibbles * 4 / bits, abs(nibbles) / 2
+        equals = f", one {names[int(abs(elements))]}" if abs(elements) in names else ""
+        equals = ", the view's offset" if abs(elements) == offset else equals
+        predicted = Shifted(subject.storage, nibbles, found)
+        yield Guess(
+            predicted,
+            f"Everything lies {distance:,.12g} bytes ({abs(elements):,.12g} elements{equals}) "
+            f"too {'late' if nibbles > 0 else 'early'}.",
+            {"bytes": nibbles / 2 if nibbles % 2 else nibbles // 2},
+            claims=predicted.overlap,
+        )
+
+
+@values("stale-data", "A reload may have gone to a new buffer while the reader kept the old one.")
+def stale_data(subject: Subject) -> Iterator[Guess]:
+    own = cache(lambda: digest(subject.actual))  # Cheaper than loading every candidate.
+    for other in subject.pair.source.others:
+        if other.size == subject.actual.size and (other.sha256 is None or other.sha256 == own()):
+            when = "" if other.step is None else f" as it was at step {other.step}"
+            details = {"tensor": other.name, "step": other.step}
+            yield Guess(
+                Stored(other.load()), f"The bytes are those of {other.name}{when}.", details
+            )
+
+
+@last_resort(
+    "blocks-permuted", "Check the order of batches, experts, shards, and gate and up halves."
+)
+def blocks_permuted(subject: Subject) -> Iterator[Guess]:
+    actual, size = subject.actual, subject.storage.size
+    if actual.size != size or (subject.repacked and size > _SMALL_BYTES):
+        return
+    expected = subject.storage.build()
+    if np.bitwise_xor.reduce(expected) != np.bitwise_xor.reduce(actual):
+        return
+    for name, elements in _lengths(subject).items():
+        width, odd = divmod(elements * subject.dtype.bits, 8)
+        if odd or width < _SMALLEST_UNIT_BYTES or size % width or width == size:
+            continue
+        units = expected.reshape(-1, width)
+        if (origins := _matched(units, actual.reshape(-1, width))) is None:
+            continue
+        moved = np.flatnonzero(origins != np.arange(origins.size))
+        moves = [(int(origins[to]), int(to)) for to in moved[:_MOVES_SHOWN]]
+        listed = ", ".join(f"{origin} to {to}" for origin, to in moves)
+        yield Guess(
+            Stored(units.take(origins, axis=0).reshape(-1)),
+            f"Every {name} is intact, but {moved.size:,} of {origins.size:,} have moved: {listed}"
+            + (", ..." if moved.size > len(moves) else "."),
+            {"unit": name, "moves": moves},
+        )
+        return
+
+
+def _matched(expected: Bytes, actual: Bytes) -> Array | None:
+    """For each actual row, an expected row with its hash; None unless that pairs them all."""
+    left, right = _hashes(expected), _hashes(actual)
+    if left.sum() != right.sum():
+        return None
+    moved = np.flatnonzero(left != right)
+    left, right = left[moved], right[moved]
+    origins = np.arange(len(actual))
+    origins[moved[np.argsort(right)]] = moved[np.argsort(left)]
+    return origins
+
+
+def _hashes(rows: Bytes) -> Array:
+    word = next(size for size in (8, 4, 2, 1) if rows.shape[1] % size == 0)
+    words = rows.view(f"u{word}")
+    keys = np.random.default_rng(0).integers(1 << 63, size=words.shape[1], dtype=np.uint64) * 2 + 1
+    step, hashes = max(1, 4 * _UNITS_AT_ONCE // words.shape[1]), np.empty(len(rows), np.uint64)
+    for start in range(0, len(rows), step):
+        mixed = words[start : start + step] * keys
+        mixed ^= mixed >> np.uint64(29)
+        total = mixed @ keys
+        hashes[start : start + step] = total ^ total >> np.uint64(31)
+    return hashes * (hashes | np.uint64(1))

@@ -1,0 +1,78 @@
+"""Trying a guess on a few hundred bytes, so that only likely ones are built in full."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from davsim.model import Array
+
+from .faults.kinds import Guess
+from .pair import Pair
+from .remainder import SAMPLE_BYTES, sample_of
+
+STRAY_BYTES = 8
+"""This many differing bytes may be put down to stray writes."""
+_EVIDENCE_BYTES = 4
+"""The differences that a guess must put right before it may leave others open."""
+
+
+class Score(NamedTuple):
+    """Sorts the best first."""
+
+    wrong: int
+    """Sampled bytes that the guess gets wrong, and that look neither unwritten nor like padding."""
+    excused: int
+
+
+@dataclass(frozen=True)
+class Screen:
+    pair: Pair
+    offsets: Array
+    differs: Array
+
+    @classmethod
+    def of(cls, pair: Pair) -> "Screen":
+        size, random = pair.actual.size, np.random.default_rng(1)
+        anywhere = random.choice(size, min(size, SAMPLE_BYTES), replace=False)
+        differing = sample_of(pair.flips, pair.differing_windows)
+        offsets = np.union1d(anywhere, differing)
+        offsets = offsets[~pair.source.unwritten.contains(offsets)]
+        differs = offsets >= pair.common
+        differs[~differs] = pair.expected[offsets[~differs]] != pair.actual[offsets[~differs]]
+        return cls(pair, offsets, differs)
+
+    def score(self, guess: Guess) -> Score | None:
+        """None for a guess that is ruled out, or that the sample gives no reason to believe."""
+        pair, predicted = self.pair, guess.predicted
+        claims = guess.claims or slice(0, predicted.size)
+        claimed = (self.offsets >= claims.start) & (self.offsets < claims.stop)
+        offsets, differs = self.offsets[claimed], self.differs[claimed]
+        if not offsets.size:
+            return None
+        found = pair.actual[offsets]
+        misses = predicted.at(offsets) != found
+        if pair.tensor.storage_numel * pair.dtype.bits % 8:
+            misses &= offsets != pair.expected.size - 1  # Half of that byte is arbitrary.
+        suspect = misses.copy()
+        if pair.prior is not None:
+            suspect &= pair.prior[np.minimum(offsets, pair.prior.size - 1)] != found
+        suspect &= found != np.bincount(found[suspect], minlength=1).argmax()
+        fixes, left_open = ~misses & differs, bool(self.differs[~claimed].any())
+        if self._explains_length(guess) and not misses.any():
+            return Score(0, 0)
+        if not fixes.any():
+            return None
+        if placed := predicted.placed:
+            data = placed.holds_data(offsets)
+            left_open |= bool((fixes & ~data).any())
+            suspect, fixes = suspect & data, fixes & data
+        fixed, wrong = int(fixes.sum()), int(suspect.sum())
+        needed = 2 * _EVIDENCE_BYTES if misses.any() else _EVIDENCE_BYTES * left_open
+        if fixed < needed or wrong > min(STRAY_BYTES, fixed // 4):
+            return None
+        return Score(wrong, int(misses.sum()))
+
+    def _explains_length(self, guess: Guess) -> bool:
+        sizes = guess.predicted.size, self.pair.actual.size
+        return guess.claims is None and sizes[0] == sizes[1] != self.pair.expected.size
