@@ -6,7 +6,7 @@ from .kernel import Kernel, Mover, Operand, Provenance
 from .launch import operand_bytes
 from .op import AUTO, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
-from .plan import AttributeValue, Call, Plan
+from .plan import AttributeValue, Call, Chain, Plan
 from .plugins import MissingPlugin, find_op, op_names
 from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, Rebuilt
 from .recorder import Recorder
@@ -34,6 +34,7 @@ __all__ = [
     "Argument",
     "AttributeValue",
     "Call",
+    "Chain",
     "CannotRebuild",
     "Device",
     "Doubt",

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from davsim.model import Descriptor, DType, Fault, InputError, NotModelled, Soc, respell
+from davsim.model import Descriptor, DType, Fault, Finding, InputError, NotModelled, Soc, respell
 
-from .plan import AttributeValue, Call, Plan
+from .plan import AttributeValue, Call, Chain, Plan
 from .rebuild import CannotRebuild, Evidence, Rebuilt
 from .rule import PARAM_NULLPTR, Rule, first_violation
 
@@ -53,6 +53,21 @@ class Op(ABC):
     def rules(self) -> Iterable[Rule[Any]]:
         """The op's contract, for the rule reference."""
         return ()
+
+    def warnings(self) -> Mapping[str, str]:
+        """The id and the meaning of each warning that the op can give, for the rule reference."""
+        return {}
+
+    def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
+        """Every rule that a refused call breaks, the refusal first, each with its fix."""
+        return (plan.refusal.finding,) if plan.refusal else ()
+
+    def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
+        """Hold the outputs against the call that would consume them, if the op knows of one.
+
+        `choices` has what the user says of that call; the op defines its keys.
+        """
+        return None
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from davsim.model import Allocation, Fault, Finding, NotModelled, Refused
+from davsim.model import Allocation, Fault, Finding, NotModelled
 
 from .kernel import Kernel
 from .op import Op
@@ -28,9 +28,7 @@ class Outcome:
 
     def raise_unless_run(self) -> None:
         if refusal := self.plan.refusal:
-            finding = refusal.finding
-            hint = f"; {finding.hint}" if finding.hint else ""
-            raise Refused(refusal.status, finding.rule, f"{self.op.name}: {finding.message}{hint}")
+            raise refusal.error()
         if self.plan.fault:
             raise Fault(self.plan.fault)
         if self.plan.not_modelled:

@@ -19,6 +19,17 @@ class Call:
     attrs: Mapping[str, AttributeValue]
 
 
+@dataclass(frozen=True)
+class Chain:
+    """What the op that consumes a call's outputs would make of them."""
+
+    consumer: str
+    call: Call | None = None
+    """As derived; None for a consumer that davsim knows only from documents."""
+    violations: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """The launches of a call, or one of three reasons why there are none."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from davsim.model import Finding
+from davsim.model import Finding, Refused
 
 SUCCESS = 0
 PARAM_NULLPTR = 161001
@@ -21,6 +21,11 @@ class Violation(NamedTuple):
 
     status: int
     finding: Finding
+
+    def error(self) -> Refused:
+        found = self.finding
+        hint = f"; {found.hint}" if found.hint else ""
+        return Refused(self.status, found.rule, f"{found.op}: {found.message}{hint}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,127 @@
+"""The cast overwrites the ND side's storage shape, and lets TransData write the destination."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from davsim import (
+    Call,
+    Descriptor,
+    DType,
+    Finding,
+    Format,
+    NotModelled,
+    Op,
+    Parameter,
+    Plan,
+    Refused,
+    Rule,
+    Soc,
+    Tensor,
+    first_violation,
+)
+from davsim_ops.trans_data import plan_trans_data
+from davsim_ops.view_copy import route_copy
+
+from .rules import INNER, NOT_NULL, OTHERWISE, TO_ND, TO_NZ, Cast
+from .sizing import OP, PLAIN, SIZING_RULES, calculate_size_and_format
+
+_SRC, _DST = "srcTensor", "dstTensor"
+_STRIDES_IGNORED, _STORAGE_MISLABELLED = "strides-ignored", "nz-storage-mislabelled"
+
+
+def _own_storage(tensor: Descriptor) -> Descriptor:
+    return tensor if tensor.format.private else tensor.replace(storage_shape=tensor.shape)
+
+
+def _to_nz(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
+    """TransData works out the storage itself; dst's own is never looked at."""
+    written = src.as_dense().as_nz(dst.format).replace(offset=dst.offset)
+    warnings = []
+    if not src.dense:
+        message = f"src has the strides {list(src.strides)}, and is read as row-major"
+        hint = "make src contiguous first"
+        warnings.append(Finding(OP, _STRIDES_IGNORED, message, hint, hazard=True))
+    if dst.storage_shape != written.storage_shape:
+        message = (
+            f"dst's storage is stated as {list(dst.storage_shape)}, and written as "
+            f"{list(written.storage_shape)}"
+        )
+        hint = "take dst's storage from aclnnNpuFormatCastCalculateSizeAndFormat"
+        warnings.append(Finding(OP, _STORAGE_MISLABELLED, message, hint, hazard=True))
+    return Plan(warnings=tuple(warnings)).then(plan_trans_data(_SRC, src, _DST, written, soc))
+
+
+def _to_nd(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
+    if dst.dense:
+        return plan_trans_data(_SRC, src, _DST, dst.as_dense(), soc)
+    result = Descriptor.of(dst.dtype, dst.shape)
+    plan = replace(plan_trans_data(_SRC, src, "result", result, soc), workspace={"result": result})
+    return plan.then(route_copy("result", result, _DST, dst, soc))
+
+
+class NpuFormatCast(Op):
+    name = OP
+    parameters = (Parameter(_SRC, "input"), Parameter(_DST, "output"))
+
+    def plan(self, call: Call, soc: Soc) -> Plan:
+        if refusal := first_violation(OP, [NOT_NULL], call):
+            return Plan(refusal=refusal)
+        cast = Cast(call.tensors[_SRC], call.tensors[_DST])
+        rules = TO_NZ if cast.to_nz else TO_ND if cast.to_nd else OTHERWISE
+        if refusal := first_violation(OP, rules, cast):
+            return Plan(refusal=refusal)
+        if rules is not OTHERWISE:  # The public label of the plain side moves no data.
+            cast = Cast(*(t.replace(format=Format.ND) if t.format in PLAIN else t for t in cast))
+        src, dst = map(_own_storage, cast)
+        changed = {_SRC: src, _DST: dst}
+        plan = Plan(
+            refusal=first_violation(OP, INNER, cast),
+            rewrites={name: each for name, each in changed.items() if each != call.tensors[name]},
+        )
+        if plan.refusal:
+            return plan
+        if src.format is dst.format:
+            plan = replace(plan, c0_axes={_DST: src.c0_axis} if src.c0_axis else {})
+            return plan.then(route_copy(_SRC, src, _DST, dst, soc))
+        return plan.then(_to_nd(src, cast.dst, soc) if cast.to_nd else _to_nz(src, dst, soc))
+
+    def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
+        """ND for an NZ source. Otherwise NZ; for FP4, the one that an FP8 matmul takes."""
+        if (src := call.tensors.get(_SRC)) is None:
+            return {}
+        activation = {DType.FLOAT4_E2M1: DType.FLOAT8_E4M3FN, DType.INT32: DType.FLOAT16}
+        format = Format.ND if src.format.is_nz else Format.FRACTAL_NZ
+        try:
+            return {_DST: _destination(src, format, activation.get(src.dtype, src.dtype))}
+        except Refused:  # The cast itself then says what is wrong.
+            return {_DST: src.replace(format=format)}
+
+    def rules(self) -> Iterable[Rule[Any]]:
+        return (NOT_NULL, *TO_NZ, *TO_ND[1:], *OTHERWISE, *INNER, *SIZING_RULES)
+
+    def warnings(self) -> Mapping[str, str]:
+        return {
+            _STRIDES_IGNORED: "a strided src on its way to FRACTAL_NZ is read as row-major",
+            _STORAGE_MISLABELLED: "dst's storage shape is not the one that is written",
+        }
+
+
+NPU_FORMAT_CAST = NpuFormatCast()
+
+
+def _destination(src: Descriptor, format: Format | str, activation: DType | str) -> Descriptor:
+    storage, actual = calculate_size_and_format(src, format, activation)
+    if actual is None:
+        raise NotModelled(f"upstream names no format for {src.dtype} with {activation} activations")
+    return Descriptor.of(src.dtype, src.shape, format=actual, storage_shape=storage)
+
+
+def npu_format_cast(
+    src: Tensor,
+    format: Format | str = Format.FRACTAL_NZ,
+    additional_dtype: DType | str = DType.UNDEFINED,
+) -> Tensor:
+    """A copy in FRACTAL_NZ or ND. `additional_dtype`, the matmul's activation dtype, picks C0."""
+    dst = _destination(src.descriptor, format, additional_dtype)
+    return src.device.call(NPU_FORMAT_CAST, {_SRC: src, _DST: dst}).outputs[_DST]

@@ -1,0 +1,121 @@
+"""The wording of fixes that depend on more than one argument."""
+
+from math import prod
+
+from davsim import DType, Format, Shape, nz_storage_shape, row_major, swap_last
+
+from .arguments import C0, CARRIED, Arguments, exchange_mx
+from .modes import E4M3, E8M0, HALVES, TCG, V5
+
+INSTEAD = {
+    "bias": ", and add it to the result",
+    "yScale": ", and fold its factor into the MX scales",
+    "x2Offset": ", and quantise the weight symmetrically",
+}
+HOW = {"yScale": " (aclnnTransQuantParamV2 makes it from FLOAT factors)"}
+_SYMBOLIC = {"x1": "[M, K]", "out": "[M, N]", "yScale": "[1, N]", "bias": "[1, N]"}
+
+
+def seen(a: Arguments, name: str) -> str:
+    """A tensor's shape as the checks see it, and why that is not the shape passed."""
+    shape, given = list(a[name].shape), a.given[name]
+    if name not in a.exchanged:
+        return str(shape)
+    return f"{shape} ({list(given.shape)} with the transposed strides {list(given.strides)})"
+
+
+def flag_state(a: Arguments, name: str) -> str:
+    flag = f"transpose{name.upper()} is {_word(a.given_flags[name])}"
+    verb = "invert" if name in a.exchanged else "keep"
+    return f"{flag}, and the strides {list(a.given[name].strides)} {verb} it"
+
+
+def reshape(a: Arguments, name: str) -> str:
+    if name == "yOffset":
+        return "pass null for yOffset"
+    shape = a.shapes[name]
+    if 0 in shape:
+        unsized = "a matrix" if name == "x2" else f"a tensor of rank {len(shape)}"
+        return f"pass {name} as {_SYMBOLIC.get(name, unsized)}"
+    fix = f"pass {name} as dense {list(shape)}"
+    if name != "x2Scale" or a.k_major:
+        return fix
+    exchange = exchange_mx if a.mx else swap_last
+    return f"{fix}, or as {list(exchange(shape))} with strides {list(exchange(row_major(shape)))}"
+
+
+def orient(a: Arguments, name: str) -> str:
+    """The flag is enough if the bytes already lie as the kernel wants them."""
+    flag, shape = f"transpose{name.upper()}", a.shapes[name]
+    wanted = _word(name == "x2" and not a.k_major)
+    if name == "x1" and a.given[name].strides == (1, 1) and name in a.exchanged:
+        return f"pass x1 as dense {list(a.given[name].shape)} and set {flag} to false"
+    if a[name].rank != 2 or (a[name].shape == shape and (a.given_flags[name] or a.k != a.n)):
+        return f"set {flag} to {_word(not a.given_flags[name])}"
+    if name == "x2" and a.nz:
+        return f"pass x2 as {_fractal(shape)} and set {flag} to {wanted}"
+    return f"pass {name} as dense {list(shape)} and set {flag} to {wanted}"
+
+
+def _fractal(shape: Shape) -> str:
+    storage = list(nz_storage_shape(shape, C0))
+    return f"FP4 {list(shape)} in {Format.FRACTAL_NZ_C0_32} with the storage {storage}"
+
+
+def _word(truth: object) -> str:
+    return "true" if truth else "false"
+
+
+def nz_format(a: Arguments) -> str:
+    if a["x2"].format.is_nz or a["x2"].dtype is DType.FLOAT:
+        return f"cast x2 to {Format.FRACTAL_NZ_C0_32}"
+    return f"call {V5}, or cast x2 to {Format.FRACTAL_NZ_C0_32}"
+
+
+def nz_storage(a: Arguments) -> str:
+    *blocks, c0 = nz_storage_shape(a["x2"].shape, C0)
+    carried = CARRIED if "carrier" in a.known else 1
+    if a["x2"].storage_numel == prod(nz_storage_shape(swap_last(a["x2"].shape), C0)):
+        return f"give x2 the strides {list(other_strides(a.given['x2'].shape, a))}"
+    return f"give x2 the storage {[*blocks, c0 // carried]}"
+
+
+def other_strides(shape: Shape, a: Arguments) -> Shape:
+    """Strides that give x2 the transposition that it has not now."""
+    return row_major(shape) if "x2" in a.exchanged else swap_last(row_major(swap_last(shape)))
+
+
+def match_k(a: Arguments) -> str:
+    return f"pass x1 as dense {[a.m, a.k2]}, or a weight with K = {a.k}"
+
+
+def agree_with_out(a: Arguments, name: str) -> str:
+    dtype, out = a[name].dtype, a["out"].dtype
+    if out not in HALVES:
+        return f"make out {a.half} and make {name} {a.half}"
+    return f"make {name} {out}" + f", or make out {dtype}" * (dtype in HALVES)
+
+
+def no_mode(a: Arguments) -> str:
+    if a.scales == TCG:
+        return f"x1 is {a['x1'].dtype}; T-CG needs {E4M3}"
+    x1_scale = a["x1Scale"].dtype if "x1Scale" in a.given else "null"
+    return (
+        f"x1Scale is {x1_scale} and x2Scale is {a['x2Scale'].dtype}; T-CG needs null and FLOAT16 "
+        f"or BF16, and MX needs {E8M0} for both"
+    )
+
+
+def nearest_mode(a: Arguments) -> str:
+    x2_scale, has_x1_scale = a["x2Scale"], "x1Scale" in a.given
+    if x2_scale.dtype is E8M0 and not has_x1_scale:
+        return f"pass x1Scale in {E8M0}, for MX"
+    if has_x1_scale and (x2_scale.dtype is E8M0 or x2_scale.rank == 3):
+        wrong = (name for name in ("x1Scale", "x2Scale") if a[name].dtype is not E8M0)
+        return " and ".join(f"make {name} {E8M0}" for name in wrong) + ", for MX"
+    changes = (
+        ("pass null for x1Scale", has_x1_scale),
+        (f"make x2Scale {a.half}", x2_scale.dtype not in HALVES),
+        (f"make x1 {E4M3}", "x1" in a.given and a["x1"].dtype is not E4M3),
+    )
+    return " and ".join(change for change, needed in changes if needed) + ", for T-CG"

@@ -1,0 +1,87 @@
+"""The two entries, aclnnQuantMatmulV5 and aclnnQuantMatmulWeightNz."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from davsim import Call, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
+from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
+from davsim_ops.view_copy import route_copy
+
+from .arguments import Arguments
+from .hazards import CAUTIONS, VERSION_DEPENDENT, cautions, version_notes
+from .kernel import DATA_WARNINGS, QuantMatmul
+from .modes import V5, WEIGHT_NZ
+from .order import ORDER, judge
+from .rules import Check
+
+_INPUTS = "x1 x2 x1Scale x2Scale yScale x1Offset x2Offset yOffset bias"
+_RESULT = "result"
+
+
+class QuantMatmulOp(Op):
+    parameters = (
+        *(Parameter(name, "input") for name in _INPUTS.split()),
+        Parameter("transposeX1", "bool", False),
+        Parameter("transposeX2", "bool", False),
+        Parameter("groupSize", "int", 0),
+        Parameter("out", "output"),
+    )
+    exact = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def plan(self, call: Call, soc: Soc) -> Plan:
+        a, violations, not_modelled = judge(call)
+        rewritten = a.nz and ("x2" in a.exchanged or "carrier" in a.known)
+        plan = Plan(
+            mode=a.mode,
+            refusal=violations[0] if violations else None,
+            not_modelled=None if violations else not_modelled,
+            rewrites={"x2": a["x2"]} if rewritten else {},
+            warnings=tuple(version_notes(a, violations)),
+        )
+        return plan.then(_launches(a, soc)) if plan.runs else plan
+
+    def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
+        """[M, N] in the dtype of the scale (T-CG) or of the bias (MX), or else in BF16."""
+        a = judge(call).arguments
+        return {"out": Descriptor.of(a.half, a.shapes["out"])}
+
+    def rules(self) -> Iterable[Rule[Any]]:
+        return (*(step for step in ORDER[self.name] if isinstance(step, Check)), VIEW_IN_BOUNDS)
+
+    def warnings(self) -> Mapping[str, str]:
+        return (
+            {each.id: each.meaning for each in CAUTIONS}
+            | {VERSION_DEPENDENT: "the source of August 2026 judges the call otherwise"}
+            | {rule: f"some {message}" for rule, (message, _) in DATA_WARNINGS.items()}
+        )
+
+
+def _launches(a: Arguments, soc: Soc) -> Plan:
+    """Strided inputs are gathered first, and a strided out is filled by a copy afterwards."""
+    names = ("x1", "x2", "x2Scale", *(("x1Scale", "bias") if a.mx else ("yScale",)))
+    plan, inputs = Plan(warnings=tuple(cautions(a))), []
+    for name in filter(a.given.__contains__, names):
+        if name in a.gathered:
+            dense = Dense.of(a.op, name, a.gathered[name])
+            plan = plan.then(dense.plan)
+            inputs.append(dense.operand)
+        else:
+            padded = a[name].nbytes if a.nz and name == "x2" else None
+            inputs.append(Operand.flat(name, a[name], padded))
+    out = a["out"]
+    result = Dense("out", out) if out.dense else Dense(_RESULT, out.as_dense().replace(offset=0))
+    kernel = QuantMatmul(inputs=tuple(inputs), output=result.operand, op=a.op, fractal=a.nz)
+    plan = plan.then(Plan(launches=(kernel,)))
+    if out.dense:
+        return plan
+    copy = route_copy(_RESULT, result.tensor, "out", out, soc)
+    if copy.refusal:  # The entry reports success whatever becomes of this step.
+        return plan.then(Plan(fault=f"out cannot be written: {copy.refusal.finding.message}"))
+    return plan.then(replace(copy, workspace={_RESULT: result.tensor}))
+
+
+QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ = QuantMatmulOp(V5), QuantMatmulOp(WEIGHT_NZ)

@@ -1,0 +1,157 @@
+"""The contract of both versions. V3 adds `roundMode`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from davsim import (
+    AUTO,
+    PARAM_NULLPTR,
+    Call,
+    Descriptor,
+    DType,
+    Format,
+    Op,
+    Parameter,
+    Plan,
+    Rule,
+    Shape,
+    Soc,
+    Tensor,
+    first_violation,
+)
+from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
+
+from .kernel import TRUNCATED, TransQuantParam
+
+_DTYPES = {"scale": (DType.FLOAT,), "offset": (DType.FLOAT,), "out": (DType.UINT64, DType.INT64)}
+
+
+def _mistyped(call: Call) -> list[str]:
+    return [name for name, each in call.tensors.items() if each.dtype not in _DTYPES[name]]
+
+
+def _mislabelled(call: Call) -> list[str]:
+    return [name for name, each in call.tensors.items() if each.format is not Format.ND]
+
+
+def _shapes_fit(call: Call) -> bool:
+    scale, offset = call.tensors["scale"], call.tensors.get("offset")
+    if scale.empty or scale.rank not in (1, 2) or (offset and offset.empty):
+        return False
+    if offset is None or offset.rank != 1:
+        return offset is None or offset.shape[:-1] == (1,)
+    return offset.shape[0] == scale.shape[0] or 1 in (offset.shape[0], scale.shape[0])
+
+
+def _shapes(call: Call) -> str:
+    inputs = (name for name in ("scale", "offset") if name in call.tensors)
+    return " and ".join(f"{name} is {list(call.tensors[name].shape)}" for name in inputs)
+
+
+_RULES = (
+    Rule[Call](
+        "param-not-null",
+        "scale and out are not null",
+        lambda call: call.tensors.keys() >= {"scale", "out"},
+        lambda call: f"{'out' if 'scale' in call.tensors else 'scale'} is null",
+        PARAM_NULLPTR,
+    ),
+    Rule[Call](
+        "param-dtype",
+        "scale and offset are FLOAT; out is UINT64 or INT64",
+        lambda call: not _mistyped(call),
+        lambda call: "; ".join(
+            f"{name} is {call.tensors[name].dtype}, not {' or '.join(_DTYPES[name])}"
+            for name in _mistyped(call)
+        ),
+        hint=lambda call: " and ".join(f"make {n} {_DTYPES[n][0]}" for n in _mistyped(call)),
+    ),
+    Rule[Call](
+        "param-format",
+        "every tensor is ND",
+        lambda call: not _mislabelled(call),
+        lambda call: "; ".join(
+            f"{name} is {call.tensors[name].format}, not ND" for name in _mislabelled(call)
+        ),
+        hint=lambda call: f"pass {' and '.join(_mislabelled(call))} in ND",
+    ),
+    Rule[Call](
+        "param-shape",
+        "scale is [N] or [G, N], and offset [L] or [1, L]; neither is empty; with an offset [L], "
+        "L is scale's first size, or one of the two is 1",
+        _shapes_fit,
+        lambda call: f"{_shapes(call)}; scale must be [N] or [G, N], and an offset must fit it",
+        hint=lambda call: "for a yScale, pass scale as [1, N] and no offset",
+    ),
+)
+_ROUND_MODE = Rule[Call](
+    "param-round-mode",
+    "roundMode is 0 or 1",
+    lambda call: call.attrs["roundMode"] in (0, 1),
+    lambda call: f"roundMode is {call.attrs['roundMode']}; it must be 0 or 1",
+    hint=lambda call: "set roundMode to 0 to truncate, or to 1 to round",
+)
+
+
+def _result_shape(call: Call) -> Shape:
+    scale = call.tensors["scale"]
+    offset = call.tensors.get("offset", scale)
+    longer = offset.rank == scale.rank == 1 and offset.numel > scale.numel
+    return offset.shape if offset.rank > scale.rank or longer else scale.shape
+
+
+class TransQuantParamOp(Op):
+    def __init__(self, name: str, *attributes: Parameter) -> None:
+        self.name = name
+        inputs = (Parameter("scale", "input"), Parameter("offset", "input"))
+        self.parameters = (*inputs, *attributes, Parameter("out", "output"))
+        self._rules = (*_RULES, _ROUND_MODE) if attributes else _RULES
+
+    def plan(self, call: Call, soc: Soc) -> Plan:
+        if refusal := first_violation(self.name, self._rules, call):
+            return Plan(refusal=refusal)
+        out, shape = call.tensors["out"], _result_shape(call)
+        result = Descriptor.of(DType.UINT64, shape)
+        inputs = [
+            Dense.of(self.name, name, call.tensors[name])
+            for name in self.inputs
+            if name in call.tensors
+        ]
+        plan = Plan(rewrites={"out": out.replace(dtype=DType.UINT64)})
+        for each in inputs:
+            plan = plan.then(each.plan)
+        if any(each.tensor.shape[-1] not in (1, shape[-1]) for each in inputs):
+            return plan.then(Plan(not_modelled=f"{_shapes(call)}, which do not broadcast"))
+        if out.numel != result.numel or not out.dense:
+            return plan.then(Plan(not_modelled=f"out is {out}, and the result is {result}"))
+        kernel = TransQuantParam(
+            inputs=tuple(each.operand for each in inputs),
+            output=Dense("out", out).operand,
+            op=self.name,
+            round_mode=call.attrs.get("roundMode") == 1,
+        )
+        return plan.then(Plan(launches=(kernel,)))
+
+    def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
+        shape = _result_shape(call) if "scale" in call.tensors else (0,)
+        return {"out": Descriptor.of(DType.UINT64, shape)}
+
+    def rules(self) -> Iterable[Rule[Any]]:
+        return (*self._rules, VIEW_IN_BOUNDS)
+
+    def warnings(self) -> Mapping[str, str]:
+        return {TRUNCATED: "scales lose the bits below their first 10 fraction bits"}
+
+
+TRANS_QUANT_PARAM_V2 = TransQuantParamOp("aclnnTransQuantParamV2")
+TRANS_QUANT_PARAM_V3 = TransQuantParamOp("aclnnTransQuantParamV3", Parameter("roundMode", "int", 0))
+
+
+def trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mode: int = 0) -> Tensor:
+    """UINT64 words from FLOAT factors. For a matmul's yScale, pass `scale` as [1, N]."""
+    outcome = scale.device.call(
+        TRANS_QUANT_PARAM_V3,
+        {"scale": scale, "offset": offset, "out": AUTO},
+        {"roundMode": round_mode},
+    )
+    return outcome.outputs["out"]
