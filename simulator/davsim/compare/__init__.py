@@ -2,7 +2,7 @@
 
 from .digests import compare_digest
 from .expected import Content, Expected, Writers
-from .results import Difference, Finding, TensorComparison, not_compared, overall
+from .results import Difference, Finding, TensorComparison, Verdict, not_compared, overall
 from .tensor import compare_tensor
 from .tolerance import within_one_ulp
 
@@ -12,6 +12,7 @@ __all__ = [
     "Expected",
     "Finding",
     "TensorComparison",
+    "Verdict",
     "Writers",
     "compare_digest",
     "compare_tensor",
