@@ -9,6 +9,7 @@ from .finding import Finding
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 from .layout import Axis, Layout, c0_axis_of, fractal_width
 from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
+from .names import respell
 from .ranges import Ranges, Run
 from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
 from .threads import map_blocks, thread_count
@@ -51,6 +52,7 @@ __all__ = [
     "nz_storage_shape",
     "pack",
     "parse_shape",
+    "respell",
     "row_major",
     "swap_last",
     "thread_count",

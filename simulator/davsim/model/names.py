@@ -1,11 +1,12 @@
-"""Enums that carry CANN's names and accept the ways in which people spell them."""
+"""CANN's names, and the ways in which people spell them."""
 
 import re
+from collections.abc import Collection, Mapping
 from enum import Enum
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .errors import unknown
+from .errors import InputError, unknown
 
 _Member = TypeVar("_Member", bound="CannEnum")
 _PREFIXES = re.compile(
@@ -46,3 +47,18 @@ class CannEnum(str, Enum):
 def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
     by_name = {_key(name): member for member in enum for name in (member.name, *member.aliases)}
     return by_name | {str(member.number): member for member in enum}
+
+
+def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
+    """`given` under the proper names. Letter case and underscores do not matter."""
+    if all(key in names for key in given):
+        return dict(given)
+    proper = {name.casefold().replace("_", ""): name for name in names}
+    respelled: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := proper.get(key.strip().casefold().replace("_", ""))) is None:
+            raise unknown(kind, key, names)
+        if name in respelled:
+            raise InputError(f"{kind} {name} is given twice")
+        respelled[name] = value
+    return respelled

@@ -26,12 +26,13 @@ from davsim.model import (
     Ranges,
     Refused,
     Soc,
+    respell,
 )
 from davsim.trace import TraceWriter
 
 from .host_array import as_storage
 from .launch import admit, launch
-from .op import Op, respell
+from .op import Op
 from .outcome import Observer, Outcome
 from .plugins import find_op
 from .recorder import Recorder

@@ -23,7 +23,7 @@ from .records import (
     digest,
     json_schema,
 )
-from .writer import Sink, TraceWriter
+from .writer import MemorySink, Sink, TraceWriter, check_trace_folder
 
 __all__ = [
     "FORMAT",
@@ -39,6 +39,7 @@ __all__ = [
     "Header",
     "HostWrite",
     "LaunchRecord",
+    "MemorySink",
     "Record",
     "Refusal",
     "Result",
@@ -50,6 +51,7 @@ __all__ = [
     "TracedCall",
     "atomic_file",
     "atomic_folder",
+    "check_trace_folder",
     "digest",
     "is_trace",
     "json_schema",

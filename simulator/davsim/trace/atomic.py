@@ -62,27 +62,26 @@ def atomic_folder(
 
     An existing folder must be empty or `replaceable`; `kind` says what that means.
     """
-
-    def check() -> None:
-        if target.exists() and not (
-            target.is_dir() and (not any(target.iterdir()) or replaceable(target))
-        ):
-            raise InputError(f"{path} exists and is not {kind}; it is left as it is")
-        if target == Path.cwd():
-            raise InputError(f"{path} is the working directory; name a folder inside it")
-
-    with writing(path):
-        target = path.resolve()
-        check()
+    check_folder(path, replaceable, kind)
+    target = path.resolve()
     with _draft_of(target) as draft, _draft_of(target) as previous:
         with writing(path):
             draft.mkdir()
         yield draft
+        check_folder(path, replaceable, kind)
         with writing(path):
-            check()
             if target.exists():
                 target.rename(previous)
             draft.rename(target)
+
+
+def check_folder(path: Path, replaceable: Callable[[Path], bool], kind: str) -> None:
+    """Raise unless `atomic_folder` may put a folder at `path`."""
+    with writing(path):
+        if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or replaceable(path))):
+            raise InputError(f"{path} exists and is not {kind}; it is left as it is")
+        if path.resolve() == Path.cwd():
+            raise InputError(f"{path} is the working directory; name a folder inside it")
 
 
 @contextmanager

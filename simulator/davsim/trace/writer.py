@@ -11,7 +11,7 @@ import msgspec
 
 from davsim.model import Bytes, InputError
 
-from .atomic import atomic_folder, writing
+from .atomic import atomic_folder, check_folder, writing
 from .reader import MAX_RECORDS, is_trace
 from .records import CHUNKS_FOLDER, RECORDS_FILE, End, Record, digest, sealed
 
@@ -31,6 +31,25 @@ class Sink(Protocol):
     def finish(self, outcome: str) -> None: ...
 
     def discard(self) -> None: ...
+
+
+class MemorySink:
+    """Keeps the records, and of the bytes only their digests."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        self.records.append(record)
+
+    def store(self, data: Bytes, sha256: str | None = None) -> str:
+        return sha256 or digest(data)
+
+    def finish(self, outcome: str) -> None:
+        return None
+
+    def discard(self) -> None:
+        self.records.clear()
 
 
 class TraceWriter:
@@ -89,6 +108,11 @@ class TraceWriter:
         except InputError as error:
             self._failure = error
             raise
+
+
+def check_trace_folder(path: Path) -> None:
+    """Raise unless a trace may be written at `path`."""
+    check_folder(path, _holds_only_a_trace, "a trace")
 
 
 def _holds_only_a_trace(folder: Path) -> bool:

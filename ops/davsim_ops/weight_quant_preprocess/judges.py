@@ -1,0 +1,86 @@
+"""A judge is a list of conditions, so that a near miss can say what differs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from davsim import DType, Format
+
+from .request import WEIGHT, Request
+
+
+class Condition(NamedTuple):
+    subject: str
+    needed: str
+    found: Callable[[Request], object]
+    holds: Callable[[Request], bool]
+    cost: int = 1
+    """How much a miss counts when the nearest flow is sought."""
+
+    def miss(self, request: Request) -> str:
+        return f"{self.subject} is {self.found(request)}, and must be {self.needed}"
+
+
+Judge = tuple[Condition, ...]
+
+
+def _dtype(
+    subject: str, of: Callable[[Request], DType], allowed: tuple[DType, ...], cost: int
+) -> Condition:
+    return Condition(subject, " or ".join(allowed), of, lambda r: of(r) in allowed, cost)
+
+
+def judge(
+    x: tuple[DType, ...],
+    weight: tuple[DType, ...],
+    scale: tuple[DType, ...],
+    *also: Condition,
+    x_scale: DType = DType.UNDEFINED,
+    rank: int = 2,
+) -> Judge:
+    """An empty `scale` takes any dtype."""
+    return (
+        _dtype("xDtype", lambda r: r.x_dtype, x, cost=3),
+        _dtype("weight's dtype", lambda r: r.weight.dtype, weight, cost=4),
+        *[_dtype("weightScale's dtype", lambda r: r.scale.dtype, scale, cost=2)] * bool(scale),
+        _dtype("xScaleDtype", lambda r: r.x_scale_dtype, (x_scale,), cost=2),
+        Condition(
+            "weight's rank", str(rank), lambda r: r.weight.rank, lambda r: r.weight.rank == rank
+        ),
+        *also,
+    )
+
+
+def _scale_shape(needed: str, holds: Callable[[Request], bool]) -> Condition:
+    return Condition("weightScale's shape", needed, lambda r: list(r.scale.shape), holds)
+
+
+def _layout(needed: str, holds: Callable[[Request], bool]) -> Condition:
+    return Condition(
+        "weight's layout",
+        needed,
+        lambda r: f"strides {list(r.weight.strides)} on shape {list(r.weight.shape)}",
+        holds,
+    )
+
+
+PER_TENSOR = _scale_shape("per-tensor (one element)", lambda r: r.scale.numel == 1)
+PER_CHANNEL = _scale_shape(
+    "per-channel ([N] or [1, N], N > 1)",
+    lambda r: r.scale.shape[:-1] in ((), (1,)) and r.scale.numel > 1,
+)
+PER_GROUP = _scale_shape(
+    "per-group ([G, N], G > 1)", lambda r: r.scale.rank == 2 and r.scale.shape[0] > 1
+)
+RANK_2_SCALE = _scale_shape("of rank 2", lambda r: r.scale.rank == 2)
+
+TRANSPOSED = _layout("transposed (strides [1, K])", lambda r: r.transposed)
+NOT_TRANSPOSED = _layout("not transposed", lambda r: not r.transposed)
+ROW_MAJOR = _layout("row-major (strides [N, 1])", lambda r: r.row_major)
+
+OUT_C0_16 = Condition(
+    "outWeight's format",
+    Format.FRACTAL_NZ_C0_16,
+    lambda r: r.out_weight.format,
+    # An outWeight that is still to be built will have it.
+    lambda r: WEIGHT.target not in r or r.out_weight.format is Format.FRACTAL_NZ_C0_16,
+)

@@ -1,0 +1,105 @@
+"""Calls that upstream accepts, and for which it writes bytes that nobody wants."""
+
+from davsim import Descriptor, Finding
+
+from .request import SCALE, WEIGHT, Request, Role, finding
+
+Quirks = tuple[Finding, ...]
+
+
+def _when(condition: object, rule: str, message: str, hint: str) -> Quirks:
+    return (finding(rule, message, hint),) if condition else ()
+
+
+def _moving_strides(tensor: Descriptor) -> list[int]:
+    return [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size != 1]
+
+
+def of_dense_copy(request: Request, role: Role) -> Quirks:
+    x, y = request[role.source], request[role.target]
+    return _when(
+        _moving_strides(x) != _moving_strides(y) or not x.permuted_dense,
+        "strides-ignored",
+        f"{role.source} (strides {list(x.strides)}) is moved as one dense block, so "
+        f"{role.target} (strides {list(y.strides)}) shows other values",
+        "give both the same strides, with no gaps",
+    )
+
+
+def of_packed_copy(request: Request) -> Quirks:
+    axis, size = request.packed_dim
+    copied = request.weight.numel // size * (size // 2)
+    return _when(
+        size % 2,
+        "packed-dim-odd",
+        f"{axis} = {size} is odd, so only {copied} of weight's "
+        f"{request.weight.dtype.nbytes(request.weight.numel)} bytes are copied",
+        f"pad {axis} to {size + 1}",
+    ) + of_dense_copy(request, WEIGHT)
+
+
+def of_plain_copy(request: Request, role: Role) -> Quirks:
+    x = request[role.source]
+    return _when(
+        x.contiguous and x.storage_numel > x.numel,
+        "whole-storage-copy",
+        f"all {x.storage_numel} elements of {role.source}'s storage are copied, not the view's "
+        f"{x.numel}, so {role.target} is overwritten outside its view",
+        "make the storage as large as the view",
+    ) + _when(
+        not x.contiguous and x.offset,
+        "strided-source-offset",
+        f"{role.source} has offset {x.offset}, so its strides {list(x.strides)} are replaced by "
+        "row-major ones and the elements land in the wrong places",
+        f"make {role.source} contiguous, or move the offset into its address",
+    )
+
+
+def of_fractal(request: Request, dense: Descriptor) -> Quirks:
+    weight, out, columns = request.weight, request.out_weight, dense.shape[-1]
+    grouped = weight.rank == 3
+    return (
+        *_when(
+            columns % 2,
+            "packed-dim-odd",
+            f"K = {columns} is odd, so rows are read {columns // 2} bytes apart and scrambled",
+            f"pad K to {columns + 1}",
+        ),
+        *_when(
+            weight.offset % 2 or out.offset % 2,
+            "half-byte-offset",
+            f"the offsets of weight and outWeight are {weight.offset} and {out.offset}, and an "
+            "odd one is rounded down",
+            "use even offsets",
+        ),
+        *_when(
+            grouped and weight.strides[0] != request.k * request.n,
+            "strides-ignored",
+            f"weight's experts are {weight.strides[0]} elements apart, and are read as if "
+            f"{request.k * request.n} apart",
+            "make the experts adjacent",
+        ),
+        *_when(
+            grouped and out.storage_shape[0] != weight.shape[0],
+            "gmm-group-count",
+            f"outWeight's storage holds {out.storage_shape[0]} experts, and {weight.shape[0]} "
+            "are written",
+            f"make its first storage dim {weight.shape[0]}",
+        ),
+    )
+
+
+def of_mx_scale(request: Request) -> Quirks:
+    assumed = (2, 2 * request.scale.shape[0], 1)
+    return _when(
+        request.scale.strides != assumed,
+        "strides-ignored",
+        f"{SCALE.source} has strides {list(request.scale.strides)}, and is read as if they were "
+        f"{list(assumed)}",
+        "store it densely as [N, ceil(K/64), 2]",
+    )
+
+
+def of_dropping(role: Role) -> Quirks:
+    message = f"this flow validates {role.target} and never writes it"
+    return (finding(f"{role.id}-dropped", message, f"pass no {role.id}"),)

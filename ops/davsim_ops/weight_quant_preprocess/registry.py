@@ -1,0 +1,149 @@
+"""The data flows of each architecture. The first entry whose judge holds takes the call."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from davsim import DType, Format, NpuArch
+
+from .judges import (
+    NOT_TRANSPOSED,
+    OUT_C0_16,
+    PER_CHANNEL,
+    PER_GROUP,
+    PER_TENSOR,
+    RANK_2_SCALE,
+    ROW_MAJOR,
+    TRANSPOSED,
+    Judge,
+    judge,
+)
+from .processes import Copy, Drop, MxScaleToFractal, Process, ToFractal
+from .request import BIAS, OFFSET, SCALE, WEIGHT
+from .rules import (
+    BASE,
+    FOUR_BIT,
+    GROUP_SIZE_32,
+    IS_ROW_MAJOR,
+    IS_TRANSPOSED,
+    MX_SCALE_IN,
+    MX_SCALE_OUT,
+    NO_OFFSET,
+    PACKED,
+    TAIL,
+    Checks,
+    fractal,
+    same,
+)
+
+
+class QuantDataFlow(IntEnum):
+    """Upstream's numbers. The gaps are flows of other architectures."""
+
+    MM_MX_A8W4 = 1
+    GMM_MX_A8W4 = 2
+    MM_A16S4_PERCHANNEL = 3
+    MM_A16S4_PERGROUP = 4
+    MM_A16S4_PERTENSOR = 5
+    MM_A16F4_PERGROUP = 6
+    MM_A16MXF4 = 7
+    MM_A16INT8_PERTENSOR = 11
+    MM_A16INT8_PERCHANNEL = 12
+    MM_A16INT8_PERGROUP = 13
+    MM_A16FP8HIF8_PERCHANNEL = 14
+    MM_A8F4_TCG = 15
+
+
+@dataclass(frozen=True)
+class DataFlowEntry:
+    flow: QuantDataFlow
+    judge: Judge
+    checks: Checks
+    processes: tuple[Process, ...]
+
+
+_ANY, _F16 = (), (DType.FLOAT16, DType.BF16)
+_E4M3, _E8M0 = (DType.FLOAT8_E4M3FN,), (DType.FLOAT8_E8M0,)
+_FP4, _INT4, _INT8 = (DType.FLOAT4_E2M1,), (DType.INT4,), (DType.INT8,)
+
+IS_MM_MX_A8W4 = judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0)
+IS_GMM_MX_A8W4 = judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0, rank=3)
+# Upstream's IsMMA8F4TcgTransDataFlow and IsMMA8F4TcgNonTransDataFlow.
+IS_MM_A8F4_TCG_TRANS = judge(_E4M3, _FP4, _F16, PER_GROUP, TRANSPOSED)
+IS_MM_A8F4_TCG_NON_TRANS = judge(_E4M3, _FP4, _F16, PER_GROUP, ROW_MAJOR)
+
+_NZ32_K = (Format.FRACTAL_NZ_C0_32, -2)
+_NZ32_N = (Format.FRACTAL_NZ_C0_32, -1)
+_NZ16_N = (Format.FRACTAL_NZ_C0_16, -1)
+
+_SCALE_BIAS = (Copy(SCALE), Copy(BIAS))
+_SCALE_OFFSET_BIAS = (Copy(SCALE), Copy(OFFSET), Copy(BIAS))
+_COPY_ALL = (Copy(WEIGHT), *_SCALE_OFFSET_BIAS)
+
+# The (checks, processes) that several entries share.
+_MX_WITH_ND_SCALE = (
+    (*BASE, IS_TRANSPOSED, *NO_OFFSET, *fractal(*_NZ32_K), *same(SCALE), *same(BIAS)),
+    (ToFractal(WEIGHT, *_NZ32_K), *_SCALE_BIAS),
+)
+_INT4_AS_ND = ((*FOUR_BIT, *same(WEIGHT), *TAIL), _COPY_ALL)
+_INT4_TO_NZ = (
+    (*FOUR_BIT, IS_ROW_MAJOR, *fractal(*_NZ16_N), *TAIL),
+    (ToFractal(WEIGHT, *_NZ16_N), *_SCALE_OFFSET_BIAS),
+)
+_FP4_TO_NZ = (
+    (*FOUR_BIT, IS_ROW_MAJOR, *NO_OFFSET, *fractal(*_NZ16_N), *same(SCALE), *same(BIAS)),
+    (ToFractal(WEIGHT, *_NZ16_N), *_SCALE_BIAS),
+)
+_8_BIT = ((*same(WEIGHT), *TAIL), _COPY_ALL)
+
+_Flow, _Entry = QuantDataFlow, DataFlowEntry
+
+# fmt: off
+REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
+    NpuArch.DAV_3510: (
+        _Entry(_Flow.MM_MX_A8W4, IS_MM_MX_A8W4,
+               (*BASE, IS_TRANSPOSED, *MX_SCALE_IN, *NO_OFFSET, GROUP_SIZE_32,
+                *fractal(*_NZ32_K), *MX_SCALE_OUT, *same(BIAS)),
+               (ToFractal(WEIGHT, *_NZ32_K), MxScaleToFractal(SCALE), Copy(BIAS))),
+        _Entry(_Flow.GMM_MX_A8W4, IS_GMM_MX_A8W4,
+               *_MX_WITH_ND_SCALE),
+        _Entry(_Flow.MM_A16S4_PERTENSOR, judge(_F16, _INT4, _ANY, PER_TENSOR),
+               *_INT4_AS_ND),
+        _Entry(_Flow.MM_A16S4_PERCHANNEL, judge(_F16, _INT4, _ANY, PER_CHANNEL, TRANSPOSED),
+               *_INT4_AS_ND),
+        _Entry(_Flow.MM_A16S4_PERCHANNEL,
+               judge(_F16, _INT4, _ANY, PER_CHANNEL, NOT_TRANSPOSED, OUT_C0_16),
+               *_INT4_TO_NZ),
+        _Entry(_Flow.MM_A16S4_PERGROUP, judge(_F16, _INT4, _ANY, PER_GROUP, TRANSPOSED),
+               *_INT4_AS_ND),
+        _Entry(_Flow.MM_A16S4_PERGROUP,
+               judge(_F16, _INT4, _ANY, PER_GROUP, NOT_TRANSPOSED, OUT_C0_16),
+               *_INT4_TO_NZ),
+        _Entry(_Flow.MM_A16F4_PERGROUP, judge(_F16, _FP4, _F16, PER_GROUP),
+               *_FP4_TO_NZ),
+        _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, TRANSPOSED),
+               (*FOUR_BIT, *NO_OFFSET, *same(WEIGHT), *TAIL),
+               (Copy(WEIGHT), *_SCALE_BIAS)),
+        _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, NOT_TRANSPOSED, OUT_C0_16),
+               *_FP4_TO_NZ),
+        _Entry(_Flow.MM_A16INT8_PERTENSOR, judge(_F16, _INT8, _F16, PER_TENSOR),
+               *_8_BIT),
+        _Entry(_Flow.MM_A16INT8_PERCHANNEL, judge(_F16, _INT8, _F16, PER_CHANNEL),
+               *_8_BIT),
+        _Entry(_Flow.MM_A16INT8_PERGROUP, judge(_F16, _INT8, _F16, PER_GROUP),
+               *_8_BIT),
+        _Entry(_Flow.MM_A16FP8HIF8_PERCHANNEL,
+               judge(_F16, (*_E4M3, DType.HIFLOAT8), _F16, PER_CHANNEL),
+               (*same(WEIGHT), *TAIL),
+               (Copy(WEIGHT), Copy(SCALE), Drop(OFFSET), Copy(BIAS))),
+        _Entry(_Flow.MM_A8F4_TCG, IS_MM_A8F4_TCG_TRANS,
+               (*BASE, *PACKED, *same(WEIGHT), *TAIL),
+               _COPY_ALL),
+        _Entry(_Flow.MM_A8F4_TCG, IS_MM_A8F4_TCG_NON_TRANS,
+               (*FOUR_BIT, *fractal(*_NZ32_N), *TAIL),
+               (ToFractal(WEIGHT, *_NZ32_N), *_SCALE_OFFSET_BIAS)),
+    ),
+}
+# fmt: on
+
+ND_MX_SCALE = DataFlowEntry(QuantDataFlow.MM_MX_A8W4, IS_MM_MX_A8W4, *_MX_WITH_ND_SCALE)
+"""Entry 1-ND: the first entry as older CANN has it, and as today's MX callers need it."""

@@ -1,0 +1,3 @@
+from davsim.cli import main
+
+main()

@@ -1,0 +1,18 @@
+"""The command line, and the parts that a plugin's own commands are built from."""
+
+from .group import main
+from .options import NUMBER, device_options, json_option, soc_options, tensor_options
+from .output import echo, emit, finish, progress
+
+__all__ = [
+    "NUMBER",
+    "device_options",
+    "echo",
+    "emit",
+    "finish",
+    "json_option",
+    "main",
+    "progress",
+    "soc_options",
+    "tensor_options",
+]

@@ -1,0 +1,56 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from davsim.model import DEFAULT_SOC
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class _Number(click.types.IntParamType):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).strip().lower().replace(",", "")
+        try:
+            return int(text, 16 if text.startswith("0x") else 10)
+        except ValueError:
+            self.fail(f"{value!r} is not a decimal or 0x number.", param, ctx)
+
+
+NUMBER = _Number()
+"""A whole number as reports and hex editors print it: 1297, 1,297 or 0x511."""
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+json_option = _all_of(
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+)
+
+soc_options = _all_of(
+    click.option("--soc", metavar="NAME", help=f"The part, such as {DEFAULT_SOC}."),
+    click.option("--vector-cores", type=int, metavar="N", help="Override its vector core count."),
+)
+
+device_options = _all_of(
+    soc_options,
+    click.option("--strict", is_flag=True, help="Refuse calls that meet an upstream defect."),
+    click.option("--digest-only", is_flag=True, help="Keep tensor bytes out of the trace."),
+)
+
+tensor_options = _all_of(
+    click.option("--dtype", metavar="NAME", help="The dtype, where the file does not say."),
+    click.option("--shape", metavar="KxN", help="The logical shape, likewise."),
+    click.option("--format", metavar="NAME", help="The format tag, likewise."),
+)

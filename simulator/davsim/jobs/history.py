@@ -1,0 +1,230 @@
+"""Questions to a trace: what a tensor held, and who wrote each of its bytes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from davsim.compare import Content, Expected, Writers
+from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, respell
+from davsim.runtime import Kernel, MissingPlugin, Provenance, find_op
+from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
+
+HOST = "host"
+"""In place of a kernel's name, for bytes that the host wrote."""
+
+Place = int | tuple[int, str]
+"""An allocation, or the (call, name) of a workspace tensor."""
+
+
+@dataclass(frozen=True)
+class TracedTensor:
+    """An input as its call found it, or an output as its call left it."""
+
+    call: TracedCall
+    name: str
+    label: str
+    """The name, with `N:` before it when the trace has several calls."""
+    state: TensorState
+    is_output: bool
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return self.state.descriptor
+
+    @property
+    def step(self) -> int:
+        return (self.call.ending if self.is_output else self.call.record).step
+
+
+class Write(NamedTuple):
+    step: int
+    start: int
+    stop: int
+    call: TracedCall | None = None
+    """None for a host write."""
+    launch: int = 0
+
+    @property
+    def kernel(self) -> str:
+        return self.call.launches[self.launch].kernel if self.call else HOST
+
+
+class History:
+    """Bytes and kernel names need no plugin. Cores, threads and sources need the op's own."""
+
+    def __init__(self, trace: Trace | Path | str) -> None:
+        self.trace = trace if isinstance(trace, Trace) else read_trace(trace)
+        self._kernels: dict[int, Sequence[Kernel | None]] = {}
+
+    @cached_property
+    def tensors(self) -> tuple[TracedTensor, ...]:
+        return tuple(
+            TracedTensor(call, name, self.label(call, name), state, out)
+            for call in self.trace.calls
+            for out, states in (
+                (False, call.record.inputs),
+                (True, (call.result or call.record).outputs),
+            )
+            for name, state in states.items()
+        )
+
+    @cached_property
+    def addresses(self) -> dict[int, int]:
+        return {r.allocation: r.address for r in self.trace.records if isinstance(r, Allocate)}
+
+    def label(self, call: TracedCall, name: str) -> str:
+        return f"{call.index}:{name}" if len(self.trace.calls) > 1 else name
+
+    def address(self, tensor: TracedTensor) -> int | None:
+        base = self.addresses.get(
+            -1 if tensor.state.allocation is None else tensor.state.allocation
+        )
+        return None if base is None else base + tensor.state.offset
+
+    def find(self, name: str) -> TracedTensor:
+        """The tensor `name`, or `N:name` for that of call N."""
+        number, colon, bare = name.partition(":")
+        index, bare = (int(number), bare) if colon and number.isdecimal() else (None, name)
+        if index is not None and index >= len(self.trace.calls):
+            raise InputError(
+                f"{self.trace.path} has {len(self.trace.calls)} calls, from 0: not {index}"
+            )
+        among = [each for each in self.tensors if index in (None, each.call.index)]
+        try:
+            (proper,) = respell({bare: None}, dict.fromkeys(t.name for t in among), "tensor")
+        except InputError as error:
+            raise InputError(f"{self.trace.path}: {error}") from None
+        found = [tensor for tensor in among if tensor.name == proper]
+        if len(found) > 1:
+            labels = ", ".join(tensor.label for tensor in found[:6]) + ", ..." * (len(found) > 6)
+            raise InputError(
+                f"{len(found)} calls in {self.trace.path} have {proper}: pick {labels}"
+            )
+        return found[0]
+
+    def storage(self, tensor: TracedTensor) -> Bytes:
+        if tensor.state.sha256 is None:
+            raise InputError(
+                f"{self.trace.path} has no bytes for {tensor.label}: its call did not run"
+            )
+        return self.trace.chunk(tensor.state.sha256)
+
+    def expected(self, tensor: TracedTensor) -> Expected:
+        """The tensor as one side of a comparison."""
+        state, before = tensor.state, tensor.call.record.outputs.get(tensor.name)
+        has_bytes = not self.trace.header.digest_only and state.sha256 is not None
+        prior = before.sha256 if has_bytes and before else None
+        return Expected(
+            name=tensor.label,
+            descriptor=state.descriptor,
+            load=partial(self.storage, tensor) if has_bytes else None,
+            unwritten=Ranges.from_runs(state.unwritten),
+            sha256=state.sha256,
+            exact=tensor.call.record.exact or not tensor.is_output,
+            prior=partial(self.trace.chunk, prior) if prior else None,
+            others=self._contents[state.size] if has_bytes else (),
+            writers=partial(self.writers, tensor),
+        )
+
+    def writers(self, tensor: TracedTensor, at: Array) -> Writers:
+        """Who last wrote these bytes of the tensor's storage."""
+        step, core, thread = np.full((3, at.size), -1, np.int64)
+        kernels = {}
+        place, offsets = tensor.state.allocation, at + tensor.state.offset
+        for write, which, origin in self.last_writes(place, offsets, tensor.step):
+            kernels[write.step] = write.kernel
+            for column, values in (
+                (step, write.step),
+                (core, origin.core),
+                (thread, origin.thread),
+            ):
+                column[which] = -1 if values is None else values
+        return Writers(step, core, thread, kernels)
+
+    def last_writes(
+        self, place: Place | None, offsets: Array, before: int
+    ) -> Iterator[tuple[Write, Array, Provenance]]:
+        """Each write that was the last one to some offsets: which of them, and how."""
+        pending = np.arange(offsets.size)
+        for write in reversed(self._writes.get(-1 if place is None else place, [])):
+            if write.step >= before or not pending.size:
+                continue
+            inside = np.flatnonzero(
+                (offsets[pending] >= write.start) & (offsets[pending] < write.stop)
+            )
+            if not inside.size:
+                continue
+            kernel = self.kernels(write.call)[write.launch] if write.call else None
+            at = offsets[pending[inside]] - write.start
+            origin = kernel.provenance(at) if kernel else Provenance(np.ones(at.size, bool))
+            if (hit := origin.written).any():
+                fields = (None if field is None else field[hit] for field in origin[1:])
+                yield write, pending[inside[hit]], Provenance(hit[hit], *fields)
+                pending = np.delete(pending, inside[hit])
+
+    def kernels(self, call: TracedCall) -> Sequence[Kernel | None]:
+        """The call's launches, planned again; None where today's plugin would not make them."""
+        if call.index not in self._kernels:
+            planned = {
+                (kernel.name, kernel.output.tensor, kernel.output.start, kernel.output.size): kernel
+                for kernel in self._planned(call)
+            }
+            self._kernels[call.index] = [
+                planned.get((launch.kernel, write.tensor, write.offset, write.size))
+                for launch in call.launches
+                for write in launch.writes[:1]
+            ]
+        return self._kernels[call.index]
+
+    @staticmethod
+    def place_of(call: TracedCall, access: Access) -> tuple[Place, int]:
+        """Where an access begins."""
+        state = call.record.inputs.get(access.tensor) or call.record.outputs.get(access.tensor)
+        if state is None or state.allocation is None:
+            return (call.index, access.tensor), access.offset
+        return state.allocation, state.offset + access.offset
+
+    def _planned(self, call: TracedCall) -> Sequence[Kernel]:
+        record = call.record
+        try:
+            op = find_op(record.op)
+        except MissingPlugin:
+            return ()
+        if op.revision != record.revision:
+            return ()
+        tensors = {n: state.descriptor for n, state in (record.inputs | record.outputs).items()}
+        return op.prepare(op.bind(tensors, record.attrs), self.trace.soc).launches
+
+    @cached_property
+    def _writes(self) -> dict[Place, list[Write]]:
+        writes: dict[Place, list[Write]] = defaultdict(list)
+        for record in self.trace.records:
+            if isinstance(record, HostWrite):
+                stop = record.offset + record.size
+                writes[record.allocation].append(Write(record.step, record.offset, stop))
+        for call in self.trace.calls:
+            for index, launch in enumerate(call.launches):
+                for access in launch.writes[:1]:
+                    place, start = self.place_of(call, access)
+                    writes[place].append(
+                        Write(launch.step, start, start + access.size, call, index)
+                    )
+        return {place: sorted(each, key=lambda w: w.step) for place, each in writes.items()}
+
+    @cached_property
+    def _contents(self) -> dict[int, list[Content]]:
+        """By size, each distinct content that a tensor had."""
+        by_size: dict[int, list[Content]] = defaultdict(list)
+        seen = set()
+        for tensor in self.tensors:
+            if (sha256 := tensor.state.sha256) and sha256 not in seen:
+                seen.add(sha256)
+                load = partial(self.trace.chunk, sha256)
+                size = tensor.state.size
+                by_size[size].append(Content(tensor.label, tensor.step, size, load))
+        return by_size

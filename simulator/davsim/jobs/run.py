@@ -1,0 +1,172 @@
+"""Runs cases."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from davsim.files import Case, TensorSpec
+from davsim.model import Descriptor, Finding, InputError, Ranges, Soc, respell
+from davsim.runtime import Device, Outcome, Tensor, find_op
+from davsim.trace import Tiling, check_trace_folder, digest, is_trace, safe_name
+
+from .exit_status import ExitStatus
+from .expectations import judge, quirk_ids, unmet_by_outputs, unmet_by_plan
+
+
+class LaunchSummary(msgspec.Struct, frozen=True):
+    kernel: str
+    via: str | None
+    output: str
+    size: int
+    tiling: Tiling | None
+
+
+class RunResult(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    op: str
+    exit_status: ExitStatus
+    status: int | None
+    flow: str | None
+    mode: str | None
+    rule: str | None
+    message: str | None
+    hint: str | None
+    launched: bool | None
+    fault: str | None
+    not_modelled: str | None
+    quirks: tuple[str, ...]
+    warnings: tuple[Finding, ...]
+    """Each quirk's message is among them."""
+    tiling: Tiling | None
+    """That of the first launch that has one."""
+    launches: tuple[LaunchSummary, ...]
+    outputs: dict[str, Descriptor]
+    sha256: dict[str, str] | None
+    generated: tuple[str, ...]
+    """The inputs whose bytes the case did not give."""
+    unmet: tuple[str, ...] | None
+    """The expectations that do not hold; None when the case has none."""
+    trace: str | None
+
+
+@contextmanager
+def blaming(case: Case) -> Iterator[None]:
+    """Make an error say which case it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{case.where}: {error}" if case.where else str(error)) from None
+
+
+def run_case(
+    case: Case,
+    trace: Path | str | None = None,
+    *,
+    soc: Soc | str | None = None,
+    vector_cores: int | None = None,
+    strict: bool = False,
+    digest_only: bool = False,
+) -> RunResult:
+    """Run one case on a fresh device. `soc` overrides the case's own."""
+    with blaming(case):
+        op = find_op(case.op)
+        specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
+        given = {n: s.given_storage() for n, s in specs.items() if isinstance(s, TensorSpec)}
+
+    def place(name: str, descriptor: Descriptor) -> Tensor:
+        tensor = device.empty(descriptor)
+        if (storage := given.get(name)) is not None:
+            tensor.allocation.host_write(0, storage)
+        elif name in given:
+            fill = Ranges.span(0, descriptor.nbytes if name in op.outputs else 0)
+            tensor.allocation.host_write(0, case.generated(name, descriptor.nbytes), fill)
+        return tensor
+
+    with Device(
+        soc or case.soc, trace, vector_cores=vector_cores, strict=strict, digest_only=digest_only
+    ) as device:
+        with blaming(case):
+            outcome = device.attempt(op, case.descriptors, case.attrs, place)
+            generated = [name for name in op.inputs if name in given and given[name] is None]
+            result = _result(case, outcome, generated, trace)
+        device.close(outcome.plan.ending)
+    return result
+
+
+def run_cases(
+    cases: Sequence[Case],
+    trace: Path | str | None = None,
+    *,
+    soc: Soc | str | None = None,
+    vector_cores: int | None = None,
+    strict: bool = False,
+    digest_only: bool = False,
+) -> Iterator[RunResult]:
+    """Run cases in turn; several write `trace/<id>`. All are checked before the first runs."""
+    several = trace is not None and len(cases) > 1
+    if several:
+        _check_trace_folders(cases, Path(str(trace)))
+    for case in cases if len(cases) > 1 else ():
+        with blaming(case):
+            find_op(case.op).bind(case.descriptors, case.attrs)
+            for spec in case.tensors.values():
+                if isinstance(spec, TensorSpec):
+                    spec.given_storage()
+    for case in cases:
+        yield run_case(
+            case,
+            Path(str(trace), safe_name(case.id)) if several else trace,
+            soc=soc,
+            vector_cores=vector_cores,
+            strict=strict,
+            digest_only=digest_only,
+        )
+
+
+def _check_trace_folders(cases: Sequence[Case], folder: Path) -> None:
+    if is_trace(folder):
+        raise InputError(f"{folder} is a trace, and several cases need a folder of traces")
+    # Letter case does not tell folders apart on every file system.
+    counts = Counter(case.id.casefold() for case in cases)
+    for case in cases:
+        if counts[case.id.casefold()] > 1:
+            raise InputError(f"{case.where}: the id {case.id!r} is used twice, and names a trace")
+        check_trace_folder(folder / safe_name(case.id))
+
+
+def _result(
+    case: Case, outcome: Outcome, generated: Sequence[str], trace: Path | str | None
+) -> RunResult:
+    plan = outcome.plan
+    kernels = plan.launches if plan.runs else ()
+    sha256 = {name: digest(tensor.raw()) for name, tensor in outcome.outputs.items()}
+    unmet = unmet_by_plan(case, plan) + unmet_by_outputs(case, outcome, sha256)
+    refusal = plan.refusal.finding if plan.refusal else None
+    return RunResult(
+        id=case.id,
+        op=outcome.op.name,
+        exit_status=judge(case, plan, unmet),
+        status=plan.status,
+        flow=plan.flow,
+        mode=plan.mode,
+        rule=plan.rule,
+        message=refusal.message if refusal else None,
+        hint=refusal.hint if refusal else None,
+        launched=plan.launched,
+        fault=plan.fault,
+        not_modelled=plan.not_modelled,
+        quirks=quirk_ids(plan),
+        warnings=plan.quirks + plan.warnings,
+        tiling=next((kernel.tiling for kernel in kernels if kernel.tiling), None),
+        launches=tuple(
+            LaunchSummary(k.name, k.via, k.output.tensor, k.output.size, k.tiling) for k in kernels
+        ),
+        outputs={name: tensor.descriptor for name, tensor in outcome.outputs.items()},
+        sha256=sha256 if plan.runs else None,
+        generated=tuple(generated) if plan.runs else (),
+        unmet=None if case.expect is None and case.quirks is None else tuple(unmet),
+        trace=None if trace is None else str(trace),
+    )

@@ -1,0 +1,18 @@
+"""Text, JSON and HTML views of results."""
+
+from .replay import location_lines, replay_lines
+from .run import run_lines
+from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
+
+__all__ = [
+    "Lines",
+    "finding_lines",
+    "location_lines",
+    "plural",
+    "printable",
+    "replay_lines",
+    "run_lines",
+    "table",
+    "to_json",
+    "wrap",
+]

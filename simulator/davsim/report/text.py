@@ -1,0 +1,64 @@
+"""The parts that every text view is made of. A view is a function from a result to lines."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+
+import msgspec
+
+from davsim.model import Finding
+
+WIDTH = 100
+Lines = Iterator[str]
+
+# Control characters, lone surrogates, and the marks that reorder a line.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that cannot drive a terminal, whatever a file put in it."""
+    return _UNPRINTABLE.sub(lambda char: ascii(char[0])[1:-1], text)
+
+
+def wrap(text: str, indent: int = 0) -> Lines:
+    """A paragraph with a hanging indent. Paths and ids are never broken."""
+    yield from textwrap.wrap(
+        printable(text),
+        WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + 2),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), indent: int = 2) -> Lines:
+    from tabulate import tabulate
+
+    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    for line in tabulate(cells, headers, "plain", disable_numparse=True).splitlines():
+        yield " " * indent + line.rstrip()
+
+
+def finding_lines(label: str, finding: Finding, indent: int = 2) -> Lines:
+    yield from wrap(f"{label} {finding.rule}: {finding.message}", indent)
+    if finding.hint:
+        yield from wrap(f"fix: {finding.hint}", indent + 2)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def to_json(result: object) -> str:
+    """One line of JSON."""
+    plain = msgspec.to_builtins(result, enc_hook=_plain)
+    return json.dumps(plain, separators=(",", ":"))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, PurePath):
+        return str(value)
+    raise NotImplementedError(f"{type(value).__name__} has no JSON form")
