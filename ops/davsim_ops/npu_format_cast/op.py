@@ -8,12 +8,14 @@ from davsim import (
     Call,
     Descriptor,
     DType,
+    Evidence,
     Finding,
     Format,
     NotModelled,
     Op,
     Parameter,
     Plan,
+    Rebuilt,
     Refused,
     Rule,
     Soc,
@@ -23,6 +25,7 @@ from davsim import (
 from davsim_ops.trans_data import plan_trans_data
 from davsim_ops.view_copy import route_copy
 
+from .rebuild import rebuild
 from .rules import INNER, NOT_NULL, OTHERWISE, TO_ND, TO_NZ, Cast
 from .sizing import OP, PLAIN, SIZING_RULES, calculate_size_and_format
 
@@ -96,6 +99,9 @@ class NpuFormatCast(Op):
             return {_DST: _destination(src, format, activation.get(src.dtype, src.dtype))}
         except Refused:  # The cast itself then says what is wrong.
             return {_DST: src.replace(format=format)}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence, _SRC, _DST)
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (NOT_NULL, *TO_NZ, *TO_ND[1:], *OTHERWISE, *INNER, *SIZING_RULES)

@@ -80,6 +80,14 @@ class StoredTensor:
         sizes[self.packed_axis] *= 2
         return tuple(sizes)
 
+    @property
+    def used_size(self) -> int:
+        """The bytes that the shape covers. A dump of a padded allocation has more."""
+        shape = self.element_shape
+        if self.dtype is None or shape is None or not self.dtype.bits:
+            return self.size
+        return min(self.size, self.dtype.nbytes(prod(shape)))
+
     def payload(self) -> Bytes:
         """The bytes as stored, or an error that says why there are none."""
         if self.load is None:

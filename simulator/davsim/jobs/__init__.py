@@ -2,28 +2,46 @@
 
 from .divergence import Change
 from .exit_status import ExitStatus
+from .export import Exported, export_dump
 from .extract import Extracted, extract
 from .history import History, TracedTensor
+from .inspect import Inspected, InspectedTensor, inspect, inspect_all, inspectable
+from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
 from .replay import LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
+from .tiling_check import TilingField
+from .verify import Verification, verify
+from .verify_call import VerifiedCall
 
 __all__ = [
     "Change",
     "ExitStatus",
+    "Exported",
     "Extracted",
     "History",
     "Hop",
+    "Inspected",
+    "InspectedTensor",
+    "KernelComparison",
     "LaunchSummary",
     "LiveTensor",
     "Location",
     "Replay",
     "ReplayResult",
     "RunResult",
+    "TilingField",
     "TracedTensor",
+    "Verification",
+    "VerifiedCall",
+    "export_dump",
     "extract",
+    "inspect",
+    "inspect_all",
+    "inspectable",
     "locate",
     "replay",
     "run_case",
     "run_cases",
+    "verify",
 ]

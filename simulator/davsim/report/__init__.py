@@ -1,5 +1,6 @@
 """Text, JSON and HTML views of results."""
 
+from .inspect import inspect_lines
 from .replay import location_lines, replay_lines
 from .run import run_lines
 from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
@@ -7,6 +8,7 @@ from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
 __all__ = [
     "Lines",
     "finding_lines",
+    "inspect_lines",
     "location_lines",
     "plural",
     "printable",

@@ -4,6 +4,7 @@ from .atomic import atomic_file, atomic_folder, safe_name, writing
 from .reader import DamagedTrace, Trace, TracedCall, is_trace, read_trace
 from .records import (
     FORMAT,
+    RECORDS_FILE,
     VERSION,
     Access,
     Allocate,
@@ -27,6 +28,7 @@ from .writer import MemorySink, Sink, TraceWriter, check_trace_folder
 
 __all__ = [
     "FORMAT",
+    "RECORDS_FILE",
     "VERSION",
     "Access",
     "Allocate",

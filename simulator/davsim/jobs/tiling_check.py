@@ -1,0 +1,59 @@
+"""Holds a simulated tiling against dumped tiling data, and against the keys that a binary has."""
+
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from davsim.files import StoredTensor
+from davsim.runtime import Kernel
+
+_WORD_BYTES = 8
+_BOOKKEEPING_BYTES = 8
+"""The runtime keeps these at the end of a dynamic-shape kernel's tiling data."""
+
+
+class TilingField(msgspec.Struct, frozen=True):
+    name: str
+    expected: int
+    actual: int | list[int] | None
+    """For `tiling_key`, the keys that the kernel's binary has."""
+    equal: bool | None
+    """None when it was not judged, and then `reason` says why."""
+    reason: str | None = None
+
+    def unjudged(self, reason: str) -> "TilingField":
+        return msgspec.structs.replace(self, equal=None, reason=self.reason or reason)
+
+
+def compare_tiling(
+    kernel: Kernel, data: StoredTensor | None, keys: Collection[int] = ()
+) -> tuple[TilingField, ...]:
+    key = (kernel.tiling or {}).get("tiling_key")
+    fields = list(_fields(kernel, data)) if data and data.load else []
+    if keys and isinstance(key, int):
+        fields.insert(0, TilingField("tiling_key", key, sorted(keys), key in keys))
+    return tuple(fields)
+
+
+def tiling_words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
+    """Each number of the tiling: its name, its value, and its place in the tiling data if any."""
+    for name, value in (kernel.tiling or {}).items():
+        start = kernel.tiling_offsets.get(name)
+        if isinstance(value, int):
+            yield name, value, start
+            continue
+        for index, item in enumerate(value):
+            yield f"{name}[{index}]", item, None if start is None else start + index * _WORD_BYTES
+
+
+def _fields(kernel: Kernel, data: StoredTensor) -> Iterator[TilingField]:
+    words = data.payload()[:-_BOOKKEEPING_BYTES]
+    for name, expected, start in tiling_words(kernel):
+        if start is None:
+            continue
+        word = words[start : start + _WORD_BYTES].tobytes()
+        if len(word) < _WORD_BYTES:
+            yield TilingField(name, expected, None, None, "the tiling data ends before it")
+        else:
+            actual = int.from_bytes(word, "little", signed=True)
+            yield TilingField(name, expected, actual, actual == expected)

@@ -1,0 +1,302 @@
+"""Verifies one call: runs it again from the inputs in a dump, and compares the outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from davsim.compare import Expected, TensorComparison, not_compared, overall
+from davsim.files import DumpedCall, StoredTensor
+from davsim.model import SOCS, DavsimError, Descriptor, Soc, unpack
+from davsim.runtime import (
+    CannotRebuild,
+    Device,
+    Doubt,
+    Evidence,
+    Observer,
+    Op,
+    Outcome,
+    Rebuilt,
+    Tensor,
+)
+from davsim.trace import safe_name
+
+from .exit_status import ExitStatus
+from .kernel_check import KernelCheck, KernelComparison, compare_quickly, sides, writers_of
+from .tiling_check import TilingField, compare_tiling, tiling_words
+
+CallVerdict = Literal["match", "close", "mismatch", "skipped"]
+
+DUMP_MODE_ADVICE = 'set "dump_mode" to "all" in the dump configuration'
+NO_L0_FILES = 'the dump has no L0 files, so no kernel is checked alone: set "dump_level" to "all"'
+_AFTER_FAULT = "memory was dumped after a fault, so outputs may be partly written or read as zeros"
+_STATUS = {"mismatch": ExitStatus.FINDING, "skipped": ExitStatus.UNJUDGED}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    soc: Soc | None = None
+    """None when the user named none: the default stands in, and its cores are only assumed."""
+    op: str | None = None
+    """The op of the dumps that name none."""
+    given: Mapping[str, str] = field(default_factory=dict)
+    traces: Path | None = None
+    """Where to keep a trace of each mismatch."""
+
+
+class VerifiedCall(msgspec.Struct, frozen=True, kw_only=True):
+    op: str | None
+    path: str
+    verdict: CallVerdict
+    reason: str | None = None
+    tensors: tuple[TensorComparison, ...] = ()
+    not_compared: tuple[str, ...] = ()
+    tiling: tuple[TilingField, ...] = ()
+    kernels: tuple[KernelComparison, ...] = ()
+    """From the L0 files of an aclnn call."""
+    assumptions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    soc: str | None = None
+    soc_assumed: bool = False
+    synthetic: bool = False
+    """davsim wrote the dump, so a match says nothing about a device."""
+    trace: str | None = None
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        return _STATUS.get(self.verdict, ExitStatus.FINE)
+
+    def replace(self, **fields: Any) -> "VerifiedCall":
+        return msgspec.structs.replace(self, **fields)
+
+
+def skipped(op: str | None, dumped: DumpedCall, reason: str) -> VerifiedCall:
+    synthetic = dumped.origin.synthetic
+    return VerifiedCall(
+        op=op, path=dumped.label, verdict="skipped", reason=reason, synthetic=synthetic
+    )
+
+
+def verify_call(op: Op, dumped: DumpedCall, settings: Settings, guessed: bool) -> VerifiedCall:
+    """`guessed` says that the kernel's name only resembles the op's."""
+    try:
+        run = _Run.of(op, dumped, settings)
+        result = run.result(guessed)
+    except DavsimError as error:
+        return skipped(op.name, dumped, str(error))
+    if result.verdict != "mismatch" or settings.traces is None:
+        return result
+    identity = f"{Path(dumped.label).absolute()} {dumped.origin.time}".encode(errors="replace")
+    name = f"{Path(dumped.label).name[:100]}-{sha256(identity).hexdigest()[:8]}"
+    run.execute([], trace := settings.traces / safe_name(name))
+    return result.replace(trace=str(trace))
+
+
+@dataclass(frozen=True)
+class _Run:
+    op: Op
+    dumped: DumpedCall
+    settings: Settings
+    evidence: Evidence
+    rebuilt: Rebuilt
+    outputs: Sequence[StoredTensor]
+
+    @classmethod
+    def of(cls, op: Op, dumped: DumpedCall, settings: Settings) -> "_Run":
+        inputs, outputs = sides(dumped, len(op.outputs))
+        if dumped.unreadable:
+            raise CannotRebuild(dumped.unreadable[0].message)
+        for stored in inputs or outputs[:1]:
+            if stored.load is None:
+                stored.payload()
+        if not (inputs and outputs):
+            raise CannotRebuild(_lack_of_a_side(dumped, "outputs" if inputs else "inputs"))
+        soc = Soc.named(settings.soc)
+        evidence = Evidence.of(inputs, outputs, dumped.kernels, soc, settings.given)
+        if dumped.tensors("tensor"):
+            evidence.assumptions.append("no direction is dumped, so the last tensor is the output")
+        rebuilt = op.rebuild(evidence)
+        for name, stored in zip(rebuilt.inputs, inputs, strict=True):
+            if dumped.origin.after_fault and name in op.inputs and not stored.payload().any():
+                raise CannotRebuild(
+                    f"{name} is all zeros, which is also how an exception dump shows memory that "
+                    "it could not read, so it proves nothing"
+                )
+        return cls(op, dumped, settings, evidence, rebuilt, outputs)
+
+    def execute(self, observers: Sequence[Observer], trace: Path | None = None) -> Outcome:
+        filled = dict(zip(self.rebuilt.inputs, self.evidence.inputs, strict=True))
+
+        def place(name: str, descriptor: Descriptor) -> Tensor:
+            tensor, start = device.empty(descriptor), self._start(descriptor)
+            if stored := filled.get(name):
+                tensor.allocation.host_write(start, stored.payload()[: descriptor.nbytes - start])
+            return tensor
+
+        given = {k: v for k, v in self.settings.given.items() if k in self.op.attributes}
+        with Device(self.evidence.soc, trace, observers=observers) as device:
+            attrs = {**self.rebuilt.attrs, **given}
+            outcome = device.attempt(self.op, self.rebuilt.tensors, attrs, place)
+        if not outcome.plan.runs:
+            raise CannotRebuild(f"the model does not run this call: {outcome.plan.why_not}")
+        return outcome
+
+    def result(self, guessed: bool) -> VerifiedCall:
+        dumped, check = self.dumped, KernelCheck(self.dumped.kernels, self.op.exact)
+        outcome = self.execute([check])
+        pairs = list(zip(self.rebuilt.outputs, self.outputs, strict=True))
+        tensors = [self._compare(outcome, name, stored) for name, stored in pairs]
+        # An output that is cut off or in doubt leaves the call open; a never-written one does not.
+        open_questions = [
+            f"{name}: {stored.note if stored.load is None else tensor.notes[0]}"
+            for (name, stored), tensor in zip(pairs, tensors, strict=True)
+            if tensor.verdict == "not_compared"
+            and (stored.load is None or name in self.rebuilt.doubts)
+        ]
+        kernels = (*check.results, *self._by_address(outcome, check.unpaired))
+        if overall(tensors) != "different":
+            tensors += [
+                each.replace(name=f"{each.name} after {kernel.kernel}")
+                for kernel in kernels
+                for each in kernel.outputs
+                if each.verdict == "different"
+            ]
+        tiling = self._tiling(outcome, guessed)
+        verdict, reason = _verdict(tensors, tiling, dumped.damage + open_questions)
+        return VerifiedCall(
+            op=self.op.name,
+            path=dumped.label,
+            verdict=verdict,
+            reason=reason,
+            tensors=tuple(tensors),
+            not_compared=tuple(each.name for each in tensors if each.verdict == "not_compared"),
+            tiling=tiling,
+            kernels=kernels,
+            assumptions=(
+                *[f"kernel {dumped.name} is {self.op.name}"] * guessed,
+                *self.evidence.assumptions,
+            ),
+            notes=self._notes(outcome, kernels),
+            soc=self.evidence.soc.name,
+            soc_assumed=self.settings.soc is None,
+            synthetic=dumped.origin.synthetic,
+        )
+
+    def _start(self, descriptor: Descriptor) -> int:
+        offset = descriptor.byte_offset if self.dumped.from_view_offset else 0
+        return min(max(0, offset), descriptor.nbytes)
+
+    def _compare(self, outcome: Outcome, name: str, stored: StoredTensor) -> TensorComparison:
+        tensor, doubt = outcome.outputs[name], self.rebuilt.doubts.get(name)
+        descriptor, start = tensor.descriptor, self._start(tensor.descriptor)
+        writers = partial(writers_of, outcome.plan.launches, name, 0)
+        expected = Expected(
+            name=name,
+            descriptor=descriptor.as_dense(descriptor.storage_shape)
+            if name in self.rebuilt.stand_ins
+            else descriptor,
+            load=tensor.raw,
+            unwritten=tensor.unwritten,
+            exact=self.op.exact,
+            writers=None if doubt else writers,
+        )
+        if (
+            stored.load
+            and stored.dtype
+            and stored.shape is None
+            and stored.size < descriptor.nbytes
+        ):
+            raise CannotRebuild(f"{stored.label}: {stored.note}")
+        result = compare_quickly(expected, stored, start)
+        if doubt and result.verdict == "different" and _left_alone(tensor, stored, doubt):
+            return not_compared(name, doubt.reason)
+        return result
+
+    def _by_address(self, outcome: Outcome, dumped: Sequence[DumpedCall]) -> list[KernelComparison]:
+        """Kernels that the rebuilt call does not launch, where they wrote one of its outputs."""
+        outputs = zip(self.rebuilt.outputs, self.outputs, strict=True)
+        names = {(each.address, each.size): name for name, each in outputs}
+        last = {
+            name: (kernel, stored)
+            for kernel in dumped
+            for stored in kernel.tensors("output")
+            if stored.address and (name := names.get((stored.address, stored.size)))
+        }
+        return [
+            KernelComparison(
+                kernel=kernel.name or "",
+                path=kernel.label,
+                outputs=(self._compare(outcome, name, stored),),
+            )
+            for name, (kernel, stored) in last.items()
+        ]
+
+    def _tiling(self, outcome: Outcome, guessed: bool) -> tuple[TilingField, ...]:
+        data, keys = self.dumped.tensors("tiling"), self.dumped.origin.tiling_keys
+        if len(outcome.plan.launches) != 1 or not (data or keys):
+            return ()
+        (kernel,) = outcome.plan.launches
+        fields = compare_tiling(kernel, data[0] if data else None, keys)
+        if guessed:
+            return tuple(each.unjudged("the kernel may have another tiling") for each in fields)
+        by_cores = {} if self.settings.soc else {soc.vector_cores: soc for soc in SOCS.values()}
+        varying = {
+            name
+            for soc in by_cores.values()
+            for other in self.op.prepare(outcome.call, soc).launches
+            for name, *_ in set(tiling_words(other)) ^ set(tiling_words(kernel))
+        }
+        reason = "it depends on the core count; add --soc"
+        return tuple(each.unjudged(reason) if each.name in varying else each for each in fields)
+
+    def _notes(self, outcome: Outcome, kernels: Sequence[KernelComparison]) -> tuple[str, ...]:
+        dumped, plan = self.dumped, outcome.plan
+        is_aclnn_call = dumped.from_view_offset and self.op.name.startswith("aclnn")
+        lacks_l0 = is_aclnn_call and not dumped.kernels and any(k.dump_name for k in plan.launches)
+        return (
+            *[_AFTER_FAULT] * dumped.origin.after_fault,
+            *[NO_L0_FILES] * lacks_l0,
+            *(f"{file.path.name}: {text}" for file in dumped.files for text in file.warnings),
+            *(f"{defect.rule}: {defect.message}" for defect in plan.defects),
+            *(
+                f"{kernel.kernel} was fed other bytes of {each.name} than the model's"
+                for kernel in kernels
+                for each in kernel.inputs
+                if each.verdict == "different"
+            ),
+        )
+
+
+def _lack_of_a_side(dumped: DumpedCall, side: str) -> str:
+    if dumped.origin.after_fault:
+        return f"the dump holds no {side}"
+    return f"the dump holds no {side}: {DUMP_MODE_ADVICE}, and synchronise before the dump ends"
+
+
+def _left_alone(tensor: Tensor, stored: StoredTensor, doubt: Doubt) -> bool:
+    """Whether the bytes that differ can be those that the output held before the call."""
+    expected, actual = tensor.raw(), stored.payload()
+    if actual.size != expected.size:
+        return False
+    if doubt.before is None or doubt.before.load is None:
+        # Memory that nobody wrote has no reason to resemble the input.
+        return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
+    now, then, wanted = (unpack(b, tensor.dtype) for b in (actual, doubt.before.load(), expected))
+    return bool(((now == wanted) | (now == then)).all())
+
+
+def _verdict(
+    tensors: Sequence[TensorComparison], tiling: Sequence[TilingField], obstacles: Sequence[str]
+) -> tuple[CallVerdict, str | None]:
+    differing = [each.name for each in tensors if each.verdict == "different"]
+    differing += [f"tiling {each.name}" for each in tiling if each.equal is False]
+    if differing:
+        return "mismatch", f"{', '.join(differing)} differ{'s' * (len(differing) == 1)}"
+    if obstacles or overall(tensors) == "not_compared":
+        return "skipped", obstacles[0] if obstacles else "no written byte could be compared"
+    return ("close" if overall(tensors) == "close" else "match"), None
