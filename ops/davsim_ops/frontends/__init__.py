@@ -1,0 +1,1 @@
+"""Front doors for existing programs: `acl` for C and C++, `torch_npu` for PyTorch."""
