@@ -1,21 +1,35 @@
 """Bit comparison of tensors, and the fault kinds that explain a mismatch."""
 
-from .digests import compare_digest
 from .expected import Content, Expected, Writers
-from .results import Difference, Finding, TensorComparison, Verdict, not_compared, overall
-from .tensor import compare_tensor
+from .reading import labels_agree
+from .results import (
+    Block,
+    Diagnosis,
+    Difference,
+    Grid,
+    Picture,
+    TensorComparison,
+    Verdict,
+    not_compared,
+    overall,
+)
+from .tensor import compare_tensor, compare_traced
 from .tolerance import within_one_ulp
 
 __all__ = [
+    "Block",
     "Content",
+    "Diagnosis",
     "Difference",
     "Expected",
-    "Finding",
+    "Grid",
+    "Picture",
     "TensorComparison",
     "Verdict",
     "Writers",
-    "compare_digest",
     "compare_tensor",
+    "compare_traced",
+    "labels_agree",
     "not_compared",
     "overall",
     "within_one_ulp",

@@ -19,7 +19,7 @@ from .faults import kinds
 from .faults.kinds import Cover, Guess, Kind
 from .pair import Pair
 from .remainder import Remainder
-from .results import Finding
+from .results import Diagnosis
 from .screen import STRAY_BYTES, Screen
 from .subject import Subject
 
@@ -28,7 +28,7 @@ _PROOF_BUDGET_BYTES = 1 << 29
 _MOST_PROOFS = 48
 _MOST_COVERS = 4
 
-Explanation = list[list[Finding]]
+Explanation = list[list[Diagnosis]]
 """One list for each fault: the kinds that tie for it."""
 
 
@@ -38,7 +38,7 @@ class Suspect(NamedTuple):
     """Each kind that the guess assumes, with what it would show."""
 
 
-def diagnose(pair: Pair) -> tuple[Finding, ...]:
+def diagnose(pair: Pair) -> tuple[Diagnosis, ...]:
     """The findings on two storages that differ."""
     if pair.actual_dtype and not pair.differing and pair.actual.size == pair.expected.size:
         return (leftovers.mislabelled(pair),)
@@ -134,7 +134,7 @@ def _proven(
             exact.add(ids)
         first = [
             [
-                Finding(
+                Diagnosis(
                     id=kind.id,
                     observation=observation,
                     advice=kind.advice,
@@ -176,9 +176,9 @@ def _covered(left: Remainder, size: int) -> tuple[Explanation, bool]:
     return found, True
 
 
-def _best_cover(left: Remainder) -> tuple[list[Finding], Cover | None]:
+def _best_cover(left: Remainder) -> tuple[list[Diagnosis], Cover | None]:
     """The part that explains the most, with every kind that explains as much."""
-    tied: dict[str, Finding] = {}
+    tied: dict[str, Diagnosis] = {}
     best, most = None, 1
     for kind, cover in kinds.coverage.tried_on(left):
         explained = left.explained_by(cover.bits, cover.fill)
@@ -190,7 +190,7 @@ def _best_cover(left: Remainder) -> tuple[list[Finding], Cover | None]:
             both = replace(cover, bits=lambda w, a=best, b=cover: a.bits(w) & b.bits(w))  # type: ignore[misc]
             if left.explained_by(both.bits, None) < explained:
                 continue
-        finding = Finding(
+        finding = Diagnosis(
             id=kind.id,
             observation=cover.observation,
             advice=kind.advice,
@@ -217,10 +217,10 @@ def _merged(explanations: list[Explanation]) -> Explanation:
     return merged
 
 
-def _flattened(pair: Pair, explanation: Explanation) -> tuple[Finding, ...]:
+def _flattened(pair: Pair, explanation: Explanation) -> tuple[Diagnosis, ...]:
     if pair.actual_dtype and all(f.id != "dtype-converted" for f in chain(*explanation)):
         explanation = [*explanation, [leftovers.mislabelled(pair)]]
-    findings: dict[str, Finding] = {}
+    findings: dict[str, Diagnosis] = {}
     for tied in explanation:
         ids = list(dict.fromkeys(finding.id for finding in tied))
         for finding in tied:

@@ -2,19 +2,28 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import prod
-from typing import Literal
 
 import numpy as np
 
-from davsim.model import Bytes, DavsimError, DType, Layout, Ranges, pack, widen
+from davsim.files import Digest, StoredTensor, storage_for
+from davsim.model import (
+    Bytes,
+    DavsimError,
+    DType,
+    InputError,
+    Layout,
+    NotModelled,
+    Ranges,
+    pack,
+    widen,
+)
 from davsim.trace import digest
-from davsim.trace.blocks import BlockDigests
 
 from .expected import Expected
+from .reading import LAYOUT_UNSEEN, holds_values
 from .results import Block, TensorComparison, not_compared
-
-DigestKind = Literal["crc32", "xor", "sha256"]
 
 
 def _xor(data: Bytes) -> int:
@@ -22,76 +31,105 @@ def _xor(data: Bytes) -> int:
     return int(np.bitwise_xor.reduce(words))
 
 
-_LOGICAL_DIGESTS: dict[str, Callable[[Bytes], int]] = {
-    "crc32": lambda data: zlib.crc32(data.data),
-    "xor": _xor,
+_CHECKSUMS: dict[str, tuple[str, Callable[[Bytes], int]]] = {
+    "crc32": ("CRC-32", lambda data: zlib.crc32(data.data)),
+    "xor": ("XOR", _xor),
 }
 
 
-def compare_digest(expected: Expected, kind: DigestKind, value: str) -> TensorComparison:
-    """Compare with a digest in hex: SHA-256 of the storage, CRC-32 or XOR of the logical tensor."""
-    name = expected.name
-    if expected.unwritten.size >= expected.descriptor.nbytes:
-        return not_compared(name, "no byte of it was written")
-    if kind == "sha256":
-        own = expected.sha256 or (expected.load and digest(expected.load()))
-        if not own:
-            return not_compared(name, "neither its bytes nor its SHA-256 are known")
-        return _judged(expected, own == value.lower(), "SHA-256")
+def compare_checksum(expected: Expected, actual: Digest) -> TensorComparison:
+    """Compare with a checksum of the logical tensor."""
+    name, (title, checksum) = expected.name, _CHECKSUMS[actual.kind]
     if expected.load is None:
-        return not_compared(name, f"its bytes are not stored, so its {kind} is not known")
+        return not_compared(name, f"its bytes are not stored, so its {title} is not known")
     try:
-        agrees = int(value, 16) in map(_LOGICAL_DIGESTS[kind], _logical_forms(expected))
-    except DavsimError as error:
+        agrees = actual.value in map(checksum, _logical_forms(expected))
+    except (InputError, NotModelled) as error:
         return not_compared(name, str(error))
-    except ValueError:
-        return not_compared(name, f"{value!r:.40} is not a digest in hex")
-    if agrees and kind == "xor":
+    if agrees and actual.kind == "xor":
         return not_compared(name, "the XOR digests agree, but XOR cannot see reordered words")
-    result = _judged(expected, agrees, "CRC-32" if kind == "crc32" else "XOR")
-    if agrees and expected.descriptor.format.private:
-        note = "the digest covers logical values, so the layout and the padding were not compared"
-        return result.replace(notes=(*result.notes, note))
+    result = _judged(expected, agrees, title, sure=_view_is_written(expected))
+    if result.equal and expected.descriptor.format.private:
+        return result.replace(notes=(*result.notes, LAYOUT_UNSEEN))
     return result
 
 
-def compare_hashed(expected: Expected, actual: Bytes) -> TensorComparison:
+def compare_hashed(expected: Expected, actual: StoredTensor) -> TensorComparison:
     """Compare bytes with a tensor of which only digests were kept."""
+    tensor, payload = expected.descriptor, actual.payload()
+    if holds_values(tensor, actual):
+        try:
+            result = _compare_bytes(expected, storage_for(actual, tensor))
+        except InputError as error:
+            return not_compared(expected.name, str(error))
+        if result.equal or actual.logical or payload.size != tensor.nbytes:
+            return result.replace(notes=(*result.notes, LAYOUT_UNSEEN))
+    return _compare_bytes(expected, payload)
+
+
+def _compare_bytes(expected: Expected, actual: Bytes) -> TensorComparison:
     size, blocks = expected.descriptor.nbytes, expected.blocks
     if actual.size != size:
-        prefix = actual.size > size and compare_hashed(expected, actual[:size]).equal
-        note = f"expected {size:,} bytes, found {actual.size:,}"
-        return _judged(expected, False, "length", sure=True).replace(
-            actual_size=actual.size,
-            faults=("size-mismatch",) * prefix,
-            notes=(note + "; the common part agrees" * prefix,),
-        )
+        prefix = actual.size > size and _compare_bytes(expected, actual[:size]).equal
+        return _other_length(expected, actual.size, prefix)
     if blocks is None:
-        return compare_digest(expected, "sha256", digest(actual)).replace(actual_size=size)
-    return compare_blocks(expected, blocks.alike(actual, expected.unwritten))
+        return compare_digests(expected, replace(expected, sha256=digest(actual)))
+    found = blocks.alike(actual, expected.unwritten)
+    return compare_digests(expected, replace(expected, sha256=None, blocks=found))
 
 
-def compare_blocks(expected: Expected, actual: BlockDigests) -> TensorComparison:
-    """Compare block digests that were taken over the same blocks."""
-    assert expected.blocks is not None
-    size = expected.descriptor.nbytes
-    if expected.unwritten.size >= size:
-        return not_compared(expected.name, "no byte of it was written")
-    own, wrong = expected.blocks, Ranges()
-    agrees = own == actual
-    for span, left, right in zip(own.spans(size), own.sha256, actual.sha256, strict=False):
-        if left != right:
-            wrong = wrong.adding(*span)
-    result = _judged(expected, agrees, "block", sure=True)
-    return result.replace(actual_size=size, blocks=tuple(_block(expected, *run) for run in wrong))
+def compare_digests(expected: Expected, actual: Expected) -> TensorComparison:
+    """Compare two tensors by their block digests, or failing those by their SHA-256."""
+    size, own, other = expected.descriptor.nbytes, expected.blocks, actual.blocks
+    if actual.descriptor.nbytes != size:
+        return _other_length(expected, actual.descriptor.nbytes, False)
+    if (
+        own is None
+        or other is None
+        or own.size != other.size
+        or expected.unwritten != actual.unwritten
+    ):
+        if expected.sha256 is None or actual.sha256 is None:
+            return not_compared(expected.name, "neither its bytes nor a digest of them is known")
+        agrees = expected.sha256 == actual.sha256
+        return _judged(expected, agrees, "SHA-256", sure=not expected.unwritten)
+    wrong = Ranges()
+    for span, left, right in zip(own.spans(size), own.sha256, other.sha256, strict=False):
+        wrong = wrong if left == right else wrong.adding(*span)
+    result = _judged(expected, own == other, "block", sure=True)
+    return result.replace(blocks=tuple(_block(expected, *run) for run in wrong))
 
 
-def _judged(expected: Expected, agrees: bool, digest: str, sure: bool = False) -> TensorComparison:
+def _other_length(expected: Expected, size: int, prefix_agrees: bool) -> TensorComparison:
+    return TensorComparison(
+        name=expected.name,
+        verdict="different",
+        basis="digest",
+        description=str(expected.descriptor),
+        expected_size=expected.descriptor.nbytes,
+        actual_size=size,
+        faults=("size-mismatch",) * prefix_agrees,
+        notes=("the expected bytes are all there, and more follow",) * prefix_agrees,
+    )
+
+
+def _view_is_written(expected: Expected) -> bool:
+    if not expected.unwritten:
+        return True
     tensor = expected.descriptor
-    if not agrees and not expected.exact and digest != "length":
+    holes = expected.unwritten.mask(tensor.nbytes) * np.uint8(0xFF)
+    return not Layout.of(tensor).read(holes, tensor.dtype).any()
+
+
+def _judged(expected: Expected, agrees: bool, title: str, sure: bool) -> TensorComparison:
+    """`sure` says that the digests cover no never-written byte."""
+    tensor = expected.descriptor
+    if expected.unwritten.size >= tensor.nbytes:
+        return not_compared(expected.name, "no byte of it was written")
+    if not agrees and not expected.exact:
         reason = "a digest cannot say whether a result is within tolerance of its reference value"
         return not_compared(expected.name, f"the digests differ, but {reason}")
-    if not agrees and expected.unwritten and not sure:
+    if not agrees and not sure:
         return not_compared(expected.name, "the digests differ, but cover never-written bytes")
     return TensorComparison(
         name=expected.name,
@@ -100,9 +138,10 @@ def _judged(expected: Expected, agrees: bool, digest: str, sure: bool = False) -
         basis="digest",
         description=str(tensor),
         expected_size=tensor.nbytes,
+        actual_size=tensor.nbytes,
         compared_bytes=tensor.nbytes - expected.unwritten.size,
         differing_bytes=0 if agrees else None,
-        notes=(f"the {digest} digests {'agree' if agrees else 'differ'}",),
+        notes=(f"the {title} digests {'agree' if agrees else 'differ'}",),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from davsim.model import Array, Bytes, Descriptor, Ranges
-from davsim.trace.blocks import BlockDigests
+from davsim.trace import BlockDigests
 
 
 class Writers(NamedTuple):

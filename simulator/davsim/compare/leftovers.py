@@ -14,7 +14,7 @@ from .faults.coverage import holding
 from .pair import Pair, spelled, windows
 from .relayout import relayout
 from .remainder import Remainder
-from .results import Finding
+from .results import Diagnosis
 from .screen import STRAY_BYTES
 from .subject import dense
 from .wording import counted, spans
@@ -26,7 +26,7 @@ _WORST_FRACTALS = 8
 _CORE_PROBES = 1 << 18
 
 
-def mislabelled(pair: Pair) -> Finding:
+def mislabelled(pair: Pair) -> Diagnosis:
     own, label = pair.tensor.dtype, pair.actual_dtype
     assert label is not None
     seen = f"The bytes are labelled {label}, and {own} is expected."
@@ -38,7 +38,7 @@ def mislabelled(pair: Pair) -> Finding:
         shown = zip(codes.tolist(), spelled(codes, own), spelled(codes, label), strict=True)
         meanings = [f"{c:#x} is {a} as {own} and {b} as {label}" for c, a, b in shown if a != b]
         seen += f" {'; '.join(meanings[:_EXAMPLES])}." * bool(meanings)
-    return Finding(
+    return Diagnosis(
         id="dtype-mislabelled",
         observation=seen,
         advice="The bits were kept and the label changed, so the values are not the same.",
@@ -46,7 +46,7 @@ def mislabelled(pair: Pair) -> Finding:
     )
 
 
-def size_mismatch(pair: Pair, size: int) -> Finding:
+def size_mismatch(pair: Pair, size: int) -> Diagnosis:
     found, tensor = pair.actual.size, pair.tensor
     meanings = {
         **{align(size + 32, step): f"32 more, rounded up to {step}" for step in (512, 32)},
@@ -54,7 +54,7 @@ def size_mismatch(pair: Pair, size: int) -> Finding:
         tensor.dtype.nbytes(tensor.numel): "the size without padding",
     }
     meaning = f", which is {meanings[found]}" if found in meanings else ""
-    return Finding(
+    return Diagnosis(
         id="size-mismatch",
         observation=f"Expected {counted(size, 'byte')} and found {found:,}{meaning}.",
         advice="The dump was cut short."
@@ -64,7 +64,7 @@ def size_mismatch(pair: Pair, size: int) -> Finding:
     )
 
 
-def output_unwritten(pair: Pair) -> Finding | None:
+def output_unwritten(pair: Pair) -> Diagnosis | None:
     def holds(fill: Bytes | int, window: slice) -> bool:
         under = fill if isinstance(fill, int) else fill[window]
         return not (pair.actual[window] != under).any()
@@ -73,7 +73,7 @@ def output_unwritten(pair: Pair) -> Finding | None:
     fills: list[Bytes | int] = [*prior, int(pair.actual[0])]
     for fill in fills if pair.differing and pair.common > 1 else ():
         if all(holds(fill, window) for window in windows(pair.common)):
-            return Finding(
+            return Diagnosis(
                 id="output-unwritten",
                 observation=f"Nothing was written: all of it holds {holding(fill)}.",
                 advice="Check the launch, the synchronisation before the dump, and its address.",
@@ -82,7 +82,7 @@ def output_unwritten(pair: Pair) -> Finding | None:
     return None
 
 
-def isolated_bits(left: Remainder) -> Finding:
+def isolated_bits(left: Remainder) -> Diagnosis:
     pair, offsets = left.pair, left.offsets(STRAY_BYTES)
     masks = left.flips[offsets].tolist()
     places = [
@@ -98,7 +98,7 @@ def isolated_bits(left: Remainder) -> Finding:
         f"byte {p['byte']:,}{f' at {i}' if (i := p['index']) else ''} by XOR {p['xor']:#04x}"
         for p in places
     )
-    return Finding(
+    return Diagnosis(
         id="isolated-bits",
         observation=f"No pattern, and so no cause: {listed}.",
         explained_bytes=len(offsets),
@@ -107,8 +107,8 @@ def isolated_bits(left: Remainder) -> Finding:
 
 
 def unexplained(
-    left: Remainder, before: Sequence[Sequence[Finding]], nearest: tuple[int, str] | None
-) -> Finding:
+    left: Remainder, before: Sequence[Sequence[Diagnosis]], nearest: tuple[int, str] | None
+) -> Diagnosis:
     """`left` holds all the differences, and `before` what explains some of them."""
     pair, remaining = left.pair, before[-1][0].remaining_bytes if before else left.count
     stages = (kinds.packing, kinds.layout, kinds.last_resort, kinds.values, kinds.coverage)
@@ -139,7 +139,7 @@ def unexplained(
     if nearest and nearest[0] < remaining / 2:
         details["nearest"] = {"fault": nearest[1], "remaining_bytes": nearest[0]}
         seen.append(f"The nearest miss is {nearest[1]}, which leaves {nearest[0]:,} bytes wrong.")
-    return Finding(
+    return Diagnosis(
         id="unexplained", observation=" ".join(seen), remaining_bytes=remaining, details=details
     )
 

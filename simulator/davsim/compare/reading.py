@@ -37,7 +37,7 @@ _WORDS = {DType.UINT16, DType.INT16}
 _FLOATS = {DType.FLOAT16, DType.BF16, DType.FLOAT, DType.DOUBLE}
 _FOUR_BIT_CONTAINERS = _BYTES | {DType.INT32, DType.FLOAT}
 
-_LAYOUT_UNSEEN = "the file holds logical values, so layout and padding were not compared"
+LAYOUT_UNSEEN = "the file holds logical values, so layout and padding were not compared"
 
 
 class Reading(NamedTuple):
@@ -64,6 +64,12 @@ def readings(source: Expected, expected: Bytes, stored: StoredTensor) -> Iterato
     yield from usable
     if not usable or (not certain and not converted and stored.size == expected.size):
         yield raw
+
+
+def holds_values(tensor: Descriptor, stored: StoredTensor) -> bool:
+    """Whether the payload seems to be the tensor's values, in another form than its storage."""
+    as_array = not _from_device(stored) and labels_agree(tensor.dtype, stored)
+    return _one_item_each(tensor, stored) or (as_array and holds_view(stored, tensor))
 
 
 def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
@@ -120,7 +126,7 @@ def _one_item_each(tensor: Descriptor, stored: StoredTensor) -> bool:
 
 def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None:
     """The file's values put in the expected layout, so that offsets and writers hold."""
-    tensor, label, notes = raw.tensor, stored.dtype, [_LAYOUT_UNSEEN] * is_view
+    tensor, label, notes = raw.tensor, stored.dtype, [LAYOUT_UNSEEN] * is_view
     widened = label is not None and label in _FLOATS and _one_item_each(tensor, stored)
     try:
         storage = storage_for(stored, tensor)

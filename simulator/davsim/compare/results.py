@@ -1,7 +1,7 @@
 """What a comparison finds. The field names are the JSON keys."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -39,7 +39,7 @@ class Counts(msgspec.Struct, frozen=True):
     never_written: int = 0
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
     """A fault kind whose prediction reproduces the actual bytes."""
 
     id: str
@@ -84,6 +84,25 @@ class Block(msgspec.Struct, frozen=True):
     last_index: Shape | None = None
 
 
+class Grid(NamedTuple):
+    """A matrix of elements cut into cells. The lists run over the cells, row by row."""
+
+    shape: tuple[int, int]
+    cell: tuple[int, int]
+    fractal: tuple[int, int] | None
+    differing: list[int]
+    elements: list[Difference | None]
+    """One that differs, or else the first. None past the end of the storage."""
+    unwritten: list[bool]
+
+
+class Picture:
+    """What an HTML report draws. It has no JSON form."""
+
+    def __init__(self, logical: Grid | None, storage: Grid) -> None:
+        self.logical, self.storage = logical, storage
+
+
 class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     verdict: Verdict
@@ -98,12 +117,13 @@ class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
     counts: Counts | None = None
     first: Difference | None = None
     faults: tuple[str, ...] = ()
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Diagnosis, ...] = ()
     distance: Distance | None = None
     blocks: tuple[Block, ...] = ()
     blind_spots: tuple[BlindSpot, ...] = ()
     notes: tuple[str, ...] = ()
     """What qualifies the verdict; for `not_compared`, the reason comes first."""
+    picture: Picture | None = None
 
     def replace(self, **fields: Any) -> "TensorComparison":
         return msgspec.structs.replace(self, **fields)

@@ -1,6 +1,7 @@
 """The comparison of one tensor: the verdict, and on what basis."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,55 +10,105 @@ from davsim.model import Bytes, InputError
 
 from .blind_spots import blind_spots
 from .diagnosis import diagnose
-from .digests import compare_hashed
+from .digests import compare_checksum, compare_digests, compare_hashed
 from .expected import Expected
+from .picture import picture_of
 from .reading import Reading, labels_agree, readings
 from .results import TensorComparison, Verdict, not_compared
 from .tolerance import distance
 
 
 def compare_tensor(
-    expected: Expected, actual: StoredTensor, *, start: int = 0, diagnose: bool = True
+    expected: Expected,
+    actual: StoredTensor,
+    *,
+    start: int = 0,
+    diagnose: bool = True,
+    picture: bool = False,
 ) -> TensorComparison:
     """Compare a file's payload with what it should be, and name the fault if they differ.
 
     `start` is the storage byte at which the payload begins: a device dump starts at the view's
-    offset, and its tail, which then lies past the storage, is left out.
+    offset, and its tail, which then lies past the storage, is left out. `picture` keeps what an
+    HTML report draws of a mismatch.
     """
     name, tensor = expected.name, expected.descriptor
+    if actual.load is None and actual.digest is not None:
+        return _labelled(compare_checksum(expected, actual.digest), expected, actual)
     if actual.load is None:
-        return not_compared(name, f"{actual.path.name} holds no bytes for it")
+        reason = actual.note or "none were saved"
+        return not_compared(name, f"{actual.path.name} holds no bytes for it: {reason}")
     if tensor.nbytes == 0 and actual.size == 0:
         return not_compared(name, "it is empty")
     if start:
         expected, actual = _from_start(expected, actual, actual.load(), start)
-    assert actual.load is not None
     if expected.load is None:
-        result = compare_hashed(expected, actual.load())
-        if labels_agree(tensor.dtype, actual) or result.verdict != "equal":
-            return result
-        note = f"the bytes agree, but are labelled {actual.dtype} and not {tensor.dtype}"
-        faults = ("dtype-mislabelled",)
-        return result.replace(verdict="different", equal=False, faults=faults, notes=(note,))
+        return _labelled(compare_hashed(expected, actual), expected, actual)
     storage = expected.load()
     if storage.size != tensor.nbytes:
         raise InputError(f"{name}: {tensor} takes {tensor.nbytes:,} bytes, not {storage.size:,}")
     reading = min(readings(expected, storage, actual), key=lambda one: one.pair.differing)
-    return _judge(reading, diagnose)
+    return _judge(reading, diagnose, picture)
+
+
+def compare_traced(
+    expected: Expected, actual: Expected, *, picture: bool = False
+) -> TensorComparison:
+    """Compare the tensors of two traces, either of which may hold only digests."""
+    if actual.load is not None:
+        result = compare_tensor(expected, _stored(actual), picture=picture)
+    elif expected.load is not None:
+        hashed = replace(actual, name=expected.name, exact=expected.exact)
+        result = compare_tensor(hashed, _stored(expected))
+        result = result.replace(expected_size=result.actual_size, actual_size=result.expected_size)
+    else:
+        result = _labelled(compare_digests(expected, actual), expected, _stored(actual))
+    if actual.descriptor == expected.descriptor:
+        return result
+    return result.replace(notes=(*result.notes, f"the other trace has it as {actual.descriptor}"))
+
+
+def _stored(tensor: Expected) -> StoredTensor:
+    return StoredTensor(
+        name=tensor.name,
+        path=Path(),
+        size=tensor.descriptor.nbytes,
+        load=tensor.load,
+        dtype=tensor.descriptor.dtype,
+        format=tensor.descriptor.format,
+        shape=tensor.descriptor.storage_shape,
+    )
+
+
+def _labelled(
+    result: TensorComparison, expected: Expected, actual: StoredTensor
+) -> TensorComparison:
+    """Digests that agree are no pass under another dtype."""
+    dtype = expected.descriptor.dtype
+    if not result.equal or labels_agree(dtype, actual) or result.basis != "digest":
+        return result
+    if actual.load is not None and actual.size != expected.descriptor.nbytes:
+        return result  # Widened values, which were narrowed before they were hashed.
+    note = f"the bytes agree, but are labelled {actual.dtype} and not {dtype}"
+    faults = ("dtype-mislabelled",)
+    return result.replace(verdict="different", equal=False, faults=faults, notes=(note,))
 
 
 def _from_start(
     expected: Expected, actual: StoredTensor, payload: Bytes, start: int
 ) -> tuple[Expected, StoredTensor]:
     size = expected.descriptor.nbytes
-    storage = np.concatenate([np.zeros(start, np.uint8), payload[: size - start]])
+    before = np.zeros(start, np.uint8) if expected.load is None else expected.load()[:start]
+    storage = np.concatenate([before, payload[: size - start]])
+    if (
+        expected.unwritten.within(0, start).size < start
+    ):  # The digests cover bytes that are missing.
+        expected = replace(expected, sha256=None, blocks=None)
     skipped = replace(expected, unwritten=expected.unwritten.adding(0, start))
-    if expected.load is not None:
-        storage[:start] = expected.load()[:start]
     return skipped, replace(actual, load=lambda: storage, size=storage.size)
 
 
-def _judge(reading: Reading, explain: bool) -> TensorComparison:
+def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
     pair, basis, notes = reading
     source, written = pair.source, pair.written.size
     agrees = pair.expected.size == pair.actual.size and pair.actual_dtype is None
@@ -68,12 +119,8 @@ def _judge(reading: Reading, explain: bool) -> TensorComparison:
     if apart is not None:
         basis, verdict = "tolerance", "close" if apart.failing <= apart.allowed else "different"
     findings = diagnose(pair) if explain and verdict == "different" else ()
+    passed = explain and verdict == "equal" and basis == "bytes"
     return TensorComparison(
-        faults=tuple(finding.id for finding in findings),
-        findings=findings,
-        blind_spots=blind_spots(pair)
-        if explain and verdict == "equal" and basis == "bytes"
-        else (),
         name=source.name,
         verdict=verdict,
         equal=verdict == "equal",
@@ -85,6 +132,10 @@ def _judge(reading: Reading, explain: bool) -> TensorComparison:
         differing_bytes=pair.differing,
         counts=pair.counts,
         first=next(iter(pair.differences(1)), None),
+        faults=tuple(finding.id for finding in findings),
+        findings=findings,
         distance=apart,
+        blind_spots=blind_spots(pair) if passed else (),
         notes=notes,
+        picture=picture_of(pair) if draw and verdict != "equal" and pair.common else None,
     )

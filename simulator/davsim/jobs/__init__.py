@@ -1,5 +1,6 @@
 """What the commands do, as functions that return typed results."""
 
+from .compare import Comparison, compare
 from .divergence import Change
 from .exit_status import ExitStatus
 from .export import Exported, export_dump
@@ -16,6 +17,7 @@ from .verify_call import VerifiedCall
 
 __all__ = [
     "Change",
+    "Comparison",
     "ExitStatus",
     "Exported",
     "Extracted",
@@ -34,6 +36,7 @@ __all__ = [
     "TracedTensor",
     "Verification",
     "VerifiedCall",
+    "compare",
     "export_dump",
     "extract",
     "inspect",

@@ -127,9 +127,18 @@ class History:
             sha256=state.sha256,
             exact=tensor.call.record.exact or not tensor.is_output,
             prior=partial(self.trace.chunk, prior) if prior else None,
-            others=self._contents[state.size] if has_bytes else (),
+            others=(*self._contents[state.size], *self._views(tensor)) if has_bytes else (),
+            blocks=state.blocks,
             writers=partial(self.writers, tensor),
         )
+
+    def _views(self, output: TracedTensor) -> Iterator[Content]:
+        """The inputs that its call read through strides or an offset."""
+        for name, state in output.call.record.inputs.items() if output.is_output else ():
+            view, sha256 = state.descriptor, state.sha256
+            if sha256 and (view.offset or not view.dense):
+                load = partial(self.trace.chunk, sha256)
+                yield Content(name, output.call.record.step, state.size, load, sha256, view)
 
     def writers(self, tensor: TracedTensor, at: Array) -> Writers:
         """Who last wrote these bytes of the tensor's storage."""
@@ -226,5 +235,5 @@ class History:
                 seen.add(sha256)
                 load = partial(self.trace.chunk, sha256)
                 size = tensor.state.size
-                by_size[size].append(Content(tensor.label, tensor.step, size, load))
+                by_size[size].append(Content(tensor.label, tensor.step, size, load, sha256))
         return by_size

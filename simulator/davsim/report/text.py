@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 import msgspec
 
+from davsim.compare import Picture
 from davsim.model import Finding
 
 WIDTH = 100
@@ -61,4 +62,6 @@ def to_json(result: object) -> str:
 def _plain(value: object) -> object:
     if isinstance(value, PurePath):
         return str(value)
+    if isinstance(value, Picture):
+        return None
     raise NotImplementedError(f"{type(value).__name__} has no JSON form")

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from davsim.model import Allocation, Finding, Soc
 from davsim.trace import (
     FORMAT,
     VERSION,
     Access,
     Allocate,
+    BlockDigests,
     CallRecord,
     FaultRecord,
     Free,
@@ -31,7 +34,7 @@ class Recorder(Observer):
     """Records only the ranges that calls use, so a large pool costs nothing."""
 
     def __init__(self, sink: Sink, soc: Soc, digest_only: bool = False) -> None:
-        self._sink = sink
+        self._sink, self._digest_only = sink, digest_only
         self._reads: tuple[Access, ...] = ()
         # One range is often a host write, an argument and a launch's operand: hash it once.
         self._digests: dict[tuple[Allocation, int, int], str] = {}
@@ -109,7 +112,7 @@ class Recorder(Observer):
         elif plan.not_modelled:
             self._sink.add(FaultRecord(kind="not-modelled", message=plan.not_modelled))
         else:
-            outputs = {name: self._state(tensor) for name, tensor in outcome.outputs.items()}
+            outputs = {name: self._result(tensor) for name, tensor in outcome.outputs.items()}
             self._sink.add(Result(outputs=outputs))
         self._digests.clear()
 
@@ -147,6 +150,13 @@ class Recorder(Observer):
                 fresh = name in outcome.op.outputs and blank.size == tensor.stop - tensor.start
                 states[name] = self._state(tensor, with_bytes=outcome.plan.runs and not fresh)
         return states
+
+    def _result(self, tensor: Tensor) -> TensorState:
+        state = self._state(tensor)
+        if not self._digest_only or state.sha256 is None:
+            return state
+        storage = tensor.allocation.read(tensor.start, tensor.stop)
+        return replace(state, blocks=BlockDigests.of(tensor.descriptor, storage, tensor.unwritten))
 
     def _state(self, tensor: Tensor, with_bytes: bool = True) -> TensorState:
         allocation, start, stop = tensor.allocation, tensor.start, tensor.stop

@@ -1,6 +1,7 @@
 """Trace records, and reading and writing them."""
 
 from .atomic import atomic_file, atomic_folder, safe_name, writing
+from .blocks import BlockDigests
 from .reader import DamagedTrace, Trace, TracedCall, is_trace, read_trace
 from .records import (
     FORMAT,
@@ -32,6 +33,7 @@ __all__ = [
     "VERSION",
     "Access",
     "Allocate",
+    "BlockDigests",
     "CallRecord",
     "DamagedTrace",
     "End",

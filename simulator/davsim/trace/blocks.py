@@ -2,6 +2,7 @@
 
 import hashlib
 from math import prod
+from typing import Annotated
 
 import msgspec
 
@@ -15,7 +16,7 @@ _HEX_DIGITS = 16
 class BlockDigests(msgspec.Struct, frozen=True):
     """The start of each block's SHA-256. A block is whole fractal columns, or else whole rows."""
 
-    size: int
+    size: Annotated[int, msgspec.Meta(ge=1)]
     """The bytes in a block. The last one also takes what is left over."""
     sha256: tuple[str, ...]
 

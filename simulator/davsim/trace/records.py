@@ -7,6 +7,8 @@ import msgspec
 
 from davsim.model import Bytes, Descriptor, Finding, Run
 
+from .blocks import BlockDigests
+
 FORMAT, VERSION = "davsim-trace", 1
 RECORDS_FILE, CHUNKS_FOLDER = "trace.jsonl", "chunks"
 
@@ -29,6 +31,8 @@ class TensorState(_Part, frozen=True, kw_only=True):
     sha256: Sha256 | None = None
     """Of the whole storage, and the name of its chunk. Null for fresh memory."""
     unwritten: tuple[Run, ...] = ()
+    blocks: BlockDigests | None = None
+    """Only for the results of a digest-only trace."""
 
 
 class Access(_Part, frozen=True, kw_only=True):

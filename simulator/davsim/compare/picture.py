@@ -1,0 +1,114 @@
+"""A mismatch as two grids of bounded size: one in logical order and one in storage order."""
+
+from dataclasses import dataclass
+from math import isqrt, prod
+
+import numpy as np
+
+from davsim.model import FRACTAL_ROWS, Array, Axis, Bytes, Layout, align, ceil_div, unpack
+
+from .pair import Pair, windows
+from .relayout import relayout
+from .results import Grid, Picture
+from .subject import dense
+
+_MOST_CELLS = 8192
+_MOST_COLUMNS = 256
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A layout whose last axis runs across the grid, and whose others run down it."""
+
+    layout: Layout
+    fractal: tuple[int, int] | None = None
+
+
+def picture_of(pair: Pair) -> Picture:
+    elements = pair.expected.size * 8 // pair.dtype.bits
+    storage = _storage_plan(pair, elements)
+    flips = np.zeros(pair.dtype.nbytes(max(elements, prod(storage.layout.shape))), np.uint8)
+    for window in windows(pair.common):
+        flips[window] = pair.flips(window)
+    flips[pair.common : pair.expected.size] = 0xFF
+    logical = _logical_plan(pair)
+    return Picture(logical and _grid(pair, logical, flips), _grid(pair, storage, flips))
+
+
+def _wrapped(elements: int, offset: int = 0) -> Layout:
+    width = 1 << min(max(elements - 1, 1).bit_length(), max(6, isqrt(elements).bit_length()))
+    return dense((ceil_div(elements, width), width), offset)
+
+
+def _storage_plan(pair: Pair, elements: int) -> _Plan:
+    stored = pair.tensor.storage_shape
+    if pair.tensor.format.is_nz and len(stored) >= 4 and prod(stored) == elements:
+        *columns, count, rows, c0 = stored  # Each line of tiles is one fractal column.
+        down = Axis(prod(columns) * rows, count * rows * c0, rows, c0)
+        return _Plan(Layout((down, Axis(count * c0, rows * c0, c0, 1))), (rows, c0))
+    pitches = sorted(
+        {abs(a.stride) for a in (pair.layout.axes if pair.layout else ()) if a.size > 1}
+    )
+    if len(pitches) > 1 and 1 < pitches[1] < elements:
+        return _Plan(dense((ceil_div(elements, pitches[1]), pitches[1])))
+    return _Plan(_wrapped(elements))
+
+
+def _logical_plan(pair: Pair) -> _Plan | None:
+    if (layout := pair.layout) is None or not layout.axes:
+        return None
+    *outer, across = layout.axes
+    if not outer:
+        return _Plan(Layout((Axis(1, 0), across), layout.offset))
+    *batch, down = outer
+    if not pair.tensor.format.is_nz or 1 not in (down.inner, across.inner):
+        return _Plan(layout)
+    height, width = (a.block if a.inner == 1 else FRACTAL_ROWS for a in (down, across))
+    down, across = (a._replace(size=align(a.size, n)) for a, n in ((down, height), (across, width)))
+    padded = Layout((*batch, down, across), layout.offset)
+    fits = padded.elements(np.subtract(padded.shape, 1)) < pair.tensor.storage_numel
+    return _Plan(padded, (height, width)) if fits else _Plan(layout)
+
+
+def _cell_size(rows: int, columns: int) -> tuple[int, int]:
+    """Powers of two, so that cells do not straddle fractals."""
+    height = width = 1
+    while True:
+        down, across = ceil_div(rows, height), ceil_div(columns, width)
+        if down * across <= _MOST_CELLS and max(down, across) <= _MOST_COLUMNS:
+            return height, width
+        height, width = (height, 2 * width) if across > down else (2 * height, width)
+
+
+def _grid(pair: Pair, plan: _Plan, flips: Bytes) -> Grid:
+    layout, dtype = plan.layout, pair.dtype
+    rows, columns = prod(layout.shape[:-1]), layout.shape[-1]
+    height, width = _cell_size(rows, columns)
+    pitch = align(columns, max(2, width))
+    strides = dense((*layout.shape[:-1], pitch)).axes
+    flat = np.zeros(dtype.nbytes(rows * pitch), np.uint8)
+    relayout(
+        flips, layout, flat, Layout.strided(layout.shape, tuple(a.stride for a in strides)), dtype
+    )
+    across, counts, places = ceil_div(columns, width), [], []
+    for top in range(0, rows, height):
+        band = flat[dtype.nbytes(top * pitch) : dtype.nbytes((top + height) * pitch)]
+        differs = unpack(band, dtype).reshape(-1, pitch)[:, : across * width] != 0
+        per_column = differs.sum(axis=0, dtype=np.uint32).reshape(across, width)
+        column = np.arange(across) * width + (per_column != 0).argmax(axis=1)
+        counts.append(per_column.sum(axis=1))
+        places.append((top + differs[:, column].argmax(axis=0)) * columns + column)
+    # A cell stands for an element that differs, or else for its first.
+    shown: Array = layout.elements(
+        np.stack(np.unravel_index(np.concatenate(places), layout.shape), -1)
+    )
+    inside = shown < pair.expected.size * 8 // dtype.bits
+    described = iter(pair.describe(shown[inside]))
+    return Grid(
+        shape=(rows, columns),
+        cell=(height, width),
+        fractal=plan.fractal,
+        differing=np.concatenate(counts).tolist(),
+        elements=[next(described) if real else None for real in inside],
+        unwritten=pair.source.unwritten.contains(shown * dtype.bits // 8).tolist(),
+    )

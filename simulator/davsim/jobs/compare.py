@@ -1,0 +1,273 @@
+"""Compares what was expected with what was found: traces, dumps and tensor files."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from davsim.compare import (
+    Expected,
+    TensorComparison,
+    Verdict,
+    compare_tensor,
+    compare_traced,
+    not_compared,
+    overall,
+)
+from davsim.files import StoredTensor, open_file, split_spec
+from davsim.model import DType, InputError
+from davsim.trace import is_trace
+
+from .exit_status import ExitStatus
+from .history import History
+from .sides import (
+    Description,
+    Match,
+    Reference,
+    Remarks,
+    file_reference,
+    named,
+    tensors_in,
+    trace_reference,
+)
+
+_MOST_PICTURES = 4
+_STATUS = {"different": ExitStatus.FINDING, "not_compared": ExitStatus.UNJUDGED}
+
+
+class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+    equal: bool
+    verdict: Verdict
+    expected: str
+    actual: tuple[str, ...]
+    tensors: tuple[TensorComparison, ...]
+    not_compared: tuple[str, ...]
+    reasons: dict[str, str]
+    """Why each of those was not compared."""
+    synthetic: bool
+    """Whether davsim wrote a dump that took part, which makes it no evidence about a device."""
+    warnings: tuple[str, ...]
+
+    @property
+    def exit_status(self) -> ExitStatus:
+        return _STATUS.get(self.verdict, ExitStatus.FINE)
+
+
+class Actual(NamedTuple):
+    """One ACTUAL argument: `[PARTNER=]PATH[:NAME]`."""
+
+    partner: str | None
+    path: Path
+    name: str | None
+
+    @classmethod
+    def parse(cls, spec: str | Path) -> "Actual":
+        path, name = split_spec(spec)
+        partner, equals, rest = str(spec).partition("=")
+        if equals and not os.path.exists(path):  # noqa: PTH110 (it takes a name that is too long)
+            return cls(partner, *split_spec(rest))
+        return cls(None, path, name)
+
+
+Paired = Iterable[Match | TensorComparison]
+"""A `TensorComparison` is a verdict that the pairing itself has reached."""
+
+
+def compare(
+    expected: str | Path,
+    *actual: str | Path,
+    dtype: str | None = None,
+    shape: Iterable[int] | str | None = None,
+    format: str | None = None,
+    c0_axis: int | None = None,
+    pictures: bool = False,
+) -> Comparison:
+    """Compare tensors bit for bit, and name the fault behind each mismatch.
+
+    Each side is a trace, a dump file or folder, or a tensor file. `PATH:NAME` picks one tensor,
+    and `NAME=PATH` names the partner of an actual one. `dtype`, `shape`, `format` and `c0_axis`
+    describe raw files. `pictures` keeps what an HTML report draws.
+    """
+    said, remarks = Description(dtype=dtype, shape=shape, format=format, c0_axis=c0_axis), Remarks()
+    (path, name), found = split_spec(expected), [Actual.parse(spec) for spec in actual]
+    if len(found) == 1 and is_trace(found[0].path) and not is_trace(path):
+        remarks.warnings.append("the trace was taken as the expected side, as it knows more")
+        (path, name), found = found[0][1:], [Actual(None, path, name or found[0].partner)]
+    reference = next(filter(None, (opener(path, said, remarks) for opener in REFERENCES)))
+    if name is not None:
+        one = reference.expected(name, None)
+        reference = replace(reference, sizes={one.name: one.descriptor.nbytes})
+        found = [each._replace(partner=each.partner or one.name) for each in found]
+    results: list[TensorComparison] = []
+    for each in found:
+        paired = next(
+            p for p in (pair(reference, each, remarks) for pair in PAIRINGS) if p is not None
+        )
+        for match in paired:
+            draw = pictures and sum(r.picture is not None for r in results) < _MOST_PICTURES
+            results.append(_compared(match, said, draw) if isinstance(match, Match) else match)
+    tensors = tuple(result for result in results if result.verdict != "not_compared")
+    reasons = dict.fromkeys(reference.sizes, "nothing was given to compare it with")
+    reasons |= {r.name: r.notes[0] for r in results if r.verdict == "not_compared"}
+    for tensor in tensors:
+        reasons.pop(tensor.name, None)
+    verdict = overall(tensors)
+    if verdict != "different" and tensors and not _any_output(reference, tensors):
+        verdict = "not_compared"
+        remarks.warnings.append("only inputs were compared, which says nothing about a result")
+    return Comparison(
+        equal=verdict == "equal",
+        verdict=verdict,
+        expected=str(expected),
+        actual=tuple(map(str, actual)),
+        tensors=tensors,
+        not_compared=tuple(reasons),
+        reasons=reasons,
+        synthetic=remarks.synthetic,
+        warnings=tuple(dict.fromkeys(remarks.warnings)),
+    )
+
+
+def _any_output(reference: Reference, tensors: Iterable[TensorComparison]) -> bool:
+    return reference.history is None or any(tensor.name in reference.sizes for tensor in tensors)
+
+
+def _compared(match: Match, said: Description, picture: bool) -> TensorComparison:
+    expected, actual, start = match
+    if isinstance(actual, Expected):
+        return compare_traced(expected, actual, picture=picture)
+    if said.dtype and actual.dtype is None:
+        actual = replace(actual, dtype=DType.parse(said.dtype))
+    return compare_tensor(expected, actual, start=start, picture=picture)
+
+
+def _with_trace(reference: Reference, actual: Actual, remarks: Remarks) -> Paired | None:
+    if not is_trace(actual.path):
+        return None
+    other = History(actual.path)
+    if name := actual.partner or actual.name:
+        found = other.expected(other.find(actual.name or name))
+        return [Match(reference.expected(name, None), found)]
+    if reference.history is None:
+        raise InputError(f"say which tensor of {actual.path} is meant: NAME={actual.path}:NAME")
+    return _call_by_call(reference.history, other, remarks)
+
+
+def _call_by_call(ours: History, theirs: History, remarks: Remarks) -> Paired:
+    """The nth call of each op goes with the other trace's nth call of that op."""
+    waiting = list(theirs.trace.calls)
+    tensors = {(t.call.index, t.name, t.is_output): t for t in theirs.tensors}
+    partners = {}
+    for call in ours.trace.calls:
+        if twin := next((c for c in waiting if c.record.op == call.record.op), None):
+            partners[call.index] = twin
+            waiting.remove(twin)
+    if waiting:
+        remarks.warnings.append(f"{len(waiting)} calls of {theirs.trace.path} have no partner")
+    for tensor in ours.tensors:
+        if (twin := partners.get(tensor.call.index)) is None:
+            continue
+        other = tensors.get((twin.index, tensor.name, tensor.is_output))
+        if not tensor.is_output:
+            if (
+                other
+                and tensor.call.result
+                and twin.result
+                and other.state.sha256 != tensor.state.sha256
+            ):
+                remarks.warnings.append(f"the input {tensor.label} differs too")
+        elif bool(tensor.call.result) != bool(twin.result):
+            note = f"its call ran only in the {'actual' if twin.result else 'expected'} trace"
+            yield TensorComparison(name=tensor.label, verdict="different", notes=(note,))
+        elif not twin.result:
+            yield not_compared(tensor.label, "its call ran in neither trace")
+        elif other:
+            yield Match(ours.expected(tensor), theirs.expected(other))
+
+
+def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paired:
+    tensors = tensors_in(actual.path, remarks)
+    if actual.name is not None:
+        if actual.path.is_dir():
+            tensors = {actual.name: tensors[named(actual.name, tensors, actual.path)]}
+        else:
+            tensors = {actual.name: open_file(actual.path).tensor(actual.name)}
+    if actual.partner is not None:
+        stored = _the_one(reference, actual.partner, tensors, actual.path)
+        return [Match(reference.expected(actual.partner, stored), stored)]
+    if by_name := list(_by_name(reference, tensors)):
+        return (Match(reference.expected(name, stored), stored) for name, stored in by_name)
+    if len(tensors) > 1:
+        raise InputError(
+            f"no tensor of {actual.path} ({_listed(tensors)}) has the name of one in "
+            f"{reference.path} ({_listed(reference.sizes)}); pair them with NAME=FILE:NAME"
+        )
+    (stored,) = tensors.values()
+    return [Match(reference.expected(_by_size(reference, stored), stored), stored)]
+
+
+def _the_one(
+    reference: Reference, partner: str, tensors: dict[str, StoredTensor], path: Path
+) -> StoredTensor:
+    """The tensor of a file that `NAME=FILE` means."""
+    size = reference.expected(partner, None).descriptor.nbytes if len(tensors) > 1 else 0
+    outputs = [tensor for tensor in tensors.values() if tensor.role == "output"]
+    for among in (
+        list(tensors.values()),
+        [tensor for name, tensor in tensors.items() if _key(name) == _key(partner)],
+        outputs,
+        [tensor for tensor in outputs if tensor.size == size],
+    ):
+        if len(among) == 1:
+            return among[0]
+    raise InputError(f"{path} holds {_listed(tensors)}; pick one with {partner}={path}:NAME")
+
+
+def _key(name: str) -> str:
+    return "".join(char for char in name.casefold() if char not in "_- ").replace(":", ".")
+
+
+def _by_name(
+    reference: Reference, tensors: dict[str, StoredTensor]
+) -> Iterator[tuple[str, StoredTensor]]:
+    names = {_key(name): name for name in reference.sizes}
+    for name, stored in tensors.items():
+        if name in reference.sizes:
+            yield name, stored
+        elif found := names.get(_key(name)) or names.get(_key(name.rpartition("/")[2])):
+            yield found, stored
+
+
+def _by_size(reference: Reference, stored: StoredTensor) -> str:
+    """The partner of a file that names none: the only tensor of about its size."""
+    sizes, size = reference.sizes, stored.size
+    if not sizes:
+        raise InputError(f"{reference.path} holds no outputs: none of its calls ran")
+    for slack in (1, 2.5, float("inf")):
+        near = [name for name, own in sizes.items() if max(own, size) <= slack * min(own, size)]
+        if len(near) == 1:
+            return near[0]
+        if near:
+            break
+    raise InputError(
+        f"{stored.label} could be any of {_listed(near or sizes)}; "
+        f"say which with NAME={stored.path}"
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = list(names)
+    return ", ".join(every[:6]) + ", ..." * (len(every) > 6)
+
+
+REFERENCES: list[Callable[[Path, Description, Remarks], Reference | None]] = [
+    trace_reference,
+    file_reference,
+]
+"""The kinds of EXPECTED. The first that recognises a path opens it."""
+
+PAIRINGS: list[Callable[[Reference, Actual, Remarks], Paired | None]] = [_with_trace, _with_files]
+"""The ways to pair an ACTUAL with the expected tensors. The first that applies is used."""

@@ -1,0 +1,176 @@
+"""The two sides of a comparison: what EXPECTED holds, and which actual tensor goes with each."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from davsim.compare import Expected, labels_agree
+from davsim.files import (
+    StoredTensor,
+    TensorFile,
+    calls_in,
+    files_under,
+    group_by_call,
+    open_file,
+    storage_for,
+    try_open,
+)
+from davsim.model import DavsimError, Descriptor, DType, InputError, Layout, respell
+from davsim.trace import is_trace
+
+from .history import History
+
+_TENSOR_ROLES = ("input", "output", "tensor")
+_NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What the user says about files that do not say it themselves."""
+
+    dtype: str | None = None
+    shape: Iterable[int] | str | None = None
+    format: str | None = None
+    c0_axis: int | None = None
+
+
+@dataclass
+class Remarks:
+    """What was noticed about the files on the way."""
+
+    warnings: list[str] = field(default_factory=list)
+    synthetic: bool = False
+
+    def note(self, file: TensorFile) -> None:
+        problems = (*file.warnings, *filter(None, [file.damage]))
+        self.warnings += [f"{file.path.name}: {problem}" for problem in problems]
+        self.synthetic |= bool(file.origin and file.origin.synthetic)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reference:
+    """EXPECTED, opened."""
+
+    path: Path
+    sizes: dict[str, int]
+    """By name, the tensors that should be compared, and their lengths in bytes."""
+    expected: Callable[[str, StoredTensor | None], Expected]
+    """The tensor of a name as the user spells it. Its partner may fill in its description."""
+    history: History | None = None
+
+
+class Match(NamedTuple):
+    expected: Expected
+    actual: StoredTensor | Expected
+    """An `Expected` is a tensor of another trace."""
+    start: int = 0
+    """The storage byte at which the actual payload begins."""
+
+
+def trace_reference(path: Path, _: Description, __: Remarks) -> Reference | None:
+    if not is_trace(path):
+        return None
+    history = History(path)
+    outputs = [tensor for tensor in history.tensors if tensor.is_output and tensor.call.result]
+    return Reference(
+        path=path,
+        sizes={tensor.label: tensor.state.size for tensor in outputs},
+        expected=lambda name, _: history.expected(history.find(name)),
+        history=history,
+    )
+
+
+def file_reference(path: Path, description: Description, remarks: Remarks) -> Reference:
+    tensors = tensors_in(path, remarks)
+
+    def expected(name: str, partner: StoredTensor | None) -> Expected:
+        name = named(name, tensors, path)
+        stored = tensors[name]
+        tensor = _described(stored, partner, description)
+        as_is = tensor.dtype is stored.dtype and tensor.nbytes == stored.size
+        load = stored.load if as_is and stored.address else partial(storage_for, stored, tensor)
+        return Expected(name=name, descriptor=tensor, load=stored.load and load)
+
+    sizes = {name: tensor.size for name, tensor in tensors.items()}
+    return Reference(path=path, sizes=sizes, expected=expected)
+
+
+def tensors_in(path: Path, remarks: Remarks) -> dict[str, StoredTensor]:
+    """The tensors of a file or a folder, under names that do not change from run to run."""
+    found = dict(_in_folder(path, remarks) if path.is_dir() else _in_file(open_file(path), remarks))
+    if not found:
+        raise InputError(f"{path} holds no tensors")
+    return found
+
+
+def named(name: str, names: Iterable[str], path: Path) -> str:
+    """A name as it is properly spelt."""
+    try:
+        (proper,) = respell({name: None}, dict.fromkeys(names), "tensor")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return proper
+
+
+def _in_file(file: TensorFile, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
+    remarks.note(file)
+    return ((tensor.name, tensor) for tensor in file.tensors if tensor.role in _TENSOR_ROLES)
+
+
+def _in_folder(folder: Path, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
+    calls, seen = [], Counter[str | None]()
+    for group in group_by_call(files_under(folder)):
+        files = [try_open(each) for each in group]
+        calls += (dumped := calls_in(files))
+        for file in files:
+            if not isinstance(file, TensorFile):
+                remarks.warnings.append(file.message)
+            elif not dumped and file.path.suffix not in _NOT_TENSORS:
+                yield from _by_path(folder, file, list(_in_file(file, remarks)))
+    # A dump's file names hold a time and task numbers, so its calls go by their order.
+    for call in sorted(calls, key=lambda call: call.origin.time):
+        seen[call.name] += 1
+        for file in call.files:
+            for name, tensor in _in_file(file, remarks):
+                yield f"{call.name}_{seen[call.name] - 1}/{name}", tensor
+
+
+def _by_path(
+    folder: Path, file: TensorFile, tensors: Sequence[tuple[str, StoredTensor]]
+) -> Iterator[tuple[str, StoredTensor]]:
+    inside = file.path.parent.relative_to(folder)
+    return (((inside / name).as_posix(), tensor) for name, tensor in tensors)
+
+
+def _described(stored: StoredTensor, partner: StoredTensor | None, said: Description) -> Descriptor:
+    """The descriptor from the flags, the file and its partner, or else plain bytes."""
+    dtype: DType | str | None = said.dtype or stored.widened_from or stored.dtype
+    shape, format = said.shape, said.format
+    if partner and partner.dtype and not said.dtype:
+        carried = stored.dtype is not partner.dtype and labels_agree(partner.dtype, stored)
+        if carried and partner.dtype.native is None:
+            dtype = partner.dtype
+        elif dtype is None and stored.size == partner.size:
+            stored = replace(partner, path=stored.path, name=stored.name, load=stored.load)
+            dtype = partner.dtype
+    if dtype is None and shape is None and format is None:
+        dtype = DType.UINT8
+    if dtype is not None and shape is None and stored.shape is None:
+        if format is not None and format.upper() != "ND":
+            raise InputError(f"{stored.label} does not record its shape: give --shape")
+        shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
+    tensor = stored.descriptor(dtype, shape, format)
+    dumped = partner and not partner.logical and partner.format
+    if dumped and dumped.is_nz and format is None and 2 <= tensor.rank < 4 and partner:
+        with suppress(DavsimError):  # Values, to be held against the device's NZ storage.
+            nz = partner.descriptor(tensor.dtype, tensor.shape).replace(c0_axis=said.c0_axis)
+            tensor = nz if Layout.of(nz) and not tensor.format.private else tensor
+    if said.c0_axis and tensor.format.is_nz:
+        from_file = len(stored.shape or ()) >= 4
+        tensor = tensor.replace(c0_axis=said.c0_axis)
+        tensor = tensor if from_file else tensor.as_nz(tensor.format, said.c0_axis)
+    return tensor

@@ -1,0 +1,172 @@
+"""A comparison, as text."""
+
+from collections.abc import Iterable, Iterator
+
+from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
+from davsim.jobs import Comparison
+from davsim.jobs.history import HOST
+
+from .text import Lines, plural, wrap
+
+HEADLINES: dict[Verdict, str] = {
+    "equal": "EQUAL",
+    "close": "CLOSE",
+    "different": "DIFFERENT",
+    "not_compared": "NOT COMPARED",
+}
+SYNTHETIC = "the dump is synthetic: davsim wrote it, so it says nothing about a device"
+_BASES = {"logical": " as logical values", "digest": " by digest"}
+_MOST_TENSORS = 24
+_MOST_BLOCKS = 8
+
+
+def comparison_lines(result: Comparison) -> Lines:
+    yield from wrap(f"{HEADLINES[result.verdict]}: {summary(result)}")
+    shown = findings_first(result.tensors)[:_MOST_TENSORS]
+    for tensor in shown:
+        yield from tensor_lines(tensor)
+    if rest := len(result.tensors) - len(shown):
+        yield f"  and {rest:,} more, which --json lists"
+    for label, text in remarks(result):
+        yield from wrap(f"{label}: {text}", 2)
+
+
+def findings_first(tensors: Iterable[TensorComparison]) -> list[TensorComparison]:
+    return sorted(tensors, key=lambda tensor: (tensor.verdict != "different", tensor.equal))
+
+
+def summary(result: Comparison) -> str:
+    """What follows the verdict."""
+    wrong = [tensor for tensor in result.tensors if tensor.verdict == "different"]
+    count, skipped = plural(len(result.tensors), "tensor"), len(result.not_compared)
+    if wrong:
+        faults = ", ".join(dict.fromkeys(fault for tensor in wrong for fault in tensor.faults))
+        which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
+        return which + f" ({faults})" * bool(faults)
+    if result.verdict == "not_compared":
+        return "no output could be compared"
+    compared = plural(sum(tensor.compared_bytes for tensor in result.tensors), "byte")
+    return f"{count}, {compared}" + f"; {skipped:,} not compared" * bool(skipped)
+
+
+def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in result.reasons.items():
+        by_reason.setdefault(reason, []).append(name)
+    for reason, names in list(by_reason.items())[:_MOST_TENSORS]:
+        yield "not compared", f"{', '.join(names[:6])}{', ...' * (len(names) > 6)} ({reason})"
+    yield from (("warning", warning) for warning in result.warnings[:_MOST_TENSORS])
+    yield from [("note", SYNTHETIC)] * result.synthetic
+
+
+def tensor_lines(tensor: TensorComparison, indent: int = 2) -> Lines:
+    yield from wrap(f"{tensor.name}: {outcome(tensor)}", indent)
+    if tensor.verdict == "different":
+        yield from wrap(tensor.description, indent + 2)
+    for finding in tensor.findings:
+        yield from wrap(f"{finding.id}: {finding.observation}", indent + 2)
+        yield from wrap(evidence(finding), indent + 4)
+        yield from wrap(finding.advice and f"fix: {finding.advice}", indent + 4)
+    for label, text in details(tensor):
+        yield from wrap(f"{label}: {text}", indent + 2)
+
+
+def outcome(tensor: TensorComparison) -> str:
+    """The verdict on one tensor, with its counts."""
+    compared, basis = plural(tensor.compared_bytes, "byte"), _BASES.get(tensor.basis or "", "")
+    if tensor.verdict in ("equal", "not_compared"):
+        return f"equal{basis}, {compared}" if tensor.equal else "not compared"
+    if apart := tensor.distance:
+        steps = "" if apart.max_ulp is None else f" by up to {apart.max_ulp:,} ulp"
+        return (
+            f"{tensor.verdict}: {apart.differing:,} of {plural(apart.elements, 'element')} differ "
+            f"from the reference{steps}; {apart.failing:,} outside the tolerance, "
+            f"{apart.allowed:,} allowed"
+        )
+    parts = []
+    if tensor.differing_bytes and (counts := tensor.counts):
+        places = (
+            ("data", counts.data),
+            ("padding", counts.padding),
+            ("outside the view", counts.outside),
+        )
+        where = ", ".join(f"{count:,} {place}" for place, count in places if count)
+        verb = "differs" if tensor.differing_bytes == 1 else "differ"
+        parts.append(f"{tensor.differing_bytes:,} of {compared} {verb} ({where})")
+    if tensor.expected_size != tensor.actual_size:
+        parts.append(f"{tensor.actual_size:,} bytes found, {tensor.expected_size:,} expected")
+    return "; ".join(parts) or f"different{basis}"
+
+
+def evidence(finding: Diagnosis) -> str:
+    """How far a finding is proved."""
+    parts = []
+    if finding.explained_bytes and finding.id != "isolated-bits":
+        left = f"{finding.remaining_bytes:,} remain" if finding.remaining_bytes else "none remain"
+        parts.append(
+            f"That accounts for {plural(finding.explained_bytes, 'differing byte')}; {left}."
+        )
+    if finding.weak:
+        parts.append("Weak: so few bytes could agree by chance.")
+    if finding.ties:
+        parts.append(f"The same bytes fit {', '.join(finding.ties)}.")
+    return " ".join(parts)
+
+
+def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
+    """The labelled lines under a tensor's findings."""
+    if (first := tensor.first) and tensor.verdict == "different":
+        yield "first difference", _place(first)
+        sides = (
+            ("expected", first.expected_code, first.expected_value),
+            ("found", first.actual_code, first.actual_value),
+        )
+        held = [
+            f"{side} {code:#x}" + f" ({value})" * bool(value)
+            for side, code, value in sides
+            if code is not None
+        ]
+        yield "there", "; ".join(filter(None, [", ".join(held), _writer(first)]))
+    yield from (("differs", _block(block)) for block in tensor.blocks[:_MOST_BLOCKS])
+    if len(tensor.blocks) > _MOST_BLOCKS:
+        yield "differs", f"{len(tensor.blocks) - _MOST_BLOCKS:,} more runs, which --json lists"
+    if tensor.counts and tensor.counts.never_written:
+        yield (
+            "ignored",
+            f"differences in {plural(tensor.counts.never_written, 'never-written byte')}",
+        )
+    for spot in tensor.blind_spots:
+        yield "could not see", f"{', '.join(spot.faults)} ({spot.reason})"
+    yield from (("note", note) for note in tensor.notes)
+
+
+def _place(at: Difference) -> str:
+    region = {"padding": "in the padding", "outside": "outside the view"}.get(at.region)
+    parts = [
+        f"byte {at.byte:,}",
+        at.nibble and f"{at.nibble} nibble",
+        region or (at.index is not None and f"index {list(at.index)}"),
+        at.storage_index not in (None, at.index)
+        and f"storage index {list(at.storage_index or ())}",
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _writer(at: Difference) -> str:
+    numbers = (("step", at.step), ("core", at.core), ("thread", at.thread))
+    known = ", ".join(f"{name} {number}" for name, number in numbers if number is not None)
+    return (
+        f"written by {'the host' if at.kernel == HOST else at.kernel} ({known})"
+        if at.kernel
+        else ""
+    )
+
+
+def _block(block: Block) -> str:
+    parts = [f"bytes {block.start:,} to {block.stop - 1:,}"]
+    if block.fractal_columns:
+        first, last = block.fractal_columns
+        parts.insert(0, f"fractal column{f's {first} to' * (first < last)} {last}")
+    if block.first_index and block.last_index:
+        parts.append(f"elements {list(block.first_index)} to {list(block.last_index)}")
+    return ", ".join(parts)
