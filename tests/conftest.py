@@ -15,3 +15,13 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("../shared is absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """model.safetensors of HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0)."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"))
+    except Exception as error:
+        pytest.skip(f"SmolLM2-135M-Instruct cannot be downloaded: {error!r:.200}")

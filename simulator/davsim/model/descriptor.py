@@ -15,6 +15,7 @@ from .formats import Format, nz_storage_shape
 
 MAX_RANK = 25
 """What an aclTensor can hold. Most ops stop at 8."""
+_TIMES, _COMMA = re.compile(r"[xX*\u00d7]"), re.compile(r"\s*[,\uff0c]\s*|\s+")
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -174,9 +175,14 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True):
 def parse_shape(sizes: Iterable[int] | str) -> Shape:
     """Integers from a sequence, or from text such as `64x40`, `64, 40` or `[64 40]`."""
     try:
-        if isinstance(sizes, str):
-            inner = sizes.strip().removeprefix("torch.Size").strip("[]() ")
-            return tuple(int(part) for part in re.split(r"[\s,xX*\u00d7\uff0c]+", inner) if part)
-        return tuple(map(operator.index, sizes))
+        if not isinstance(sizes, str):
+            numbers = tuple(sizes)
+            if bool in map(type, numbers):
+                raise TypeError
+            return tuple(map(operator.index, numbers))
+        # With two kinds of separator, a comma may be a thousands mark.
+        inner = sizes.strip().removeprefix("torch.Size").strip("[](), ")
+        separator = _TIMES if _TIMES.search(inner) else _COMMA
+        return tuple(map(int, separator.split(inner))) if inner else ()
     except (TypeError, ValueError):
         raise InputError(f"{sizes!r:.80} is not a list of whole numbers, such as 64x40") from None

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from davsim import NEVER_WRITTEN, Fault, InputError, Ranges
+from davsim.model import GlobalMemory
+
+masks = st.lists(st.booleans(), min_size=24, max_size=24).map(np.array)
+
+
+@given(masks, masks, st.integers(0, 24), st.integers(0, 24))
+def test_ranges_behave_like_a_mask(mask, other, a, b):
+    start, stop = sorted((a, b))
+    ranges = Ranges.from_mask(mask)
+    assert ranges.size == mask.sum()
+    assert ranges.mask(24).tolist() == ranges.contains(np.arange(24)).tolist() == mask.tolist()
+    assert Ranges.from_runs(ranges.runs()) == ranges
+    assert ranges.within(start, stop) == Ranges.from_mask(mask[start:stop])
+    mask[start:stop] = other[start:stop]
+    assert ranges.spliced(start, stop, Ranges.from_mask(other[start:stop])) == Ranges.from_mask(
+        mask
+    )
+
+
+def test_even_gaps_are_one_run():
+    assert Ranges.from_mask(np.arange(1000) % 10 >= 7).runs() == [(7, 3, 100, 10)]
+
+
+def test_fresh_memory_reads_as_the_pattern_until_written():
+    block = GlobalMemory(1024).allocate(6)
+    block.host_write(2, np.array([1, 2], np.uint8))
+    assert block.read(0, 6).tolist() == [NEVER_WRITTEN] * 2 + [1, 2] + [NEVER_WRITTEN] * 2
+    assert list(block.unwritten) == [(0, 2), (4, 6)]
+    assert not block.read(0, 6).flags.writeable
+
+
+def test_faults_name_the_range():
+    memory = GlobalMemory(1024)
+    block = memory.allocate(8)
+    with pytest.raises(Fault, match=r"a kernel accesses bytes \[4, 9\) .* has only 8 bytes"):
+        block.read(4, 9, "a kernel")
+    memory.free(block)
+    with pytest.raises(Fault, match="was freed"):
+        block.read(0, 1)
+    with pytest.raises(Fault, match="freed twice"):
+        memory.free(block)
+
+
+def test_capacity_comes_back_when_memory_is_freed_or_forgotten():
+    memory = GlobalMemory(128)
+    first, second = memory.allocate(33), memory.allocate(64)
+    with pytest.raises(InputError, match="1 bytes wanted, and 0 of 128 are left"):
+        memory.allocate(1)
+    memory.free(first)
+    del second
+    assert memory.allocate(128).address % 64 == 0
+
+
+def test_a_pool_larger_than_this_machine_is_usable():
+    pool = GlobalMemory(128 << 30).allocate(120 << 30)
+    pool.host_write(100 << 30, np.array([7], np.uint8))
+    assert pool.read(100 << 30, (100 << 30) + 2).tolist() == [7, NEVER_WRITTEN]
