@@ -1,6 +1,21 @@
 """QuantBatchMatmulV4 for FP8 activations and FP4 weights: its contract, and reference numerics."""
 
+from .arguments import GROUP, restrided
+from .causes import CONTAINERS, Cause, container_cause, group_causes, with_causes
 from .function import quant_matmul
+from .modes import HALVES
 from .op import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 
-__all__ = ["QUANT_MATMUL_V5", "QUANT_MATMUL_WEIGHT_NZ", "quant_matmul"]
+__all__ = [
+    "CONTAINERS",
+    "GROUP",
+    "HALVES",
+    "QUANT_MATMUL_V5",
+    "QUANT_MATMUL_WEIGHT_NZ",
+    "Cause",
+    "container_cause",
+    "group_causes",
+    "quant_matmul",
+    "restrided",
+    "with_causes",
+]

@@ -37,6 +37,14 @@ def exchange_mx(sizes: Shape) -> Shape:
     return (*swap_last(sizes[:-1]), sizes[-1])
 
 
+def restrided(tensor: Descriptor, transposed: bool, mx_scale: bool = False) -> Descriptor:
+    """The same view on the other layout: row-major if it is `transposed`, and else transposed."""
+    exchange = exchange_mx if mx_scale and tensor.rank > 2 else swap_last
+    shape = tensor.shape
+    strides = row_major(shape) if transposed else exchange(row_major(exchange(shape)))
+    return tensor.replace(strides=strides)
+
+
 def _mx_swapped(tensor: Descriptor) -> bool:
     wanted = exchange_mx(row_major(exchange_mx(tensor.shape)))
     return tensor.strides[:-1] == wanted[:-1] and tensor.shape[-3:-1] != (1, 1)
@@ -68,6 +76,9 @@ class Arguments:
 
     def __getitem__(self, name: str) -> Descriptor:
         return self.tensors[name]
+
+    def is_matrix(self, name: str) -> bool:
+        return name in self.tensors and self[name].rank == 2
 
     def transposed(self, name: str) -> bool:
         """The flag of x1 or x2, as its strides have left it."""
@@ -139,16 +150,13 @@ class Arguments:
 
     def read_sizes(self) -> None:
         """M, K and N. A wrong flag is one violation: the reading in which K agrees is taken."""
-        x1, x2 = (
-            self[name].shape if name in self.tensors and self[name].rank == 2 else (0, 0)
-            for name in ("x1", "x2")
-        )
+        x1, x2 = (self[name].shape if self.is_matrix(name) else (0, 0) for name in ("x1", "x2"))
         lefts = (x1[::-1], x1) if self.transposed("x1") else (x1,)
         stated = x2[::-1] if self.transposed("x2") else x2
         rights = (stated, stated[::-1]) if self.transposed("x2") == self.k_major else (stated,)
         readings = [(*left, *right) for right in rights for left in lefts]
         self.m, self.k, self.k2, self.n = next((r for r in readings if r[1] == r[2]), readings[0])
-        if x1 == (0, 0) and not ("x1" in self.tensors and self["x1"].rank == 2):
+        if not self.is_matrix("x1"):
             self.k = self.k2
 
     def _exchange(self, name: str, view: Descriptor) -> None:

@@ -4,7 +4,7 @@ from math import prod
 
 from davsim import DType, Format, Shape, nz_storage_shape, row_major, swap_last
 
-from .arguments import C0, CARRIED, Arguments, exchange_mx
+from .arguments import C0, CARRIED, Arguments, exchange_mx, restrided
 from .modes import E4M3, E8M0, HALVES, TCG, V5
 
 INSTEAD = {
@@ -76,13 +76,9 @@ def nz_storage(a: Arguments) -> str:
     *blocks, c0 = nz_storage_shape(a["x2"].shape, C0)
     carried = CARRIED if "carrier" in a.known else 1
     if a["x2"].storage_numel == prod(nz_storage_shape(swap_last(a["x2"].shape), C0)):
-        return f"give x2 the strides {list(other_strides(a.given['x2'].shape, a))}"
+        other = restrided(a.given["x2"], "x2" in a.exchanged)
+        return f"give x2 the strides {list(other.strides)}"
     return f"give x2 the storage {[*blocks, c0 // carried]}"
-
-
-def other_strides(shape: Shape, a: Arguments) -> Shape:
-    """Strides that give x2 the transposition that it has not now."""
-    return row_major(shape) if "x2" in a.exchanged else swap_last(row_major(swap_last(shape)))
 
 
 def match_k(a: Arguments) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from davsim import Call, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
+from davsim import Call, Descriptor, Finding, Op, Operand, Parameter, Plan, Rule, Soc
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import route_copy
 
 from .arguments import Arguments
+from .causes import container_notes, explained
 from .hazards import CAUTIONS, VERSION_DEPENDENT, cautions, version_notes
 from .kernel import DATA_WARNINGS, QuantMatmul
 from .modes import V5, WEIGHT_NZ
@@ -40,9 +41,13 @@ class QuantMatmulOp(Op):
             refusal=violations[0] if violations else None,
             not_modelled=None if violations else not_modelled,
             rewrites={"x2": a["x2"]} if rewritten else {},
-            warnings=tuple(version_notes(a, violations)),
+            warnings=(*version_notes(a, violations), *container_notes(a)),
         )
         return plan.then(_launches(a, soc)) if plan.runs else plan
+
+    def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
+        found = explained(call) if plan.refusal else ()
+        return found or super().violations(call, plan, soc)
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of the scale (T-CG) or of the bias (MX), or else in BF16."""
@@ -56,6 +61,7 @@ class QuantMatmulOp(Op):
         return (
             {each.id: each.meaning for each in CAUTIONS}
             | {VERSION_DEPENDENT: "the source of August 2026 judges the call otherwise"}
+            | {"container-dtype": "an integer x2 beside an FP8 x1 is probably packed FP4"}
             | {rule: f"some {message}" for rule, (message, _) in DATA_WARNINGS.items()}
         )
 

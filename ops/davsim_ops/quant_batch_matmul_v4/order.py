@@ -47,7 +47,7 @@ def _settle(a: Arguments) -> None:
     a.read_sizes()
     if "mode" in a.known:
         a.known.add("mx" if a.mx else "tcg")
-    if any(name in a.given and a[name].rank == 2 for name in ("x1", "x2")):
+    if a.is_matrix("x1") or a.is_matrix("x2"):
         a.known.add("K")
 
 

@@ -120,5 +120,11 @@ class TransData(KernelOp):
     def rules(self) -> Iterable[Rule[Any]]:
         return (*TO_NZ_RULES, *FROM_NZ_RULES)
 
+    def warnings(self) -> Mapping[str, str]:
+        return {
+            "packed-dim-odd": "4-bit rows of an odd length shear",
+            "pair-not-registered": "the kernel of another dtype of that width is assumed to serve",
+        }
+
 
 TRANS_DATA = TransData()

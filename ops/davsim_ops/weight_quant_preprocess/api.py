@@ -53,5 +53,5 @@ def preprocess(
         out.get("outBiasOptional"),
         str(plan.flow),
         plan.quirks,
-        plan.warnings,
+        plan.warnings + outcome.foreseen(weight.device.soc),
     )

@@ -5,9 +5,11 @@ from typing import Any
 
 from davsim import (
     Call,
+    Chain,
     Descriptor,
     DType,
     Evidence,
+    Finding,
     NpuArch,
     Op,
     Parameter,
@@ -16,8 +18,12 @@ from davsim import (
     Rule,
     Soc,
     first_violation,
+    respell,
 )
 
+from .chain import FINDINGS, Choices, chain
+from .hints import explained, nearest
+from .quirks import MEANINGS
 from .rebuild import rebuild
 from .registry import ND_MX_SCALE, REGISTRY, DataFlowEntry
 from .request import BIAS, NAME, ROLES, SCALE, WEIGHT, Request, finding
@@ -43,9 +49,8 @@ def entry_for(call: Call, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | N
 
 
 def _flow_supported(entries: Iterable[DataFlowEntry]) -> Check:
-    def nearest(request: Request) -> str:
-        misses = [(e, [c for c in e.judge if not c.holds(request)]) for e in entries]
-        entry, missed = min(misses, key=lambda miss: sum(each.cost for each in miss[1]))
+    def miss(request: Request) -> str:
+        entry, missed = nearest(request, entries)
         differences = "; ".join(condition.miss(request) for condition in missed)
         return f"no data flow matches. The nearest is {entry.flow.name}, for which {differences}"
 
@@ -53,7 +58,7 @@ def _flow_supported(entries: Iterable[DataFlowEntry]) -> Check:
         "flow-supported",
         "the judge of some data flow holds",
         lambda r: any(all(condition.holds(r) for condition in entry.judge) for entry in entries),
-        nearest,
+        miss,
     )
 
 
@@ -96,6 +101,29 @@ class WeightQuantPreprocess(Op):
             if role.source in request
         }
 
+    def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
+        if not plan.refusal:
+            return ()
+        return explained(
+            call,
+            plan.refusal.finding,
+            entry_for(call, soc.arch),
+            REGISTRY[soc.arch],
+            self._as_needed(call),
+            lambda trial: not self.prepare(trial, soc).refusal,
+        )
+
+    def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
+        """`choices` are the fields of `Choices`. A refused call is followed as it should be."""
+        request = self._as_needed(call) if plan.refusal else Request.of(call)
+        chosen = Choices(**respell(choices, Choices.__annotations__, "choice of the matmul"))
+        return chain(request, plan, soc, chosen)
+
+    def _as_needed(self, call: Call) -> Request:
+        inputs = {name: each for name, each in call.tensors.items() if name in self.inputs}
+        outputs = self.auto_outputs(Call(NAME, inputs, call.attrs))
+        return Request.of(Call(NAME, {**inputs, **outputs}, call.attrs))
+
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(self, evidence)
 
@@ -104,6 +132,9 @@ class WeightQuantPreprocess(Op):
         checks = (check for entry in entries for check in entry.checks)
         every = (*NOT_NULL, _flow_supported(entries), *checks, NCL_RANK, strided_copy_dtype(BIAS))
         return {rule.id: rule for rule in every}.values()
+
+    def warnings(self) -> Mapping[str, str]:
+        return {**MEANINGS, _OLDER_CANN.rule: _OLDER_CANN.message, **FINDINGS}
 
 
 WEIGHT_QUANT_PREPROCESS = WeightQuantPreprocess()

@@ -6,6 +6,16 @@ from .request import SCALE, WEIGHT, Request, Role, finding
 
 Quirks = tuple[Finding, ...]
 
+MEANINGS = {
+    "packed-dim-odd": "an odd packed dim loses the last elements, or shears the rows",
+    "half-byte-offset": "an odd 4-bit offset is rounded down",
+    "strides-ignored": "a dense block is moved, whatever the strides",
+    "strided-source-offset": "a strided source with an offset is read as row-major",
+    "whole-storage-copy": "the whole storage is copied, and not only the view",
+    "gmm-group-count": "outWeight's storage has another number of experts than weight",
+    "offset-dropped": "the offset's output is validated and never written",
+}
+
 
 def _when(condition: object, rule: str, message: str, hint: str) -> Quirks:
     return (finding(rule, message, hint),) if condition else ()

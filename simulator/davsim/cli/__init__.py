@@ -2,7 +2,7 @@
 
 from .group import main
 from .options import NUMBER, device_options, json_option, soc_options, tensor_options
-from .output import echo, emit, finish, progress
+from .output import echo, emit, finish, finish_cases, progress
 
 __all__ = [
     "NUMBER",
@@ -10,6 +10,7 @@ __all__ = [
     "echo",
     "emit",
     "finish",
+    "finish_cases",
     "json_option",
     "main",
     "progress",

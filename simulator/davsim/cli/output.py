@@ -1,13 +1,17 @@
 """How a command prints and ends."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import click
 
 from davsim.jobs import ExitStatus
-from davsim.report import printable, to_json
+from davsim.model import InputError
+from davsim.report import plural, printable, to_json
+from davsim.trace import atomic_file
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +26,13 @@ def emit(result: _Result, as_json: bool, view: Callable[[_Result], Iterable[str]
     echo([to_json(result)] if as_json else view(result))
 
 
+def save_page(path: Path, page: str) -> None:
+    if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} exists and is not an .html file; it is left as it is")
+    with atomic_file(path) as file:
+        file.write(page.encode())
+
+
 def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable[_Result]:
     """A progress bar on standard error, on a terminal only, once the work has taken a second."""
     if not sys.stderr.isatty():
@@ -29,6 +40,15 @@ def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable
     from tqdm import tqdm
 
     return tqdm(items, total=total, unit=unit, delay=1, leave=False)
+
+
+def finish_cases(counts: Counter[ExitStatus], as_json: bool) -> NoReturn:
+    """End a command that judged cases; several get a summary."""
+    if counts.total() > 1 and not as_json:
+        fine, findings, unjudged = (counts[status] for status in ExitStatus)
+        summary = f"{fine:,} fine, {plural(findings, 'finding')}, {unjudged:,} not modelled"
+        echo([f"{plural(counts.total(), 'case')}: {summary}"])
+    finish(*counts)
 
 
 def finish(*statuses: ExitStatus) -> NoReturn:

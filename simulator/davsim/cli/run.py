@@ -7,10 +7,10 @@ import click
 
 from davsim.files import read_cases
 from davsim.jobs import ExitStatus, run_cases
-from davsim.report import plural, run_lines
+from davsim.report import run_lines
 
 from .options import device_options, json_option
-from .output import echo, emit, finish, progress
+from .output import emit, finish_cases, progress
 
 
 @click.command("run")
@@ -32,8 +32,4 @@ def command(
     for result in progress(run_cases(cases, output, **device), len(cases), "case"):
         emit(result, as_json, partial(run_lines, brief=len(cases) > 1))
         counts[result.exit_status] += 1
-    if len(cases) > 1 and not as_json:
-        fine, findings, unjudged = (counts[status] for status in ExitStatus)
-        summary = f"{fine:,} fine, {plural(findings, 'finding')}, {unjudged:,} not modelled"
-        echo([f"{plural(len(cases), 'case')}: {summary}"])
-    finish(*counts)
+    finish_cases(counts, as_json)

@@ -1,12 +1,13 @@
 """What the commands do, as functions that return typed results."""
 
+from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare
 from .divergence import Change
 from .exit_status import ExitStatus
 from .export import Exported, export_dump
 from .extract import Extracted, extract
 from .history import History, TracedTensor
-from .inspect import Inspected, InspectedTensor, inspect, inspect_all, inspectable
+from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all, inspectable
 from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
 from .replay import LiveTensor, Replay, ReplayResult, replay
@@ -17,7 +18,9 @@ from .verify_call import VerifiedCall
 
 __all__ = [
     "Change",
+    "CheckResult",
     "Comparison",
+    "Consumer",
     "ExitStatus",
     "Exported",
     "Extracted",
@@ -29,6 +32,7 @@ __all__ = [
     "LaunchSummary",
     "LiveTensor",
     "Location",
+    "Placement",
     "Replay",
     "ReplayResult",
     "RunResult",
@@ -36,6 +40,8 @@ __all__ = [
     "TracedTensor",
     "Verification",
     "VerifiedCall",
+    "check_case",
+    "check_file",
     "compare",
     "export_dump",
     "extract",

@@ -9,7 +9,7 @@ import msgspec
 
 from davsim.files import Case, TensorSpec
 from davsim.model import Descriptor, Finding, InputError, Ranges, Soc, respell
-from davsim.runtime import Device, Outcome, Tensor, find_op
+from davsim.runtime import Device, Kernel, Outcome, Tensor, find_op
 from davsim.trace import Tiling, check_trace_folder, digest, is_trace, safe_name
 
 from .exit_status import ExitStatus
@@ -22,6 +22,11 @@ class LaunchSummary(msgspec.Struct, frozen=True):
     output: str
     size: int
     tiling: Tiling | None
+
+    @classmethod
+    def of(cls, kernel: Kernel) -> "LaunchSummary":
+        output = kernel.output
+        return cls(kernel.name, kernel.via, output.tensor, output.size, kernel.tiling)
 
 
 class RunResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +44,7 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     not_modelled: str | None
     quirks: tuple[str, ...]
     warnings: tuple[Finding, ...]
-    """Each quirk's message is among them."""
+    """Each quirk's message is among them, and so is what the outputs' consumer would refuse."""
     tiling: Tiling | None
     """That of the first launch that has one."""
     launches: tuple[LaunchSummary, ...]
@@ -91,7 +96,7 @@ def run_case(
         with blaming(case):
             outcome = device.attempt(op, case.descriptors, case.attrs, place)
             generated = [name for name in op.inputs if name in given and given[name] is None]
-            result = _result(case, outcome, generated, trace)
+            result = _result(case, outcome, device.soc, generated, trace)
         device.close(outcome.plan.ending)
     return result
 
@@ -138,13 +143,13 @@ def _check_trace_folders(cases: Sequence[Case], folder: Path) -> None:
 
 
 def _result(
-    case: Case, outcome: Outcome, generated: Sequence[str], trace: Path | str | None
+    case: Case, outcome: Outcome, soc: Soc, generated: Sequence[str], trace: Path | str | None
 ) -> RunResult:
     plan = outcome.plan
     kernels = plan.launches if plan.runs else ()
     sha256 = {name: digest(tensor.raw()) for name, tensor in outcome.outputs.items()}
     unmet = unmet_by_plan(case, plan) + unmet_by_outputs(case, outcome, sha256)
-    refusal = plan.refusal.finding if plan.refusal else None
+    refusal = next(iter(outcome.op.violations(outcome.call, plan, soc)), None)
     return RunResult(
         id=case.id,
         op=outcome.op.name,
@@ -159,11 +164,9 @@ def _result(
         fault=plan.fault,
         not_modelled=plan.not_modelled,
         quirks=quirk_ids(plan),
-        warnings=plan.quirks + plan.warnings,
+        warnings=plan.quirks + plan.warnings + outcome.foreseen(soc),
         tiling=next((kernel.tiling for kernel in kernels if kernel.tiling), None),
-        launches=tuple(
-            LaunchSummary(k.name, k.via, k.output.tensor, k.output.size, k.tiling) for k in kernels
-        ),
+        launches=tuple(map(LaunchSummary.of, kernels)),
         outputs={name: tensor.descriptor for name, tensor in outcome.outputs.items()},
         sha256=sha256 if plan.runs else None,
         generated=tuple(generated) if plan.runs else (),

@@ -1,23 +1,31 @@
 """Text, JSON and HTML views of results."""
 
+from .check import check_lines
 from .compare import comparison_lines, tensor_lines
 from .inspect import inspect_lines
+from .pages import comparison_page, inspection_page, verification_page
 from .replay import location_lines, replay_lines
+from .rules import rule_reference
 from .run import run_lines
 from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
 
 __all__ = [
     "Lines",
+    "check_lines",
     "comparison_lines",
+    "comparison_page",
     "finding_lines",
     "inspect_lines",
+    "inspection_page",
     "location_lines",
     "plural",
     "printable",
     "replay_lines",
+    "rule_reference",
     "run_lines",
     "table",
     "tensor_lines",
     "to_json",
+    "verification_page",
     "wrap",
 ]

@@ -2,7 +2,7 @@
 
 from davsim.jobs import ExitStatus, LaunchSummary, RunResult
 
-from .text import Lines, finding_lines, plural, table, wrap
+from .text import Lines, finding_lines, hint_lines, plural, table, wrap
 
 
 def run_lines(result: RunResult, brief: bool = False) -> Lines:
@@ -16,10 +16,13 @@ def run_lines(result: RunResult, brief: bool = False) -> Lines:
         return
     if result.rule:
         yield from wrap(f"rule {result.rule}: {result.message}", 2)
-        yield from wrap(f"fix: {result.hint}", 4) if result.hint else ()
+        yield from hint_lines(result.hint, 4) if result.hint else ()
     yield from wrap(result.fault or result.not_modelled or "", 2)
     for warning in result.warnings:
-        yield from finding_lines("quirk" if warning.rule in result.quirks else "warning", warning)
+        label = "quirk" if warning.rule in result.quirks else "warning"
+        yield from finding_lines(
+            label + f" from {warning.op}," * (warning.op != result.op), warning
+        )
     if brief:
         return
     yield from table(map(_launch_row, result.launches))

@@ -46,7 +46,13 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), indent:
 def finding_lines(label: str, finding: Finding, indent: int = 2) -> Lines:
     yield from wrap(f"{label} {finding.rule}: {finding.message}", indent)
     if finding.hint:
-        yield from wrap(f"fix: {finding.hint}", indent + 2)
+        yield from hint_lines(finding.hint, indent + 2)
+
+
+def hint_lines(hint: str, indent: int) -> Lines:
+    """The fix, and each likely cause on a line of its own."""
+    for part in re.split("; (?=likely cause )", hint):
+        yield from wrap(part if part.startswith("likely cause ") else f"fix: {part}", indent)
 
 
 def plural(count: int, noun: str) -> str:

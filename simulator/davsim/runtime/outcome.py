@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from davsim.model import Allocation, Fault, Finding, NotModelled
+from davsim.model import Allocation, Fault, Finding, NotModelled, Soc
 
 from .kernel import Kernel
 from .op import Op
@@ -25,6 +25,11 @@ class Outcome:
     def outputs(self) -> dict[str, Tensor]:
         names = self.op.outputs if self.plan.runs else ()
         return {name: self.tensors[name] for name in names if name in self.tensors}
+
+    def foreseen(self, soc: Soc) -> tuple[Finding, ...]:
+        """What the op that consumes the outputs would refuse, or get wrong."""
+        chain = self.op.chain(self.call, self.plan, soc, {}) if self.plan.runs else None
+        return chain.violations + chain.warnings if chain else ()
 
     def raise_unless_run(self) -> None:
         if refusal := self.plan.refusal:

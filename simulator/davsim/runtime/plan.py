@@ -28,6 +28,8 @@ class Chain:
     """As derived; None for a consumer that davsim knows only from documents."""
     violations: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    notes: tuple[Finding, ...] = ()
+    """What the judgement rests on. They say nothing against the call."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,75 @@
+"""`davsim check`. It lives here because its flags describe this op's weight and its matmul."""
+
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from davsim import DType, Soc, check_case, check_file, parse_shape
+from davsim.cli import NUMBER, emit, finish_cases, json_option, progress, soc_options
+from davsim.report import check_lines
+
+from .shapes import weight_case
+
+_WEIGHT_FLAGS = ("k", "n", "layout", "scale_dtype", "group_size")
+
+
+def _one_of(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+@click.command("check")
+@click.argument("paths", metavar="[CASE|TRACE]...", nargs=-1, type=Path)
+@click.option("--k", "-k", type=NUMBER, help="With --n, in place of a file: an FP4 weight [K, N].")
+@click.option("--n", "-n", type=NUMBER, help="The weight's columns.")
+@click.option("--layout", type=_one_of("nz", "nd"), help="nz: row-major (default); nd: transposed.")
+@click.option("--scale-dtype", metavar="NAME", help="BF16 (default) or FLOAT16; E8M0 for MX.")
+@click.option("--group-size", type=NUMBER, help="The rows of K per scale (default 32).")
+@click.option("--m", "-m", type=NUMBER, help="M of the matmul that follows (default 16).")
+@click.option("--out-dtype", metavar="NAME", help="Its output dtype (default: the scale's).")
+@click.option("--entry", type=_one_of("nz", "v5"), help="Its entry (default: by the layout).")
+@click.option("--transpose-x2", is_flag=True, default=None, help="Pass it transposeX2 = true.")
+@click.option("--matmul-group-size", type=NUMBER, help="Its groupSize (default: the weight's).")
+@click.option("--y-scale", metavar="SHAPE|none", help="Its yScale (default 1xN for T-CG).")
+@soc_options
+@click.option("--strict", is_flag=True, help="Refuse calls that upstream accepts and gets wrong.")
+@json_option
+def command(
+    paths: tuple[Path, ...],
+    soc: str | None,
+    vector_cores: int | None,
+    strict: bool,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Hold calls against their contracts, and a weight against its matmul.
+
+    No data is read. Every violation is listed, each with its fix.
+
+    \b
+    Example:
+      davsim check --k 7168 --n 36
+      davsim check tcg.json --m 128 --out-dtype fp16
+    """
+    choices = {name: value for name, value in flags.items() if value is not None}
+    weight = {name: choices.pop(name) for name in _WEIGHT_FLAGS if name in choices}
+    if paths and weight:
+        raise click.UsageError(f"--{min(weight).replace('_', '-')} goes in place of a file.")
+    if not paths and not {"k", "n"} <= weight.keys():
+        raise click.UsageError("Give a case file, a trace, or both --k and --n.")
+    if choices.get("m", 0) < 0:
+        raise click.UsageError("--m cannot be negative.")
+    if "out_dtype" in choices:
+        choices["out_dtype"] = DType.parse(choices["out_dtype"])
+    if (y_scale := choices.get("y_scale")) is not None:
+        choices["y_scale"] = "none" if y_scale.lower() in ("none", "null") else parse_shape(y_scale)
+    part = Soc.named(soc, vector_cores) if soc or vector_cores is not None else None
+    options: dict[str, Any] = {"soc": part, "strict": strict, "choices": choices}
+    results = [
+        result for path in paths for result in progress(check_file(path, **options), None, "case")
+    ] or [check_case(weight_case(**weight), **options)]
+    for result in results:
+        emit(result, as_json, partial(check_lines, brief=len(results) > 1))
+    finish_cases(Counter(result.exit_status for result in results), as_json)

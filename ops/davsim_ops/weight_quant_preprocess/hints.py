@@ -1,0 +1,178 @@
+"""For a refused call: every check that fails, a fix for each, and the likely causes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from davsim import Call, DType, Finding, align, ceil_div, row_major
+from davsim_ops.quant_batch_matmul_v4 import (
+    CONTAINERS,
+    GROUP,
+    Cause,
+    container_cause,
+    group_causes,
+    restrided,
+    with_causes,
+)
+
+from .judges import Condition
+from .registry import DataFlowEntry
+from .request import MX_GROUP_PAIR, NAME, ROLES, SCALE, WEIGHT, Request
+
+_NO_FLOW = ("flow-supported",)
+_SCALE_DTYPE = "weightScale's dtype"
+_FOUR_BIT = (DType.FLOAT4_E2M1, DType.INT4)
+
+# The checks that cannot be judged once another has failed, by the start of their ids.
+_BLOCKS = {
+    "out-offset-paired": ("out-offset-",),
+    "out-bias-paired": ("out-bias-",),
+    "scale-mx-rank": ("scale-mx-",),
+    "out-weight-nz-rank": ("out-weight-nz-storage",),
+}
+
+
+def nearest(r: Request, entries: Iterable[DataFlowEntry]) -> tuple[DataFlowEntry, list[Condition]]:
+    """The entry whose judge a call misses least, and the conditions that it misses."""
+    misses = [(entry, [each for each in entry.judge if not each.holds(r)]) for entry in entries]
+    return min(misses, key=lambda miss: sum(each.cost for each in miss[1]))
+
+
+def _mx_scale(r: Request) -> str:
+    pairs = ceil_div(r.k, MX_GROUP_PAIR)
+    return f"pass weightScale as {[pairs, r.n, 2]} with the strides {[2, 2 * pairs, 1]}"
+
+
+def _store(r: Request, transposed: bool) -> str:
+    return f"store weight with the strides {list(restrided(r.weight, not transposed).strides)}"
+
+
+_FIXES: dict[str, Callable[[Request], str]] = {
+    "weight-not-null": lambda r: "pass weight",
+    "scale-not-null": lambda r: "pass weightScale",
+    "weight-not-empty": lambda r: "skip the call for an empty weight",
+    "scale-not-empty": _mx_scale,
+    "weight-format-nd": lambda r: "pass weight in ND",
+    "scale-format-nd": lambda r: "pass weightScale in ND",
+    "weight-transposed": lambda r: _store(r, transposed=True),
+    "weight-row-major": lambda r: _store(r, transposed=False),
+    "weight-packed-layout": lambda r: _store(r, transposed=False),
+    "weight-packed-dim-even": lambda r: f"pad {r.packed_dim[0]} to {r.packed_dim[1] + 1}",
+    "weight-packed-offset-even": lambda r: "start weight and outWeight on whole bytes",
+    "offset-absent": lambda r: "pass null for weightOffsetOptional",
+    "out-offset-absent": lambda r: "pass null for outWeightOffsetOptional",
+    "group-size-32": lambda r: f"set kGroupSize to {GROUP}",
+    "scale-mx-rank": _mx_scale,
+    "scale-mx-shape": _mx_scale,
+    "scale-mx-transposed": _mx_scale,
+}
+
+
+def _fix(rule: str, r: Request, as_needed: Request, entries: Sequence[DataFlowEntry]) -> str:
+    if rule in _FIXES:
+        return _FIXES[rule](r)
+    for role in ROLES:
+        if rule.startswith(f"out-{role.id}-"):
+            if role.target not in as_needed:
+                return f"pass null for {role.target}"
+            return f"describe {role.target} as {as_needed[role.target]}"
+    return " and ".join(f"make {each.subject} {each.needed}" for each in nearest(r, entries)[1])
+
+
+def _failures(r: Request, entry: DataFlowEntry) -> Iterator[Finding]:
+    blocked: tuple[str, ...] = ()
+    for check in entry.checks:
+        if not check.id.startswith(blocked) and not check.holds(r):
+            blocked += _BLOCKS.get(check.id, ())
+            yield check.violation(NAME, r).finding
+
+
+def _container(r: Request) -> Iterator[Cause]:
+    """The scale knows N, or else K: the weight's other extent is the packed one."""
+    weight, scale = r.weight, r.scale
+    if weight.dtype not in CONTAINERS or weight.rank < 2 or not scale.rank:
+        return
+    mx = scale.dtype is DType.FLOAT8_E8M0 and scale.rank > 2
+    factor, n = CONTAINERS[weight.dtype], scale.shape[-1 - mx]
+    rows = scale.shape[-2 - mx] if scale.rank > 1 else 0
+    if r.n * factor == n:
+        yield container_cause(WEIGHT.source, weight, -1, _NO_FLOW)
+    elif rows == ceil_div(r.k * factor, (r.k_group_size or GROUP) * (1 + mx)):
+        yield container_cause(WEIGHT.source, weight, -2, _NO_FLOW)
+
+
+def _scale_dtype(r: Request, entries: Sequence[DataFlowEntry]) -> Iterator[Cause]:
+    entry, missed = nearest(r, entries)
+    if [each.subject for each in missed] == [_SCALE_DTYPE]:
+        text = f"the nearest flow, {entry.flow.name}, takes a {missed[0].needed} weightScale"
+        yield Cause("scale-dtype-wrong", text, _NO_FLOW)
+
+
+def _extents(r: Request) -> Iterator[Cause]:
+    tcg = r.x_dtype is DType.FLOAT8_E4M3FN and r.x_scale_dtype is DType.UNDEFINED
+    if tcg and r.weight.dtype is DType.FLOAT4_E2M1 and r.k <= GROUP:
+        text = f"K = {r.k} makes one group, and T-CG needs two; pad K to {2 * GROUP}"
+        yield Cause("extent-unsupported", text, _NO_FLOW)
+    name, size = r.packed_dim
+    text = f"the nearest accepted {name} is {size + 1}"
+    if tcg and name == "N":
+        text = f"the matmul needs N = {align(size, 8)}; the ND route, transposed, takes any N"
+    yield Cause("extent-unsupported", text, ("weight-packed-dim-even",))
+
+
+def _groups(r: Request) -> Iterator[Cause]:
+    if r.scale.rank == 3 and r.scale.shape[1] == r.n:
+        yield from group_causes(r.k, r.scale.shape[0], 2, ("scale-mx-shape", "group-size-32"))
+    elif r.scale.shape == (1, r.n) and r.x_dtype.bits == 8 and r.weight.dtype in _FOUR_BIT:
+        yield from group_causes(r.k, 1, 1, _NO_FLOW)
+
+
+def _label(r: Request, as_needed: Request) -> Iterator[Cause]:
+    if WEIGHT.target not in r or not (needed := as_needed.out_weight).format.is_nz:
+        return
+    found = f"outWeight is labelled {r.out_weight.format}"
+    if len(r.out_weight.storage_shape) <= r.weight.rank:
+        found = "outWeight's storage is flat, as it is before a cast"
+    text = f"{found}; it needs {needed.format} with the storage {list(needed.storage_shape)}"
+    rules = ("out-weight-nz-rank", "out-weight-nz-format")
+    yield Cause("format-label-wrong", text, (*rules, *_NO_FLOW))
+
+
+def _transposition(call: Call, rule: str, accepts: Callable[[Call], bool]) -> Iterator[Cause]:
+    for role in (WEIGHT, SCALE):
+        tensor = call.tensors[role.source]
+        mx = role is SCALE and tensor.rank > 2
+        if tensor.rank < 2:
+            continue
+        other = restrided(tensor, tensor.strides != row_major(tensor.shape), mx)
+        trial = {**call.tensors, role.source: other}
+        if (out := trial[role.target]).rank == other.rank:
+            trial[role.target] = out.replace(strides=other.strides)
+        if accepts(Call(call.op, trial, call.attrs)):
+            text = f"the call passes once {role.source} has the strides {list(other.strides)}"
+            yield Cause("transpose-mismatch", text, (rule,))
+            return
+
+
+def explained(
+    call: Call,
+    refusal: Finding,
+    entry: DataFlowEntry | None,
+    entries: Sequence[DataFlowEntry],
+    as_needed: Request,
+    accepts: Callable[[Call], bool],
+) -> tuple[Finding, ...]:
+    """`as_needed` is the call with the outputs that it should have."""
+    r = Request.of(call)
+    complete = all(name in r for role in (WEIGHT, SCALE) for name in role[1:])
+    others = _failures(r, entry) if entry and complete else ()
+    findings = [
+        each if each.hint else replace(each, hint=_fix(each.rule, r, as_needed, entries))
+        for each in (refusal, *(each for each in others if each.rule != refusal.rule))
+    ]
+    if not complete or r.weight.rank < 2:
+        return tuple(findings)
+    causes = [*_extents(r), *_groups(r), *_label(r, as_needed)]
+    if entry is None:
+        causes += (*_container(r), *_scale_dtype(r, entries))
+    return with_causes(findings, [*causes, *_transposition(call, refusal.rule, accepts)])

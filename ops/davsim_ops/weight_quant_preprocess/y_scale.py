@@ -1,0 +1,34 @@
+"""The yScale that T-CG's matmul needs, and that the preprocessor does not make."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from davsim import Array, Case, Descriptor, Layout, TensorSpec, decode, encode
+from davsim_ops.trans_quant_param import quant_words
+
+from .quantize import FP4_MAX
+from .request import SCALE
+
+_FP8_MAX = 448.0
+_FLOAT_EXPONENTS = (-126, 127)
+
+
+def with_y_scale(case: Case, fit_fp8: bool = False) -> tuple[Case, Array]:
+    """A T-CG preprocess case, and the UINT64 [1, N] that goes with its outputs.
+
+    The factors are 1, unless `fit_fp8` moves a power of two out of each column's scales, so that
+    the scaled weights fill the range of FP8, to which the matmul rounds them.
+    """
+    spec = case.tensors[SCALE.source]
+    assert isinstance(spec, TensorSpec)
+    scale: Descriptor = spec.descriptor
+    if not fit_fp8 or (storage := spec.given_storage()) is None:
+        return case, quant_words(np.ones((1, scale.shape[-1])))
+    layout = Layout.of(scale)
+    values = decode(layout.read(storage, scale.dtype), scale.dtype).astype(np.float64)
+    _, exponents = np.frexp(np.abs(values).max(axis=0, keepdims=True) * FP4_MAX / _FP8_MAX)
+    factors = 2.0 ** np.clip(exponents, *_FLOAT_EXPONENTS)
+    moved = layout.write(encode(values / factors, scale.dtype), scale.dtype, scale.storage_numel)
+    tensors = {**case.tensors, SCALE.source: TensorSpec(scale, moved)}
+    return replace(case, tensors=tensors), quant_words(factors)

@@ -1,0 +1,137 @@
+"""Holds calls against their contracts, on descriptors alone."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from davsim.files import Case, TensorSpec, read_cases
+from davsim.model import Descriptor, Finding, InputError, Soc
+from davsim.runtime import Chain, MissingPlugin, Plan, find_op
+from davsim.trace import TracedCall, is_trace, read_trace
+
+from .exit_status import ExitStatus
+from .expectations import judge, quirk_ids, unmet_by_plan
+from .run import blaming
+
+
+class Consumer(msgspec.Struct, frozen=True):
+    """The call that a case's outputs were held against, as far as it could be derived."""
+
+    op: str
+    tensors: Mapping[str, Descriptor]
+    attrs: Mapping[str, object]
+
+
+class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
+    """From `status` to `not_modelled` it is the call's own verdict, as upstream gives it."""
+
+    id: str
+    op: str
+    exit_status: ExitStatus
+    status: int | None
+    flow: str | None
+    mode: str | None
+    rule: str | None
+    launched: bool | None
+    fault: str | None
+    not_modelled: str | None
+    violations: tuple[Finding, ...]
+    """The call's own, its refusal first, and then its consumer's."""
+    warnings: tuple[Finding, ...]
+    quirks: tuple[str, ...]
+    consumer: Consumer | None
+    unmet: tuple[str, ...] | None
+    """The expectations that do not hold; None when the case has none."""
+
+
+def check_case(
+    case: Case,
+    *,
+    soc: Soc | str | None = None,
+    strict: bool = False,
+    choices: Mapping[str, Any] | None = None,
+) -> CheckResult:
+    """`choices` describes the call that consumes the outputs, in the op's own terms."""
+    part = Soc.named(soc or case.soc)
+    with blaming(case):
+        op = find_op(case.op)
+        call = op.bind(case.descriptors, case.attrs)
+        plan = op.prepare(call, part, strict)
+        chain = op.chain(call, plan, part, choices or {})
+    return _result(case, op.name, plan, op.violations(call, plan, part), chain)
+
+
+def check_file(
+    path: Path | str,
+    *,
+    soc: Soc | str | None = None,
+    strict: bool = False,
+    choices: Mapping[str, Any] | None = None,
+) -> Iterator[CheckResult]:
+    """Each case of a case file, or each call of a trace, whose id is then its number."""
+    if not (Path(path).is_dir() or is_trace(Path(path))):
+        for case in read_cases(path):
+            yield check_case(case, soc=soc, strict=strict, choices=choices)
+        return
+    trace = read_trace(path)
+    if not trace.calls:
+        raise InputError(f"{path} holds no calls")
+    for traced in trace.calls:
+        case = _case_of(traced, trace.soc, path)
+        try:
+            find_op(case.op)
+        except MissingPlugin as error:
+            yield _result(case, case.op, Plan(not_modelled=str(error)), (), None)
+        else:
+            yield check_case(case, soc=soc, strict=strict, choices=choices)
+
+
+def _case_of(traced: TracedCall, soc: Soc, path: Path | str) -> Case:
+    record = traced.record
+    states = record.inputs | record.outputs
+    return Case(
+        id=str(traced.index),
+        op=record.op,
+        tensors={name: TensorSpec(state.descriptor) for name, state in states.items()},
+        attrs=record.attrs,
+        soc=soc,
+        where=f"{path}: call {traced.index}",
+    )
+
+
+def _result(
+    case: Case, op: str, plan: Plan, own: tuple[Finding, ...], chain: Chain | None
+) -> CheckResult:
+    unmet = unmet_by_plan(case, plan)
+    violations, warnings, consumer = own, plan.quirks + plan.warnings, None
+    if chain:
+        violations += chain.violations
+        warnings += chain.warnings + chain.notes
+        call = chain.call
+        consumer = Consumer(
+            chain.consumer, call.tensors if call else {}, call.attrs if call else {}
+        )
+    if case.expect:  # Such a case passes when it meets what it expects.
+        exit_status = judge(case, replace(plan, fault=None) if plan.fault else plan, unmet)
+    else:
+        exit_status = ExitStatus.FINDING if violations else judge(case, plan, unmet)
+    return CheckResult(
+        id=case.id,
+        op=op,
+        exit_status=exit_status,
+        status=plan.status,
+        flow=plan.flow,
+        mode=plan.mode,
+        rule=plan.rule,
+        launched=plan.launched,
+        fault=plan.fault,
+        not_modelled=plan.not_modelled,
+        violations=violations,
+        warnings=warnings,
+        quirks=quirk_ids(plan),
+        consumer=consumer,
+        unmet=None if case.expect is None and case.quirks is None else tuple(unmet),
+    )

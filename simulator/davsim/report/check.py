@@ -1,0 +1,57 @@
+"""A contract check, as text."""
+
+from davsim.jobs import CheckResult, ExitStatus
+
+from .text import Lines, finding_lines, plural, wrap
+
+
+def check_lines(result: CheckResult, brief: bool = False) -> Lines:
+    """With `brief`, a case that meets its expectations takes one line."""
+    kind = " ".join(filter(None, (result.op, result.flow, result.mode)))
+    status = "" if result.status is None else f", status {result.status}"
+    yield from wrap(f"{_verdict(result)}: {result.id} ({kind}{status})")
+    for unmet in result.unmet or ():
+        yield from wrap(unmet, 2)
+    if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
+        return
+    if result.launched is False:
+        yield from wrap("upstream returns 0, but its tiling refuses: nothing writes the output", 2)
+    yield from wrap(result.fault or result.not_modelled or "", 2)
+    yield from _findings(result, own=True)
+    if consumer := result.consumer:
+        broken = sum(each.op == consumer.op for each in result.violations)
+        yield from wrap(
+            f"then {consumer.op}: {plural(broken, 'violation') if broken else 'passes'}"
+        )
+        yield from _findings(result, own=False)
+        if brief or not consumer.tensors:
+            return
+        yield "  the call, as derived:"
+        for name, tensor in consumer.tensors.items():
+            yield from wrap(f"{name}: {tensor}", 4)
+        attrs = (f"{name} {str(value).lower()}" for name, value in consumer.attrs.items())
+        yield from wrap(", ".join(attrs), 4)
+
+
+def _findings(result: CheckResult, own: bool) -> Lines:
+    """Those of the call itself, or those of its consumer."""
+    consumer = result.consumer.op if result.consumer else None
+    for label, findings in (("violation", result.violations), ("warning", result.warnings)):
+        for each in findings:
+            if (each.op != consumer) == own:
+                yield from finding_lines(label, each)
+
+
+def _verdict(result: CheckResult) -> str:
+    if result.unmet:
+        return "FAILED"
+    if result.unmet is not None and result.exit_status is ExitStatus.FINE:
+        return "PASSED"
+    if result.rule:
+        return "REFUSED"
+    if result.fault or result.not_modelled:
+        return "FAULT" if result.fault else "NOT MODELLED"
+    if result.violations:
+        return "REFUSED LATER"
+    wrong = result.quirks or any(each.hazard for each in result.warnings)
+    return "ACCEPTED BUT WRONG" if wrong else "OK"
