@@ -1,25 +1,27 @@
+from pathlib import Path
 from typing import Any
 
 import click
 
-from davsim.jobs import compare
-from davsim.report import comparison_lines
+from davsim.jobs import compare, inspect_all, inspectable
+from davsim.report import comparison_lines, comparison_page
 
-from .options import json_option, tensor_options
-from .output import emit, finish
+from .options import c0_axis_option, html_option, json_option, tensor_options
+from .output import emit, finish, save_page
+
+_MOST_FILES_MAPPED = 200
 
 
 @click.command("compare")
 @click.argument("expected")
 @click.argument("actual", nargs=-1, required=True)
 @tensor_options
-@click.option(
-    "--c0-axis",
-    type=click.IntRange(-2, -1),
-    help="The axis that C0 runs along in an NZ file: -1 for T-CG, -2 for MX.",
-)
+@c0_axis_option
+@html_option
 @json_option
-def command(expected: str, actual: tuple[str, ...], as_json: bool, **description: Any) -> None:
+def command(
+    expected: str, actual: tuple[str, ...], html: Path | None, as_json: bool, **description: Any
+) -> None:
     """Compare bytes, and name the fault behind a mismatch.
 
     Each side is a trace, a dump file or folder, or a tensor file. PATH:NAME picks one tensor, and
@@ -27,9 +29,12 @@ def command(expected: str, actual: tuple[str, ...], as_json: bool, **description
 
     \b
     Example:
-      davsim compare tcg.trace outWeight=device_output.bin
+      davsim compare tcg.trace outWeight=device_output.bin --html report.html
       davsim compare want.bin got.bin --dtype fp4 --shape 64x128 --format NZ_C0_32
     """
-    result = compare(expected, *actual, **description)
+    result = compare(expected, *actual, pictures=html is not None, **description)
+    if html:
+        files = inspectable([result.reference])[:_MOST_FILES_MAPPED]
+        save_page(html, comparison_page(result, list(inspect_all(files, digests=False))))
     emit(result, as_json, comparison_lines)
     finish(result.exit_status)

@@ -6,7 +6,7 @@ import click
 from davsim.jobs import Extracted, extract
 from davsim.report import Lines, wrap
 
-from .options import json_option, tensor_options
+from .options import c0_axis_option, json_option, tensor_options
 from .output import emit
 
 
@@ -18,11 +18,7 @@ from .output import emit
 )
 @click.option("--step", "--until", type=int, help="Take a trace's tensor as it was at this step.")
 @tensor_options
-@click.option(
-    "--c0-axis",
-    type=click.IntRange(-2, -1),
-    help="The axis that C0 runs along in an NZ dump: -1 for T-CG, -2 for MX.",
-)
+@c0_axis_option
 @json_option
 def command(source: Path, name: str | None, output: Path, as_json: bool, **options: Any) -> None:
     """Save one tensor of a trace or a dump.

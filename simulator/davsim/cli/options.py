@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -36,6 +37,18 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
 
 json_option = _all_of(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+)
+
+html_option = _all_of(
+    click.option("--html", metavar="FILE", type=Path, help="Also write a self-contained page.")
+)
+
+c0_axis_option = _all_of(
+    click.option(
+        "--c0-axis",
+        type=click.IntRange(-2, -1),
+        help="The axis that C0 runs along in an NZ file: -1 for T-CG, -2 for MX.",
+    )
 )
 
 soc_options = _all_of(

@@ -1,6 +1,7 @@
 """Bit comparison of tensors, and the fault kinds that explain a mismatch."""
 
 from .expected import Content, Expected, Writers
+from .picture import MOST_PICTURES
 from .reading import labels_agree
 from .results import (
     Block,
@@ -17,6 +18,7 @@ from .tensor import compare_tensor, compare_traced
 from .tolerance import within_one_ulp
 
 __all__ = [
+    "MOST_PICTURES",
     "Block",
     "Content",
     "Diagnosis",

@@ -2,14 +2,21 @@
 
 import numpy as np
 
-from davsim.model import FRACTAL_ROWS, Array, codes_at
+from davsim.model import FRACTAL_ROWS, Array, Shape, codes_at
 
 from .pair import Pair
 from .results import BlindSpot
 from .subject import Subject
 
-BETTER_SHAPE = "A shape such as [40, 72], with random data and a pre-filled output, hides nothing."
 _PROBES = 512
+
+
+def revealing_shape(pair: Pair) -> Shape:
+    """Unaligned, not square, and three blocks each way: no layout fault hides or ties there."""
+    subject = Subject.of(pair)
+    c0 = subject.c0 or 32
+    shape = (40, 2 * c0 + max(2, c0 // 4))
+    return shape[::-1] if subject.turned else shape
 
 
 def blind_spots(pair: Pair) -> tuple[BlindSpot, ...]:

@@ -15,6 +15,7 @@ import msgspec
 from davsim.model import NEVER_WRITTEN, Bytes
 
 from . import leftovers
+from .blind_spots import revealing_shape
 from .faults import kinds
 from .faults.kinds import Cover, Guess, Kind
 from .pair import Pair
@@ -113,7 +114,8 @@ def _proven(
     pair, size = subject.pair, subject.actual.size
     scored = ((screen.score(suspect.guess), suspect) for suspect in suspects)
     likely = sorted(((s, one) for s, one in scored if s is not None), key=lambda item: item[0])
-    proofs, exact = min(_MOST_PROOFS, max(4, _PROOF_BUDGET_BYTES // size)), set()
+    proofs = min(_MOST_PROOFS, max(4, _PROOF_BUDGET_BYTES // size))
+    exact: set[tuple[str, ...]] = set()
     for score, (guess, causes) in likely:
         ids = tuple(kind.id for kind, _ in causes)
         if ids in exact:
@@ -221,12 +223,18 @@ def _flattened(pair: Pair, explanation: Explanation) -> tuple[Diagnosis, ...]:
     if pair.actual_dtype and all(f.id != "dtype-converted" for f in chain(*explanation)):
         explanation = [*explanation, [leftovers.mislabelled(pair)]]
     findings: dict[str, Diagnosis] = {}
+    # A transposed scale is a transposed source at every shape.
+    by_shape = {kind.id for kind in (*kinds.packing.kinds, *kinds.layout.kinds)} - {
+        "scale-transposed"
+    }
     for tied in explanation:
         ids = list(dict.fromkeys(finding.id for finding in tied))
+        shape = revealing_shape(pair) if len(by_shape.intersection(ids)) > 1 else None
         for finding in tied:
             by_length = pair.actual.size != pair.expected.size and not finding.remaining_bytes
             causeless = finding.id in leftovers.CAUSELESS
             weak = finding.explained_bytes < WEAK_BYTES and not (by_length or causeless)
             ties = tuple(id for id in ids if id != finding.id)
-            findings.setdefault(finding.id, msgspec.structs.replace(finding, ties=ties, weak=weak))
+            final = msgspec.structs.replace(finding, ties=ties, weak=weak, better_shape=shape)
+            findings.setdefault(finding.id, final)
     return tuple(findings.values())

@@ -1,7 +1,9 @@
 """Two storages of one tensor, side by side: where they differ and what lies there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -177,7 +179,7 @@ class Pair:
         dtype, tensor, count = self.dtype, self.tensor, elements.size
         offsets = offsets or (elements * dtype.bits // 8).tolist()
         unknown = [None] * count
-        columns: dict[str, list[object] | list[None]] = {"byte": list(offsets)}
+        columns: dict[str, Sequence[Any]] = {"byte": list(offsets)}
         if dtype.bits == 4:
             columns["nibble"] = [("low", "high")[half] for half in (elements & 1).tolist()]
         if self.layout is not None:

@@ -12,7 +12,10 @@ from .relayout import relayout
 from .results import Grid, Picture
 from .subject import dense
 
+MOST_PICTURES = 4
+"""About as many as fit a page."""
 _MOST_CELLS = 8192
+"""Fewer where long codes or indices make each take more room in a page."""
 _MOST_COLUMNS = 256
 
 
@@ -32,7 +35,7 @@ def picture_of(pair: Pair) -> Picture:
         flips[window] = pair.flips(window)
     flips[pair.common : pair.expected.size] = 0xFF
     logical = _logical_plan(pair)
-    return Picture(logical and _grid(pair, logical, flips), _grid(pair, storage, flips))
+    return Picture(_grid(pair, logical, flips) if logical else None, _grid(pair, storage, flips))
 
 
 def _wrapped(elements: int, offset: int = 0) -> Layout:
@@ -70,12 +73,12 @@ def _logical_plan(pair: Pair) -> _Plan | None:
     return _Plan(padded, (height, width)) if fits else _Plan(layout)
 
 
-def _cell_size(rows: int, columns: int) -> tuple[int, int]:
+def _cell_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
     """Powers of two, so that cells do not straddle fractals."""
     height = width = 1
     while True:
         down, across = ceil_div(rows, height), ceil_div(columns, width)
-        if down * across <= _MOST_CELLS and max(down, across) <= _MOST_COLUMNS:
+        if down * across <= cells and max(down, across) <= _MOST_COLUMNS:
             return height, width
         height, width = (height, 2 * width) if across > down else (2 * height, width)
 
@@ -83,7 +86,8 @@ def _cell_size(rows: int, columns: int) -> tuple[int, int]:
 def _grid(pair: Pair, plan: _Plan, flips: Bytes) -> Grid:
     layout, dtype = plan.layout, pair.dtype
     rows, columns = prod(layout.shape[:-1]), layout.shape[-1]
-    height, width = _cell_size(rows, columns)
+    wordiness = max(dtype.bits // 16, (dtype.bits > 8) + 1, ceil_div(pair.tensor.rank, 3))
+    height, width = _cell_size(rows, columns, _MOST_CELLS // wordiness)
     pitch = align(columns, max(2, width))
     strides = dense((*layout.shape[:-1], pitch)).axes
     flat = np.zeros(dtype.nbytes(rows * pitch), np.uint8)

@@ -103,6 +103,9 @@ def _as_stored(source: Expected, expected: Bytes, stored: StoredTensor) -> Readi
     agrees = labels_agree(tensor.dtype, stored)
     if agrees and label not in (None, tensor.dtype, DType.UNDEFINED):
         notes.append(f"the file holds the {tensor.dtype} bytes as {label}")
+    shapes = (tensor.shape, tensor.storage_shape)
+    if label is tensor.dtype and len(stored.shape or ()) > 1 and stored.element_shape not in shapes:
+        notes.append(f"the file gives the shape {list(stored.element_shape or ())}")
     found = stored.format
     if _from_device(stored) and found and found.private != tensor.format.private:
         notes.append(f"the file labels its bytes {found}, not {tensor.format}")
@@ -158,7 +161,7 @@ def _widened(pair: Pair, dtype: DType, is_view: bool) -> Pair:
 
     def origin(offsets: Array) -> Array:
         index = np.unravel_index(offsets * 8 // dtype.bits, codes.shape)
-        return layout.elements(np.stack(index, -1)) * tensor.dtype.bits // 8
+        return np.asarray(layout.elements(np.stack(index, -1)) * tensor.dtype.bits // 8)
 
     expected, writers, holes = pack(codes, dtype), source.writers, source.unwritten
     wide = Expected(

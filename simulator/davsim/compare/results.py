@@ -51,6 +51,8 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
     """Whether it rests on fewer than 16 differing bytes."""
     ties: tuple[str, ...] = ()
     """The other kinds that predict the same bytes."""
+    better_shape: Shape | None = None
+    """A shape at which they would not."""
     details: dict[str, Any] = {}
 
 

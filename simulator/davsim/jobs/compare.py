@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from davsim.compare import (
+    MOST_PICTURES,
     Expected,
     TensorComparison,
     Verdict,
@@ -34,7 +35,6 @@ from .sides import (
     trace_reference,
 )
 
-_MOST_PICTURES = 4
 _STATUS = {"different": ExitStatus.FINDING, "not_compared": ExitStatus.UNJUDGED}
 
 
@@ -43,6 +43,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Verdict
     expected: str
     actual: tuple[str, ...]
+    reference: str
+    """The path that served as the expected side."""
     tensors: tuple[TensorComparison, ...]
     not_compared: tuple[str, ...]
     reasons: dict[str, str]
@@ -107,7 +109,7 @@ def compare(
             p for p in (pair(reference, each, remarks) for pair in PAIRINGS) if p is not None
         )
         for match in paired:
-            draw = pictures and sum(r.picture is not None for r in results) < _MOST_PICTURES
+            draw = pictures and sum(r.picture is not None for r in results) < MOST_PICTURES
             results.append(_compared(match, said, draw) if isinstance(match, Match) else match)
     tensors = tuple(result for result in results if result.verdict != "not_compared")
     reasons = dict.fromkeys(reference.sizes, "nothing was given to compare it with")
@@ -123,6 +125,7 @@ def compare(
         verdict=verdict,
         expected=str(expected),
         actual=tuple(map(str, actual)),
+        reference=str(path),
         tensors=tensors,
         not_compared=tuple(reasons),
         reasons=reasons,
@@ -246,6 +249,10 @@ def _by_size(reference: Reference, stored: StoredTensor) -> str:
     sizes, size = reference.sizes, stored.size
     if not sizes:
         raise InputError(f"{reference.path} holds no outputs: none of its calls ran")
+    if len(stored.shape or ()) > 1 and len(sizes) > 1 and reference.history:
+        tensors = (reference.expected(name, None) for name in sizes)
+        alike = [t.name for t in tensors if stored.element_shape == t.descriptor.shape]
+        sizes = {name: sizes[name] for name in alike} or sizes
     for slack in (1, 2.5, float("inf")):
         near = [name for name, own in sizes.items() if max(own, size) <= slack * min(own, size)]
         if len(near) == 1:

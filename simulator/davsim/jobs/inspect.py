@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -27,6 +28,14 @@ class InspectedTensor(msgspec.Struct, frozen=True, kw_only=True):
     address: int | None = None
     note: str | None = None
     details: dict[str, object] = {}
+
+
+class Placement(NamedTuple):
+    """Where a tensor lies in GM."""
+
+    name: str
+    address: int
+    size: int
 
 
 class Inspected(msgspec.Struct, frozen=True, kw_only=True):

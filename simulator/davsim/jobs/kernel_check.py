@@ -73,12 +73,14 @@ def writers_of(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) ->
     return Writers(step, core, thread, {index: each.name for index, each in enumerate(kernels)})
 
 
-def compare_quickly(expected: Expected, actual: StoredTensor, start: int = 0) -> TensorComparison:
+def compare_quickly(
+    expected: Expected, actual: StoredTensor, start: int = 0, picture: bool = False
+) -> TensorComparison:
     """Most tensors of a dump agree, so only one that differs is worth a diagnosis."""
     result = compare_tensor(expected, actual, start=start, diagnose=False)
-    return (
-        compare_tensor(expected, actual, start=start) if result.verdict == "different" else result
-    )
+    if result.verdict != "different":
+        return result
+    return compare_tensor(expected, actual, start=start, picture=picture)
 
 
 class KernelCheck(Observer):

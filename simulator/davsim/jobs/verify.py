@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from davsim.compare import MOST_PICTURES
 from davsim.files import DumpedCall, Unreadable, calls_in, files_under, group_by_call, try_open
 from davsim.model import InputError, Soc, respell
 from davsim.runtime import GIVEN_FIELDS, KernelOp, MissingPlugin, Op, find_op, op_names
@@ -48,6 +49,7 @@ def verify(
     op: str | None = None,
     given: Mapping[str, str] | None = None,
     traces: Path | str | None = None,
+    pictures: bool = False,
     executor: Executor | None = None,
     progress: Callable[[Iterable[Verification], int], Iterable[Verification]] | None = None,
 ) -> Verification:
@@ -61,6 +63,7 @@ def verify(
         op=None if op is None else find_op(op).name,
         given=_checked(given or {}),
         traces=None if traces is None else Path(traces),
+        pictures=pictures,
     )
     tasks: list[Task] = []
     for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
@@ -68,12 +71,24 @@ def verify(
             raise InputError(f"{path}: No such file or directory")
         tasks += next(found for source in SOURCES if (found := source(path)) is not None)
     shares = (executor.map if executor else map)(partial(_perform, settings), tasks)
-    done = list(progress(shares, len(tasks)) if progress else shares)
+    done = list(_few_pictures(progress(shares, len(tasks)) if progress else shares))
     return Verification(
         calls=tuple(call for share in done for call in share.calls),
         other_files=sum(share.other_files for share in done),
         warnings=tuple(warning for share in done for warning in share.warnings),
     )
+
+
+def _few_pictures(shares: Iterable[Verification]) -> Iterator[Verification]:
+    """A page has room for only the first pictures, and each takes megabytes of memory."""
+    kept = 0
+    for share in shares:
+        calls = tuple(
+            call.replace(tensors=tuple(each.replace(picture=None) for each in call.tensors))
+            for call in share.calls
+        )
+        yield share if kept < MOST_PICTURES else msgspec.structs.replace(share, calls=calls)
+        kept += sum(each.picture is not None for call in share.calls for each in call.tensors)
 
 
 def _perform(settings: Settings, task: Task) -> Verification:

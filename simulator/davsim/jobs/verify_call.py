@@ -27,7 +27,9 @@ from davsim.runtime import (
 from davsim.trace import safe_name
 
 from .exit_status import ExitStatus
+from .inspect import Placement
 from .kernel_check import KernelCheck, KernelComparison, compare_quickly, sides, writers_of
+from .run import LaunchSummary
 from .tiling_check import TilingField, compare_tiling, tiling_words
 
 CallVerdict = Literal["match", "close", "mismatch", "skipped"]
@@ -47,6 +49,7 @@ class Settings:
     given: Mapping[str, str] = field(default_factory=dict)
     traces: Path | None = None
     """Where to keep a trace of each mismatch."""
+    pictures: bool = False
 
 
 class VerifiedCall(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,6 +62,10 @@ class VerifiedCall(msgspec.Struct, frozen=True, kw_only=True):
     tiling: tuple[TilingField, ...] = ()
     kernels: tuple[KernelComparison, ...] = ()
     """From the L0 files of an aclnn call."""
+    launches: tuple[LaunchSummary, ...] = ()
+    """The model's."""
+    memory: tuple[Placement, ...] = ()
+    """Where the dump says that the tensors lay."""
     assumptions: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     soc: str | None = None
@@ -177,6 +184,15 @@ class _Run:
             not_compared=tuple(each.name for each in tensors if each.verdict == "not_compared"),
             tiling=tiling,
             kernels=kernels,
+            launches=tuple(map(LaunchSummary.of, outcome.plan.launches)),
+            memory=tuple(
+                Placement(name, stored.address, stored.size)
+                for name, stored in (
+                    *zip(self.rebuilt.inputs, self.evidence.inputs, strict=True),
+                    *pairs,
+                )
+                if stored.address
+            ),
             assumptions=(
                 *[f"kernel {dumped.name} is {self.op.name}"] * guessed,
                 *self.evidence.assumptions,
@@ -212,7 +228,7 @@ class _Run:
             and stored.size < descriptor.nbytes
         ):
             raise CannotRebuild(f"{stored.label}: {stored.note}")
-        result = compare_quickly(expected, stored, start)
+        result = compare_quickly(expected, stored, start, self.settings.pictures)
         if doubt and result.verdict == "different" and _left_alone(tensor, stored, doubt):
             return not_compared(name, doubt.reason)
         return result

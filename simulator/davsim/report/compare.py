@@ -110,6 +110,8 @@ def evidence(finding: Diagnosis) -> str:
         parts.append("Weak: so few bytes could agree by chance.")
     if finding.ties:
         parts.append(f"The same bytes fit {', '.join(finding.ties)}.")
+    if finding.better_shape:
+        parts.append(f"A test with shape {list(finding.better_shape)} would tell them apart.")
     return " ".join(parts)
 
 
@@ -117,16 +119,9 @@ def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
     """The labelled lines under a tensor's findings."""
     if (first := tensor.first) and tensor.verdict == "different":
         yield "first difference", _place(first)
-        sides = (
-            ("expected", first.expected_code, first.expected_value),
-            ("found", first.actual_code, first.actual_value),
-        )
-        held = [
-            f"{side} {code:#x}" + f" ({value})" * bool(value)
-            for side, code, value in sides
-            if code is not None
-        ]
-        yield "there", "; ".join(filter(None, [", ".join(held), _writer(first)]))
+        expected = held(first.expected_code, first.expected_value)
+        both = f"expected {expected}, found {held(first.actual_code, first.actual_value)}"
+        yield "there", "; ".join(filter(None, [both, _writer(first)]))
     yield from (("differs", _block(block)) for block in tensor.blocks[:_MOST_BLOCKS])
     if len(tensor.blocks) > _MOST_BLOCKS:
         yield "differs", f"{len(tensor.blocks) - _MOST_BLOCKS:,} more runs, which --json lists"
@@ -138,6 +133,10 @@ def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
     for spot in tensor.blind_spots:
         yield "could not see", f"{', '.join(spot.faults)} ({spot.reason})"
     yield from (("note", note) for note in tensor.notes)
+
+
+def held(code: int | None, value: str | None) -> str:
+    return "nothing" if code is None else f"{code:#x}" + f" ({value})" * bool(value)
 
 
 def _place(at: Difference) -> str:

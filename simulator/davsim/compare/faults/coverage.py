@@ -71,7 +71,7 @@ def _blank_tail(left: Remainder, fill: Bytes | int, dim: int) -> int | None:
     if not _blank(left, fill, first + steps[-1])[0].all():
         return None
     blank, differs = _blank(left, fill, steps[:, None] + first)
-    run = np.logical_and.accumulate(blank.all(axis=1)[::-1])[::-1] & differs.any(axis=1)
+    run = np.logical_and.accumulate(np.flip(blank.all(axis=1)))[::-1] & differs.any(axis=1)
     return int(np.argmax(run)) if run.any() else None
 
 

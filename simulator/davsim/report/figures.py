@@ -1,0 +1,91 @@
+"""The drawn parts of a page: a mismatch as two grids, and the tensors in GM."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+from itertools import accumulate, pairwise
+
+from davsim.compare import Difference, Grid, Picture
+from davsim.jobs import Placement
+
+from .compare import held
+from .markup import Html, tag
+
+_LEGEND = {
+    "agrees": "agrees",
+    "differs": "differs",
+    "padding": "padding or gap",
+    "padding-differs": "padding or gap that differs",
+    "never-written": "never written",
+}
+_REGIONS = {"outside": "outside the view"}
+_MOST_PLACEMENTS = 400
+
+
+def pictures(picture: Picture) -> Html:
+    tiles = ", a line of tiles for each fractal column" * bool(picture.storage.fractal)
+    figures = [_figure("Storage order", tiles, picture.storage)]
+    if picture.logical:
+        figures.insert(0, _figure("Logical order", "", picture.logical))
+    keys = (part for name, text in _LEGEND.items() for part in (_swatch(name), text))
+    legend = tag("p", "Point at a cell. Lines are fractal borders.", *keys, class_="legend faint")
+    return Html(tag("div", *figures, class_="pictures") + legend)
+
+
+def _swatch(name: str) -> Html:
+    return tag("i", style=f"background: var(--{name})")
+
+
+def _figure(title: str, remark: str, grid: Grid) -> Html:
+    words: dict[str, int] = {}
+
+    def cell(differing: int, at: Difference, unwritten: bool) -> list[object]:
+        region = "never written" if unwritten else _REGIONS.get(at.region, at.region)
+        writer = ", ".join([at.kernel or ""] + [f"core {at.core}"] * (at.core is not None))
+        texts = (
+            region,
+            held(at.expected_code, at.expected_value),
+            held(at.actual_code, at.actual_value),
+            writer[:80],
+        )
+        where, expected, actual, who = (words.setdefault(text, len(words)) for text in texts)
+        place = 2 * at.byte + (at.nibble == "high")
+        return [differing, where, place, at.index, expected, actual, who, at.thread]
+
+    columns = zip(grid.differing, grid.elements, grid.unwritten, strict=True)
+    data = {
+        "shape": grid.shape,
+        "cell": grid.cell,
+        "fractal": grid.fractal,
+        "nibbles": any(at and at.nibble for at in grid.elements),
+        "cells": [at and cell(differing, at, unwritten) for differing, at, unwritten in columns],
+        "words": list(words),
+    }
+    size = "{:,} x {:,} elements".format(*grid.shape)
+    scale = ", {:,} x {:,} to a cell".format(*grid.cell) * (grid.cell != (1, 1))
+    # With no "<" in it, nothing in the data can end its script element.
+    script = Html(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
+    return tag(
+        "figure",
+        tag("figcaption", tag("b", title), tag("span", f": {size}{scale}{remark}", class_="faint")),
+        tag("canvas", role="img", aria_label=f"{title} of the mismatch"),
+        tag("script", script, type="application/json"),
+    )
+
+
+def memory_rows(tensors: Iterable[Placement], marked: Collection[str]) -> Iterator[list[object]]:
+    """Name, address, size and a bar. Lengths are compressed, and gaps more so: GM is mostly gap."""
+    placed = sorted(dict.fromkeys(tensors), key=lambda each: each.address)[:_MOST_PLACEMENTS]
+    spans = [(each.address, each.address + each.size) for each in placed]
+    edges = sorted({edge for span in spans for edge in span})
+    widths = [
+        (high - low) ** 0.5 if any(start <= low < stop for start, stop in spans) else 0.0
+        for low, high in pairwise(edges)
+    ]
+    gap = sum(widths) / 10 / max(10, widths.count(0.0))
+    position = dict(zip(edges, accumulate((w or gap for w in widths), initial=0.0), strict=False))
+    whole = max(position.values(), default=0.0) or 1.0
+    for tensor, (start, stop) in zip(placed, spans, strict=True):
+        left, width = position[start] / whole, (position[stop] - position[start]) / whole
+        style = f"margin-left: {left:.2%}; width: {width:.2%}"
+        bar = tag("div", style=style, class_="finding" * (tensor.name in marked))
+        yield [tensor.name, f"{start:#x}", f"{tensor.size:,}", tag("div", bar, class_="track")]
