@@ -5,7 +5,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from davsim import Call, Descriptor, DType, Finding, Format, align, ceil_div, nz_storage_shape
+from davsim import (
+    Call,
+    Descriptor,
+    DType,
+    Finding,
+    Format,
+    Violation,
+    align,
+    ceil_div,
+    nz_storage_shape,
+)
 
 from .arguments import C0, GROUP, Arguments, restrided
 from .modes import E4M3, E8M0, FP4, HALVES, OTHER, UNKNOWN
@@ -138,11 +148,9 @@ def _transposition(call: Call, a: Arguments, broken: set[str]) -> Iterator[Cause
             yield Cause("transpose-mismatch", text, rules)
 
 
-def explained(call: Call) -> tuple[Finding, ...]:
-    """Every violation of a call, with its fix and any likely cause."""
-    a, violations, _ = judge(call)
-    if not (findings := [each.finding for each in violations]):
-        return ()
+def explained(call: Call, a: Arguments, violations: Iterable[Violation]) -> tuple[Finding, ...]:
+    """A call's violations, each with its fix and any likely cause."""
+    findings = [each.finding for each in violations]
     causes = [cause for pattern in _PATTERNS for cause in pattern(a)]
     causes += _transposition(call, a, {finding.rule for finding in findings})
     return with_causes(findings, causes)

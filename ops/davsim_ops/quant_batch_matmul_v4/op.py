@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from davsim import Call, Descriptor, Finding, Op, Operand, Parameter, Plan, Rule, Soc
+from davsim import Call, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import route_copy
 
@@ -35,19 +35,17 @@ class QuantMatmulOp(Op):
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         a, violations, not_modelled = judge(call)
+        found = explained(call, a, violations) if violations else ()
         rewritten = a.nz and ("x2" in a.exchanged or "carrier" in a.known)
         plan = Plan(
             mode=a.mode,
-            refusal=violations[0] if violations else None,
+            refusal=violations[0]._replace(finding=found[0]) if found else None,
+            also_broken=found[1:],
             not_modelled=None if violations else not_modelled,
             rewrites={"x2": a["x2"]} if rewritten else {},
             warnings=(*version_notes(a, violations), *container_notes(a)),
         )
         return plan.then(_launches(a, soc)) if plan.runs else plan
-
-    def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
-        found = explained(call) if plan.refusal else ()
-        return found or super().violations(call, plan, soc)
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of the scale (T-CG) or of the bias (MX), or else in BF16."""

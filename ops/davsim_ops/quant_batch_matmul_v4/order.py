@@ -102,12 +102,11 @@ def judge(call: Call) -> Judgement:
         for step in ORDER[call.op]:
             if not isinstance(step, Check):
                 found += step(a) or ()
-            elif not step.needs <= known:
-                continue
-            elif not step.holds(a):
-                found.append(step.violation(call.op, a))
-            elif step.gives:
-                known.add(step.gives)
+            elif step.needs <= known:
+                if not step.holds(a):
+                    found.append(step.violation(call.op, a))
+                elif step.gives:
+                    known.add(step.gives)
     except _Unmodelled as stop:
         return Judgement(a, found, str(stop) or None)
     return Judgement(a, found, None)

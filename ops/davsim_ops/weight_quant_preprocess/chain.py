@@ -14,7 +14,7 @@ from davsim_ops.quant_batch_matmul_v4 import (
 from .documented import A16_RULES, GMM_RULES, ON_DOCUMENTS, documented_chain
 from .judges import PER_GROUP
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, QuantDataFlow
-from .request import BIAS, MX_GROUP_PAIR, OFFSET, SCALE, WEIGHT, Request
+from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Request
 
 NOT_MODELLED = "chain-not-modelled"
 _ENTRIES = {"nz": QUANT_MATMUL_WEIGHT_NZ, "v5": QUANT_MATMUL_V5}
@@ -49,9 +49,10 @@ def chain(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain | N
         if not _is_tcg_with_one_group(request):
             return None
         flow = QuantDataFlow.MM_A8F4_TCG
+        outputs = {role.target: request[role.source] for role in ROLES if role.source in request}
         if request.row_major:
-            fractal = request.weight.as_nz(Format.FRACTAL_NZ_C0_32)
-            request = replace(request, tensors={**request.tensors, WEIGHT.target: fractal})
+            outputs[WEIGHT.target] = request.weight.as_nz(Format.FRACTAL_NZ_C0_32)
+        request = replace(request, tensors={**request.tensors, **outputs})
     else:
         flow = QuantDataFlow[plan.flow]
     mx = flow is QuantDataFlow.MM_MX_A8W4

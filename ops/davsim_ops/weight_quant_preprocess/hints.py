@@ -1,6 +1,7 @@
 """For a refused call: every check that fails, a fix for each, and the likely causes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import inf
 
 from msgspec.structs import replace
 
@@ -31,11 +32,29 @@ _BLOCKS = {
     "out-weight-nz-rank": ("out-weight-nz-storage",),
 }
 
+# The rules that can fail for a tensor's transposition alone.
+_TURNED_BY = {
+    "flow-supported": (WEIGHT,),
+    "weight-transposed": (WEIGHT,),
+    "weight-row-major": (WEIGHT,),
+    "weight-packed-dim-even": (WEIGHT,),
+    "scale-mx-transposed": (SCALE,),
+}
+
 
 def nearest(r: Request, entries: Iterable[DataFlowEntry]) -> tuple[DataFlowEntry, list[Condition]]:
     """The entry whose judge a call misses least, and the conditions that it misses."""
-    misses = [(entry, [each for each in entry.judge if not each.holds(r)]) for entry in entries]
-    return min(misses, key=lambda miss: sum(each.cost for each in miss[1]))
+    least = inf
+    for entry in entries:
+        cost, missed = 0, []
+        for condition in entry.judge:
+            if not condition.holds(r):
+                missed.append(condition)
+                if (cost := cost + condition.cost) >= least:
+                    break
+        if cost < least:
+            least, best = cost, (entry, missed)
+    return best
 
 
 def _mx_scale(r: Request) -> str:
@@ -139,7 +158,7 @@ def _label(r: Request, as_needed: Request) -> Iterator[Cause]:
 
 
 def _transposition(call: Call, rule: str, accepts: Callable[[Call], bool]) -> Iterator[Cause]:
-    for role in (WEIGHT, SCALE):
+    for role in _TURNED_BY.get(rule, ()):
         tensor = call.tensors[role.source]
         mx = role is SCALE and tensor.rank > 2
         if tensor.rank < 2:

@@ -42,7 +42,10 @@ def entry_for(call: Call, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | N
     if WEIGHT.source not in request or SCALE.source not in request:
         return None
     for entry in REGISTRY[arch]:
-        if all(condition.holds(request) for condition in entry.judge):
+        for condition in entry.judge:
+            if not condition.holds(request):
+                break
+        else:
             older = call.attrs["ndMxScale"] and entry.judge is ND_MX_SCALE.judge
             return ND_MX_SCALE if older else entry
     return None
@@ -76,8 +79,9 @@ class WeightQuantPreprocess(Op):
     def plan(self, call: Call, soc: Soc) -> Plan:
         request = Request.of(call)
         if (entry := entry_for(call, soc.arch)) is None:
-            general = (*NOT_NULL, _flow_supported(REGISTRY[soc.arch]))
-            return Plan(refusal=first_violation(NAME, general, request))
+            refusal = first_violation(NAME, NOT_NULL, request)
+            no_flow = _flow_supported(REGISTRY[soc.arch])
+            return Plan(refusal=refusal or no_flow.violation(NAME, request))
         if refusal := first_violation(NAME, NOT_NULL, request):
             return Plan(refusal=refusal)
         plan = Plan(
@@ -115,12 +119,12 @@ class WeightQuantPreprocess(Op):
 
     def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
         """`choices` are the fields of `Choices`. A refused call is followed as it should be."""
-        request = self._as_needed(call) if plan.refusal else Request.of(call)
         chosen = Choices(**respell(choices, Choices.__annotations__, "choice of the matmul"))
+        request = self._as_needed(call) if plan.refusal and plan.flow else Request.of(call)
         return chain(request, plan, soc, chosen)
 
     def _as_needed(self, call: Call) -> Request:
-        inputs = {name: each for name, each in call.tensors.items() if name in self.inputs}
+        inputs = {name: call.tensors[name] for name in self.inputs if name in call.tensors}
         outputs = self.auto_outputs(Call(NAME, inputs, call.attrs))
         return Request.of(Call(NAME, {**inputs, **outputs}, call.attrs))
 

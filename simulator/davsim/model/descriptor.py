@@ -127,8 +127,12 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def dense(self) -> bool:
         """Whether the strides are row-major, dims of size 1 apart."""
-        wanted = zip(self.shape, self.strides, row_major(self.shape), strict=True)
-        return self.numel <= 1 or all(size == 1 or found == need for size, found, need in wanted)
+        pitch = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if stride != pitch and size != 1:
+                return self.empty
+            pitch *= size
+        return True
 
     @property
     def contiguous(self) -> bool:

@@ -37,7 +37,8 @@ class CannEnum(str, Enum):
             return spelling
         spellings = _spellings(cls)
         text = str(spelling).strip()
-        member = spellings.get(text if text.lstrip("-").isdigit() else _key(text))
+        literal = text in spellings or text.lstrip("-").isdigit()
+        member = spellings.get(text if literal else _key(text))
         if not isinstance(member, cls):
             raise unknown(cls.__name__.lower(), spelling, cls.__members__)
         return member
@@ -46,7 +47,7 @@ class CannEnum(str, Enum):
 @cache
 def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
     by_name = {_key(name): member for member in enum for name in (member.name, *member.aliases)}
-    return by_name | {str(member.number): member for member in enum}
+    return by_name | {key: member for member in enum for key in (member.name, str(member.number))}
 
 
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:

@@ -59,8 +59,11 @@ class Op(ABC):
         return {}
 
     def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
-        """Every rule that a refused call breaks, the refusal first, each with its fix."""
-        return (plan.refusal.finding,) if plan.refusal else ()
+        """Every rule that a refused call breaks, the refusal first, each with its fix.
+
+        Override it to add what would make planning slow.
+        """
+        return (plan.refusal.finding, *plan.also_broken) if plan.refusal else ()
 
     def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
         """Hold the outputs against the call that would consume them, if the op knows of one.

@@ -39,6 +39,8 @@ class Plan:
     flow: str | None = None
     mode: str | None = None
     refusal: Violation | None = None
+    also_broken: tuple[Finding, ...] = ()
+    """The rules after the refusal that fail too, where planning finds them anyway."""
     fault: str | None = None
     """Upstream accepts the call, and its result is undefined."""
     not_modelled: str | None = None
