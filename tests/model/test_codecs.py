@@ -10,15 +10,15 @@ from davsim import DType, InputError, NotModelled, decode, encode, pack, unpack
 from davsim.model import codes_at
 
 FLOATS = [
-    "FLOAT4_E2M1",
-    "FLOAT4_E1M2",
-    "FLOAT6_E3M2",
-    "FLOAT6_E2M3",
-    "FLOAT8_E4M3FN",
-    "FLOAT8_E5M2",
-    "FLOAT8_E8M0",
-    "HIFLOAT8",
-    "BF16",
+    DType.FLOAT4_E2M1,
+    DType.FLOAT4_E1M2,
+    DType.FLOAT6_E3M2,
+    DType.FLOAT6_E2M3,
+    DType.FLOAT8_E4M3FN,
+    DType.FLOAT8_E5M2,
+    DType.FLOAT8_E8M0,
+    DType.HIFLOAT8,
+    DType.BF16,
 ]
 GFLOAT = {
     "FLOAT4_E2M1": gfloat.formats.format_info_ocp_e2m1,
@@ -57,13 +57,13 @@ def assert_same_numbers(ours, theirs):
     np.testing.assert_array_equal(np.signbit(ours[ours == ours]), np.signbit(theirs[ours == ours]))
 
 
-@pytest.mark.parametrize("dtype", map(DType, [*FLOATS, "INT4"]))
+@pytest.mark.parametrize("dtype", [*FLOATS, DType.INT4])
 def test_every_code_decodes_as_the_library_says(dtype):
     codes = every_code(dtype)
     assert_same_numbers(decode(codes, dtype), codes.view(oracle(dtype)).astype(np.float64))
 
 
-@pytest.mark.parametrize("dtype", map(DType, FLOATS))
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_every_boundary_encodes_as_the_library_says(dtype):
     values = boundaries(dtype, np.float32)
     if dtype is DType.FLOAT8_E8M0:  # ml_dtypes rounds float32 subnormals up, not to the nearest.

@@ -209,7 +209,7 @@ def test_routing_switches_at_400000_bytes(count, kernel):
     ]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_routing_transposes_into_a_dense_permutation(order):
     source = np.arange(24, dtype=np.uint16).reshape(2, 3, 4)
     target = np.zeros([source.shape[axis] for axis in order], np.uint16)

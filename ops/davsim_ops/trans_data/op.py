@@ -56,6 +56,8 @@ def plan_trans_data(source: str, src: Descriptor, target: str, dst: Descriptor, 
     matrix = Strips(h, n, c * unit, c0 * unit, c1)
     fields: Tiling
     if to_nd:
+        if src.shape == dst.shape:  # Its reader, too, can show which axis C0 runs along.
+            src = src.replace(c0_axis=src.c0_axis or -1)
         key, n1 = _KEY_TO_ND, ceil_div(n, FRACTAL_ROWS)
         fields = {"c0": c0, "c1": c1, "n0": FRACTAL_ROWS, "n1": n1, "h": h, "n": n, "c": c}
     else:

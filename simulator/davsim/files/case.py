@@ -73,7 +73,7 @@ class Case:
 
     id: str
     op: str
-    tensors: Mapping[str, TensorSpec | Literal["auto"]]
+    tensors: Mapping[str, TensorSpec | Literal["auto"] | None]
     attrs: Mapping[str, object]
     soc: Soc | None = None
     expect: Mapping[str, Any] | None = None
@@ -82,7 +82,7 @@ class Case:
     """The file and line, for messages."""
 
     @property
-    def descriptors(self) -> dict[str, Descriptor | Literal["auto"]]:
+    def descriptors(self) -> dict[str, Descriptor | Literal["auto"] | None]:
         return {
             name: spec.descriptor if isinstance(spec, TensorSpec) else spec
             for name, spec in self.tensors.items()
@@ -119,7 +119,7 @@ def parse_case(value: object, base: Path = Path(), id: str = "case", where: str 
         return Case(
             id=str(_typed("id", case.get("id", id), str, int)),
             op=_typed("op", case.get("op"), str),
-            tensors={n: _tensor(n, spec, base) for n, spec in tensors.items() if spec is not None},
+            tensors={n: _tensor(n, spec, base) for n, spec in tensors.items()},
             attrs=attrs,
             soc=None if soc is None and cores is None else _soc(soc, cores),
             expect=None if expect is None else _fields("expect", expect, _EXPECT_KEYS),
@@ -156,7 +156,9 @@ def _fields(what: str, value: object, types: Mapping[str, tuple[type, ...]]) -> 
     return fields
 
 
-def _tensor(name: str, value: object, base: Path) -> TensorSpec | Literal["auto"]:
+def _tensor(name: str, value: object, base: Path) -> TensorSpec | Literal["auto"] | None:
+    if value is None:
+        return None
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     fields = {k: v for k, v in _fields(name, value, _TENSOR_KEYS).items() if v is not None}

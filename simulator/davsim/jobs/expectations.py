@@ -7,7 +7,7 @@ import numpy as np
 from davsim.compare import within_one_ulp
 from davsim.files import Case
 from davsim.model import InputError, respell
-from davsim.runtime import Outcome, Plan
+from davsim.runtime import Op, Outcome, Plan
 
 from .exit_status import ExitStatus
 
@@ -32,10 +32,15 @@ def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
     return _unequal(pairs)
 
 
+def expected_digests(case: Case, op: Op) -> dict[str, str]:
+    given = respell((case.expect or {}).get("sha256") or {}, op.outputs, "expect.sha256 output")
+    return {name: str(sha256).lower() for name, sha256 in given.items()}
+
+
 def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) -> list[str]:
     expect = {} if outcome.plan.not_modelled else case.expect or {}
-    digests = respell(expect.get("sha256") or {}, outcome.op.outputs, "expect.sha256 output")
-    unmet = _unequal({f"sha256.{n}": (sha256.get(n), str(d).lower()) for n, d in digests.items()})
+    digests = expected_digests(case, outcome.op) if expect else {}
+    unmet = _unequal({f"sha256.{n}": (sha256.get(n), d) for n, d in digests.items()})
     if expect.get("hex") is None:
         return unmet
     try:

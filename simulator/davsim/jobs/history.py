@@ -34,7 +34,12 @@ class TracedTensor:
 
     @property
     def descriptor(self) -> Descriptor:
-        return self.state.descriptor
+        """With the C0 axis that a kernel read it by, if the caller gave none."""
+        tensor = self.state.descriptor
+        reads = (read for launch in self.call.launches for read in launch.reads)
+        seen = (r.descriptor for r in reads if r.tensor == self.name and not tensor.c0_axis)
+        axis = next((each.c0_axis for each in seen if each.shape == tensor.shape), None)
+        return tensor.replace(c0_axis=axis) if axis else tensor
 
     @property
     def step(self) -> int:
@@ -121,7 +126,7 @@ class History:
         prior = before.sha256 if has_bytes and before else None
         return Expected(
             name=tensor.label,
-            descriptor=state.descriptor,
+            descriptor=tensor.descriptor,
             load=partial(self.storage, tensor) if has_bytes else None,
             unwritten=Ranges.from_runs(state.unwritten),
             sha256=state.sha256,

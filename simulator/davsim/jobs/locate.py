@@ -8,6 +8,7 @@ import numpy as np
 
 from davsim.model import (
     Array,
+    DavsimError,
     Descriptor,
     InputError,
     Layout,
@@ -27,7 +28,7 @@ class Hop(msgspec.Struct, frozen=True, kw_only=True):
 
     tensor: str
     byte: int
-    elements: tuple[Shape | None, ...]
+    elements: tuple[Shape | None, ...] | None
     """The index of each element in the byte, low nibble first; None for padding."""
     step: int | None = None
     kernel: str | None = None
@@ -118,7 +119,10 @@ def _elements_in(byte: int, bits: int) -> Array:
 
 
 def _hop(name: str, tensor: Descriptor, byte: int) -> Hop:
-    indices, real = Layout.of(tensor).indices(_elements_in(byte, tensor.dtype.bits))
+    try:
+        indices, real = Layout.of(tensor).indices(_elements_in(byte, tensor.dtype.bits))
+    except DavsimError:  # The writer is known even where the layout is not.
+        return Hop(tensor=name, byte=byte, elements=None)
     elements = (
         tuple(i) if is_real else None for i, is_real in zip(indices.tolist(), real, strict=True)
     )
@@ -140,10 +144,7 @@ def _hops(history: History, tensor: TracedTensor, byte: int) -> Iterator[Hop]:
         read = write.call.launches[write.launch].reads[0]
         place, start = history.place_of(write.call, read)
         offset, before = start + source, write.step
-        argument = (write.call.record.inputs | write.call.record.outputs).get(read.tensor)
-        hop = _hop(
-            history.label(write.call, read.tensor),
-            argument.descriptor if argument else read.descriptor,
-            read.offset + source,
-        )
+        label = history.label(write.call, read.tensor)
+        arguments = (each.descriptor for each in history.tensors if each.label == label)
+        hop = _hop(label, next(arguments, read.descriptor), read.offset + source)
     yield hop

@@ -13,7 +13,7 @@ from davsim.runtime import Device, Kernel, Outcome, Tensor, find_op
 from davsim.trace import Tiling, check_trace_folder, digest, is_trace, safe_name
 
 from .exit_status import ExitStatus
-from .expectations import judge, quirk_ids, unmet_by_outputs, unmet_by_plan
+from .expectations import expected_digests, judge, quirk_ids, unmet_by_outputs, unmet_by_plan
 
 
 class LaunchSummary(msgspec.Struct, frozen=True):
@@ -116,7 +116,9 @@ def run_cases(
         _check_trace_folders(cases, Path(str(trace)))
     for case in cases if len(cases) > 1 else ():
         with blaming(case):
-            find_op(case.op).bind(case.descriptors, case.attrs)
+            op = find_op(case.op)
+            op.bind(case.descriptors, case.attrs)
+            expected_digests(case, op)
             for spec in case.tensors.values():
                 if isinstance(spec, TensorSpec):
                     spec.given_storage()

@@ -39,7 +39,7 @@ def replay_lines(result: ReplayResult) -> Lines:
 def location_lines(location: Location) -> Lines:
     yield from wrap(f"{_place(location)}, at address {location.address:#x}")
     yield from wrap(str(location.descriptor), 2)
-    parts = ("low nibble", "high nibble") if len(location.elements) == 2 else ("element",)
+    parts = ("low nibble", "high nibble") if location.descriptor.dtype.bits == 4 else ("element",)
     rows = zip(parts, location.codes or (), location.values or (), strict=False)
     yield from table((part, f"code {code:#x}", f"value {value}") for part, code, value in rows)
     yield from wrap(_writer(location), 2)
@@ -50,6 +50,8 @@ def location_lines(location: Location) -> Lines:
 
 
 def _place(hop: Hop) -> str:
+    if hop.elements is None:
+        return f"{hop.tensor} byte {hop.byte}, in a layout that is not known"
     names = dict.fromkeys(
         "padding" if index is None else str(list(index)) for index in hop.elements
     )

@@ -114,8 +114,8 @@ class Device:
     ) -> Tensor:
         """A tensor whose storage is a snapshot of `array`.
 
-        With another `dtype`, a uint8 array holds the bytes (or 4-bit codes, one to a byte), and
-        any other array holds values, which must convert exactly.
+        With another `dtype`, a uint8 array holds the bytes (or 4-bit codes, one to a byte), and a
+        uint16 array the bits of 16-bit floats. Any other holds values, which must convert exactly.
         """
         return self.upload(
             *as_storage(array, dtype, shape, strides, offset, format, storage_shape, c0_axis)

@@ -66,19 +66,29 @@ def as_storage(
             f"packed data would be {tensor.nbytes} bytes"
         )
     codes = array.view(own.code_type)
-    return tensor, pack(
-        codes if holds_bytes or wanted is own else _exactly(codes, own, wanted), wanted
+    are_bits = (
+        holds_bytes
+        or wanted is own
+        or (own is DType.UINT16 and wanted.bits == 16 and "INT" not in wanted)
     )
+    return tensor, pack(codes if are_bits else _exactly(codes, own, wanted), wanted)
 
 
 def _refuse_reordered(array: Array, tensor: Descriptor, holds_bytes: bool) -> None:
-    """Catch the two ways in which a transposed array would be misread in silence."""
+    """Catch the ways in which a transposed array would be misread in silence."""
     packed = holds_bytes and tensor.dtype.bits == 4 and array.size == tensor.nbytes
     if packed and array.ndim >= 2 and abs(array.strides[-2]) == 1 < min(array.shape[-2:]):
         raise InputError(
             "the array is a transposed view of packed bytes, and copying it in row-major order "
             "would scramble the pairs; pass it untransposed, and take .T of the tensor"
         )
+    if tensor.dense and not tensor.format.private and array.ndim == tensor.rank == 2:
+        flipped = (tensor.shape[1], tensor.shape[0] // (2 if packed else 1))
+        if array.shape == flipped and array.shape[0] != tensor.shape[0] and 1 not in array.shape:
+            raise InputError(
+                f"the array has shape {list(array.shape)}, the transpose of {tensor}; describe it "
+                "as it is stored, and take .T of the tensor"
+            )
     logical = array.shape == tensor.shape and tensor.storage_shape == tensor.shape
     if logical and tensor.strides != row_major(tensor.shape) and not array.flags.c_contiguous:
         raise InputError(

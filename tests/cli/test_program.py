@@ -1,0 +1,111 @@
+"""What holds for every command: help, errors, signals and broken plugins."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from davsim.cli.group import davsim as program
+from support.cli import davsim, error_of
+from support.formulas import tcg_case, write_cases
+
+COMMANDS = program.list_commands(None)
+MANY_CASES = Path(__file__).parents[1] / "conformance/weight_quant_preprocess.jsonl"
+
+
+def start(*args, **options):
+    command = [sys.executable, "-m", "davsim", *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, **(pipes | options))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example_and_fits(command):
+    ran = davsim(command, "--help")
+    assert ran.status == 0
+    assert f"davsim {command}" in ran.out.partition("Example")[2]
+    assert max(map(len, ran.out.splitlines())) <= 100
+
+
+def test_help_loads_nothing_heavy():
+    script = "import atexit, sys, davsim.cli as c; atexit.register(lambda: print(*sys.modules)); c.main(['-h'])"
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    heavy = {"ml_dtypes", "torch", "dask", "google.protobuf", "elftools", "tqdm", "tabulate"}
+    assert heavy.isdisjoint(loaded.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("rnu", "did you mean 'run'"),
+        ("run", "Missing argument"),
+        ("run none.json", "none.json: No such file"),
+        ("run .", "Is a directory"),
+        ("run none.json --sock x", "--sock"),
+        ("replay .", "is not a trace"),
+        ("locate none x --byte z", "'z' is not a decimal or 0x number"),
+        ("extract none.bin -o out.bin", "none.bin: No such file"),
+    ],
+)
+def test_bad_usage_gets_one_line(args, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert message in error_of(*args.split())
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_cannot_be_written(tmp_path):
+    case = write_cases(tmp_path / "c.json", tcg_case())
+    assert f"cannot write {case / 't'}" in error_of("run", case, "-o", case / "t")
+
+
+def test_a_closed_pipe_ends_quietly():
+    with start("run", MANY_CASES, "--json") as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_a_full_standard_output_is_an_error():
+    with Path("/dev/full").open("w") as full, start("run", MANY_CASES, stdout=full) as process:
+        assert "No space left" in process.stderr.read()
+        assert process.wait() == 2
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_only_whole_traces(tmp_path, sent):
+    def default_sigint():  # A shell makes its background jobs ignore it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with start("run", MANY_CASES, "-o", tmp_path, "--json", preexec_fn=default_sigint) as process:
+        process.stdout.readline()
+        process.send_signal(sent)
+        _, error = process.communicate()
+    assert (error, process.returncode) == ("davsim: error: interrupted\n", 130)
+    assert {davsim("replay", trace).status for trace in tmp_path.glob("[!.]*")} == {0}
+
+
+def test_a_broken_plugin_explains_itself_and_the_rest_work(tmp_path):
+    (info := tmp_path / "broken-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[davsim.ops]\nBad = gone:OP\n[davsim.commands]\nbad = gone:c\n"
+    )
+    cases = [
+        write_cases(tmp_path / f"{op}.json", tcg_case() | {"op": op})
+        for op in ("Bad", "WeightQuantPreprocess")
+    ]
+
+    def ran(*args):
+        with start(*args, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as process:
+            return "".join(process.communicate())
+
+    assert "Unavailable: ModuleNotFoundError" in ran("--help")
+    assert "No module named 'gone'" in ran("bad", "--anything")
+    assert "the plugin for Bad fails to load" in ran("run", cases[0])
+    assert ran("run", cases[1]).startswith("OK")

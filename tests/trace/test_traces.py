@@ -1,0 +1,166 @@
+import hashlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from davsim import (
+    Descriptor,
+    Device,
+    History,
+    InputError,
+    Refused,
+    Tensor,
+    read_trace,
+    replay,
+    safe_name,
+)
+from davsim_ops.weight_quant_preprocess import preprocess
+from support.cli import davsim, error_of
+from support.formulas import random_bytes, tcg_case, write_cases
+
+
+def records_of(trace):
+    return [json.loads(line) for line in (trace / "trace.jsonl").read_text().splitlines()]
+
+
+def tcg(device):
+    weight = device.tensor(random_bytes(64 * 20), "fp4", (64, 40))
+    return preprocess(weight, device.tensor(np.ones((2, 40), np.float16)))
+
+
+def test_chunks_are_named_by_their_sha256_and_stored_once(tmp_path):
+    with Device(trace=tmp_path / "t") as device:
+        out = tcg(device)
+    chunks = {path.name: path.read_bytes() for path in (tmp_path / "t/chunks").iterdir()}
+    assert all(hashlib.sha256(data).hexdigest() == name for name, data in chunks.items())
+    assert len(chunks) == 3  # The scale and its copy are one.
+    *_, result, end = records = records_of(tmp_path / "t")
+    assert chunks[result["outputs"]["outWeight"]["sha256"]] == out.weight.raw().tobytes()
+    assert (end["records"], end["outcome"]) == (len(records), "completed")
+    assert str(tmp_path) not in json.dumps(records)
+
+
+def test_a_pool_costs_only_what_calls_use(tmp_path):
+    flat = Descriptor.of("UINT8", [64])
+    with Device(trace=tmp_path / "t") as device:
+        pool = device.allocate(64 << 30)
+        pool.host_write(1 << 30, random_bytes(1 << 20))
+        src, dst = (Tensor(device, pool, start, flat) for start in ((1 << 30) + 128, 40 << 30))
+        device.call("ViewCopy", {"src": src, "dst": dst})
+        pool.host_view(src.start + 8, src.start + 12)[:] = 7
+        device.call("ViewCopy", {"src": src, "dst": dst})
+    writes = [
+        (r["offset"], r["size"]) for r in records_of(tmp_path / "t") if r["record"] == "host_write"
+    ]
+    assert writes == [(src.start, 64), (src.start + 8, 4)]
+    assert sum(path.stat().st_size for path in (tmp_path / "t").rglob("*.*")) < 10_000
+    assert replay(tmp_path / "t").result.equal
+
+
+def test_a_failing_program_keeps_its_trace(tmp_path):
+    with pytest.raises(Refused), Device(trace=tmp_path / "t") as device:
+        preprocess(tcg(device).scale, device.tensor(np.ones(1, np.float16)))
+    *_, refusal, end = records_of(tmp_path / "t")
+    assert (refusal["rule"], end["outcome"]) == ("flow-supported", "refused")
+    assert replay(tmp_path / "t").result.equal
+
+
+def test_a_killed_run_leaves_no_trace_and_the_next_run_tidies_up(tmp_path):
+    program = (
+        "import davsim, os, sys; device = davsim.Device(trace=sys.argv[1]);"
+        "device.call('TransData', {'src': device.tensor([[1, 2]], 'INT8'), 'dst': 'auto'});"
+        "os.kill(os.getpid(), 9)"
+    )
+    killed = subprocess.run([sys.executable, "-c", program, tmp_path / "t"], check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert not (tmp_path / "t").exists()
+    Device(trace=tmp_path / "t").close()
+    assert os.listdir(tmp_path) == ["t"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("limit", [100, 1500, 100_000])
+def test_a_full_disk_leaves_the_earlier_trace(tmp_path, limit):
+    case = write_cases(tmp_path / "case.json", tcg_case(1024, 512))
+    Device(trace=tmp_path / "t").close()
+    ran = subprocess.run(
+        [sys.executable, "-B", "-m", "davsim", "run", case, "-o", tmp_path / "t"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (ran.returncode, ran.stdout) == (2, "")
+    assert f"cannot write {tmp_path / 't'}: File too large" in ran.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["case.json", "t"]
+    assert read_trace(tmp_path / "t").calls == ()
+
+
+def test_ctrl_c_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), Device(trace=tmp_path / "t") as device:
+        tcg(device)
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("theirs", ["t", "t/notes.txt", "t/chunks/notes.txt", "t/trace.jsonl"])
+def test_only_a_trace_is_overwritten(tmp_path, theirs):
+    case = write_cases(tmp_path / "case.json", tcg_case())
+    if theirs != "t":
+        assert davsim("run", case, "-o", tmp_path / "t").status == 0
+        assert davsim("run", case, "-o", tmp_path / "t").status == 0
+    (tmp_path / theirs).write_text("mine")
+    assert "exists and is not a trace" in error_of("run", case, "-o", tmp_path / "t")
+    assert (tmp_path / theirs).read_text() == "mine"
+
+
+def test_ids_stay_inside_the_output_folder(tmp_path):
+    ids = ["../up", "/abs", ".", "a/b", "a%2Fb", "x" * 300, "\u6743\u91cd 1", "\x1b[2J", ""]
+    cases = write_cases(tmp_path / "c.jsonl", *(tcg_case(id=id) for id in ids))
+    ran = davsim("run", cases, "-o", tmp_path / "out")
+    assert (ran.status, "\x1b" in ran.out) == (0, False)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c.jsonl", "out"]
+    assert len([read_trace(path) for path in (tmp_path / "out").iterdir()]) == len(ids)
+    assert safe_name("\u6743\u91cd 1") == "\u6743\u91cd 1"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    with Device(trace=tmp_path / "t") as device:
+        tcg(device)
+    return tmp_path / "t"
+
+
+def test_unknown_keys_and_windows_line_ends_are_ignored(trace):
+    lines = [json.dumps({"later": [1], **record}, sort_keys=True) for record in records_of(trace)]
+    (trace / "trace.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    assert replay(trace).result.equal
+
+
+def test_a_later_version_is_refused_by_name(trace):
+    text = (trace / "trace.jsonl").read_text()
+    (trace / "trace.jsonl").write_text(text.replace('"version":1', '"version":2'))
+    assert "format version 2" in error_of("replay", trace)
+
+
+def test_a_chunk_that_links_out_of_the_folder_is_not_followed(trace, tmp_path):
+    history = History(trace)
+    weight = history.find("weight")
+    chunk = trace / "chunks" / weight.state.sha256
+    chunk.rename(tmp_path / "outside")
+    chunk.symlink_to(tmp_path / "outside")
+    with pytest.raises(InputError, match="is missing"):
+        history.storage(weight)
+
+
+def test_a_digest_only_trace_holds_no_tensor_bytes(tmp_path):
+    with Device(trace=tmp_path / "t", digest_only=True) as device:
+        tcg(device)
+    assert [path.name for path in (tmp_path / "t").iterdir()] == ["trace.jsonl"]
+    assert "digest-only" in error_of("extract", tmp_path / "t", "weight", "-o", tmp_path / "w.bin")
+    assert "digest-only" in error_of("replay", tmp_path / "t")
