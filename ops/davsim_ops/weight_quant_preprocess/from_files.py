@@ -12,18 +12,16 @@ from davsim import (
     Descriptor,
     DType,
     InputError,
-    Layout,
     Shape,
     StoredTensor,
     TensorSpec,
     ceil_div,
     open_tensor,
-    pack,
     parse_shape,
     storage_for,
     swap_last,
+    transpose,
     unpack,
-    widen,
 )
 
 from .quantize import quantize
@@ -107,10 +105,11 @@ def _quantized(inputs: Inputs) -> dict[Role, TensorSpec]:
     tensor = stored.descriptor(inputs.dtype, shape)
     if tensor.dtype not in _FLOATS or tensor.format.private:
         raise InputError(f"--quantize takes a float weight in ND, and {stored.label} is {tensor}")
-    values = widen(unpack(storage_for(stored, tensor), tensor.dtype), tensor.dtype)
+    codes = unpack(storage_for(stored, tensor), tensor.dtype)
     try:
         made = quantize(
-            values.reshape(tensor.shape),
+            codes.reshape(tensor.shape),
+            codes_of=tensor.dtype,
             axes=inputs.axes,
             layout=inputs.layout or "nz",
             group_size=inputs.group_size,
@@ -213,6 +212,5 @@ def _matrix(stored: StoredTensor, dtype: DType, shape: Shape, axes: Axes, turn: 
     as_filed = Descriptor.of(dtype, _in_file_order(shape, axes))
     storage = storage_for(stored, as_filed)
     if turn:
-        codes = Layout.of(as_filed).read(storage, dtype).swapaxes(-1, -2)
-        as_filed, storage = as_filed.as_dense(codes.shape), pack(codes, dtype)
+        as_filed, storage = as_filed.T.as_dense(), transpose(storage, as_filed.shape, dtype)
     return TensorSpec(as_filed.T if (axes == "nk") != turn else as_filed, storage)

@@ -11,15 +11,17 @@ from davsim import (
     Descriptor,
     DType,
     InputError,
-    align,
+    Shape,
     decode,
     encode,
     map_blocks,
     pack,
+    transpose,
 )
 
 FP4_MAX = 6.0
-_BLOCK_ELEMENTS = 1 << 16
+_BLOCK_ELEMENTS = 1 << 17
+_FP4 = DType.FLOAT4_E2M1
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,14 @@ def quantize(
     layout: Literal["nz", "nd"] = "nz",
     group_size: int = 32,
     scale_dtype: DType | str = DType.BF16,
+    codes_of: DType | None = None,
 ) -> Quantized:
     """FLOAT4_E2M1 codes, and one scale of absmax / 6 for each group along K.
 
     Both round to nearest even, and weights are divided by the scale as rounded. `axes` is "nk"
     for a torch Linear. `layout` names what the preprocessor will make of the result: "nz" gives
-    row-major tensors, "nd" transposed ones.
+    row-major tensors, "nd" transposed ones. With `codes_of`, `weight` holds the bits of that
+    dtype, and they are widened a block at a time.
     """
     dtype = DType.parse(scale_dtype)
     if axes not in ("kn", "nk") or layout not in ("nz", "nd"):
@@ -58,32 +62,73 @@ def quantize(
         )
     channels = weight if axes == "nk" else weight.T
     n, k = channels.shape
-    step = max(1, _BLOCK_ELEMENTS // k)
-    blocks = map_blocks(
-        lambda at: _quantize_channels(channels[at : at + step], min(group_size, k), dtype),
-        range(0, n, step),
-        weight.nbytes,
+    step = 2 * max(1, _BLOCK_ELEMENTS // (2 * k))  # Even, so that each block is whole bytes.
+
+    def block(at: int) -> tuple[Bytes, Array]:
+        values = _floats(channels[at : at + step], codes_of)
+        return _quantize_channels(values, min(group_size, k), dtype)
+
+    blocks = map_blocks(block, range(0, n, step), weight.nbytes)
+    packed, scales = (np.concatenate(part) for part in zip(*blocks, strict=True))
+    return Quantized(
+        *_stored(packed, (n, k), _FP4, layout),
+        *_stored(pack(scales, dtype), scales.shape, dtype, layout),
     )
-    codes, scales = (np.concatenate(part) for part in zip(*blocks, strict=True))
-    return Quantized(*_stored(codes, DType.FLOAT4_E2M1, layout), *_stored(scales, dtype, layout))
 
 
-def _quantize_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Array, Array]:
-    """[n, K] floats to [n, K] codes and [n, G] scale codes."""
+def _floats(block: Array, codes_of: DType | None) -> Array:
+    """The exact values, as float32 where that holds them."""
+    if codes_of is DType.BF16:
+        return np.asarray(np.left_shift(block, 16, dtype=np.uint32, order="C").view(np.float32))
+    values = block if codes_of is None else decode(block, codes_of)
+    narrow = np.can_cast(values.dtype, np.float32)
+    return np.ascontiguousarray(values, np.float32 if narrow else np.float64)
+
+
+def _quantize_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
+    """[n, K] floats to packed [n, K] codes and [n, G] scale codes."""
     n, k = channels.shape
-    padded = np.zeros((n, align(k, group_size)))
-    padded[:, :k] = channels
-    groups = padded.reshape(n, -1, group_size)
-    largest = np.abs(groups).max(axis=-1)
+    if k % group_size:
+        channels = np.pad(channels, ((0, 0), (0, -k % group_size)))
+    groups = channels.reshape(-1, group_size)
+    magnitudes = np.abs(groups)
+    with np.errstate(invalid="ignore"):
+        largest = _row_maxima(magnitudes).astype(np.float64)
     scale_codes = encode(largest / FP4_MAX, dtype)
-    scales = decode(scale_codes, dtype).astype(np.float64)[..., None]
+    scales = decode(scale_codes, dtype).astype(groups.dtype)
     if not np.isfinite(scales).all():
         raise InputError(f"the weight holds {largest.max()}, for which there is no {dtype} scale")
-    scaled = np.divide(groups, scales, out=np.zeros_like(groups), where=scales > 0)
-    return encode(scaled, DType.FLOAT4_E2M1).reshape(n, -1)[:, :k], scale_codes
+    # A scale times a tie of FP4 is a float32, so no other float32 divides to that tie.
+    vanished = scales == 0
+    magnitudes /= np.where(vanished, 1, scales)[:, None]
+    codes = _magnitude_codes(magnitudes)
+    codes += np.signbit(groups).view(np.uint8) * np.uint8(8)
+    codes[vanished] = 0
+    return pack(codes.reshape(n, -1)[:, :k], _FP4), scale_codes.reshape(n, -1)
 
 
-def _stored(by_channel: Array, dtype: DType, layout: str) -> tuple[Descriptor, Bytes]:
+def _row_maxima(magnitudes: Array) -> Array:
+    """Compared as integers, which order as magnitudes do and are quicker."""
+    bits = magnitudes.reshape(-1).view(f"i{magnitudes.itemsize}")
+    starts = np.arange(0, bits.size, magnitudes.shape[1])
+    return np.asarray(np.maximum.reduceat(bits, starts).view(magnitudes.dtype))
+
+
+def _magnitude_codes(magnitudes: Array) -> Array:
+    """FP4 counts in halves up to 2, in ones up to 4 and in twos up to 6: the least count wins.
+
+    No quotient passes 9, since even a subnormal scale rounds down by at most a third.
+    """
+    codes = np.full(magnitudes.shape, 7, np.uint8)
+    scratch = np.empty_like(magnitudes)
+    for step, first in ((0.5, 0), (1, 2), (2, 4)):
+        np.rint(np.multiply(magnitudes, 1 / step, out=scratch), out=scratch)
+        np.minimum(codes, scratch.astype(np.uint8) + np.uint8(first), out=codes)
+    return codes
+
+
+def _stored(by_channel: Bytes, shape: Shape, dtype: DType, layout: str) -> tuple[Descriptor, Bytes]:
+    view = Descriptor.of(dtype, shape).T
     if layout == "nd":
-        return Descriptor.of(dtype, by_channel.shape).T, pack(by_channel, dtype)
-    return Descriptor.of(dtype, by_channel.T.shape), pack(by_channel.T, dtype)
+        return view, by_channel
+    return view.as_dense(), transpose(by_channel, shape, dtype)

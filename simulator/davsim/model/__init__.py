@@ -13,6 +13,7 @@ from .names import respell
 from .ranges import Ranges, Run
 from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
 from .threads import map_blocks, thread_count
+from .transpose import transpose
 
 __all__ = [
     "DEFAULT_SOC",
@@ -57,6 +58,7 @@ __all__ = [
     "swap_last",
     "thread_count",
     "to_numpy",
+    "transpose",
     "unknown",
     "unpack",
     "value_table",
