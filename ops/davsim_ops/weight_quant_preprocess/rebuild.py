@@ -156,8 +156,7 @@ def _as_dumped(
     format, storage = stored.format or wanted.format, stored.shape or ()
     if not (format.is_nz and wanted.format.is_nz):
         return wanted if format is wanted.format else None
-    dtype = stored.dtype or wanted.dtype
-    if format.c0(dtype) * dtype.bits != wanted.format.c0(wanted.dtype) * wanted.dtype.bits:
+    if format.strip_bits(stored.dtype or wanted.dtype) != wanted.format.strip_bits(wanted.dtype):
         return None
     # The count of groups in a GMM output is not checked.
     more_groups = len(storage) == 5 and storage[1:] == wanted.storage_shape[1:]

@@ -14,7 +14,7 @@ from davsim.jobs import ExitStatus
 from davsim.model import DavsimError, Fault, InputError, Refused, unknown
 from davsim.report import printable
 
-BUILT_IN = ("compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
+BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
 """Each is `command` in the module of its name."""
 
 _KILLED_BY_SIGNAL = 128

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from davsim.model import MAX_RANK, InputError
 
-from . import kernel_json
+from . import kernel_json, kernel_object
 from .dump_schema import argument_role
 from .record import Origin, StoredTensor, TensorFile
 from .sections import Elf
 from .source import Source, checked_shape, parse_json
 
-_REGION, _ON_CHIP, _DEVICE, _REGION_TABLE, _KERNEL_JSON, _KERNEL_NAME = 1, 2, 4, 5, 9, 10
+_REGION, _ON_CHIP, _DEVICE, _REGION_TABLE = 1, 2, 4, 5
+_HOST_BINARY, _FILE_BINARY, _KERNEL_JSON, _KERNEL_NAME = 7, 8, 9, 10
 _ROW = struct.Struct(f"<QQIH2xI4x{MAX_RANK}Q")
 _DEVICE_ROW = struct.Struct("<4QII")
 _ARGUMENT_BLOCK, _UNREADABLE = 101, 1 << 63
@@ -44,7 +45,8 @@ def read(source: Source, elf: Elf) -> TensorFile:
     origin = Origin(
         kernel=name or (kernel.name if kernel else None),
         after_fault=True,
-        tiling_keys=kernel.tiling_keys if kernel else (),
+        tiling_keys=_keys(source, content(_FILE_BINARY) or content(_HOST_BINARY))
+        or (kernel.tiling_keys if kernel else ()),
     )
     return TensorFile(
         path=source.path,
@@ -84,6 +86,15 @@ def _regions(source: Source, elf: Elf, table: bytes) -> Iterator[StoredTensor]:
             stated={"shape": shape, "type": code, "valid": readable},
         )
         seen[word] += 1
+
+
+def _keys(source: Source, binary: bytes) -> tuple[int, ...]:
+    inner = Source(source.path, len(binary), binary)
+    try:
+        origin = kernel_object.read(inner, Elf.parse(inner)).origin
+    except InputError:
+        return ()
+    return origin.tiling_keys if origin else ()
 
 
 def _set_bits(low: int, high: int) -> list[int]:

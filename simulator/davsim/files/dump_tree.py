@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class DumpedCall:
     unreadable: tuple[Unreadable, ...] = ()
     kernels: tuple["DumpedCall", ...] = ()
     """Those of an aclnn call, from its L0 files."""
+    is_aclnn: bool = False
     from_view_offset: bool = False
     """aclnn copies each tensor from its view's offset, and not from the start of its storage."""
 
@@ -175,7 +176,8 @@ def _aclnn_call(entries: list[_Entry]) -> DumpedCall:
     assert match is not None
     kernels = tuple(map(_kernel, launches))
     own = [each for each in entries if _level(each) == "2"]
-    return _call(match["op"], entries[0].file.path.parent / match["call"], own, True, kernels)
+    call = _call(match["op"], entries[0].file.path.parent / match["call"], own, True)
+    return replace(call, kernels=kernels, is_aclnn=True)
 
 
 def _kernel(entries: list[_Entry]) -> DumpedCall:
@@ -194,11 +196,7 @@ def _kernel_name(entry: _Entry) -> str | None:
 
 
 def _call(
-    name: str | None,
-    label: Path,
-    entries: list[_Entry],
-    from_view_offset: bool,
-    kernels: tuple[DumpedCall, ...] = (),
+    name: str | None, label: Path, entries: list[_Entry], from_view_offset: bool
 ) -> DumpedCall:
     files = [entry.file for entry in entries]
     return DumpedCall(
@@ -206,6 +204,5 @@ def _call(
         label=str(label),
         files=tuple(file for file in files if isinstance(file, TensorFile)),
         unreadable=tuple(file for file in files if isinstance(file, Unreadable)),
-        kernels=kernels,
         from_view_offset=from_view_offset,
     )

@@ -1,6 +1,7 @@
 """The sections and functions of an ELF file, as pyelftools finds them."""
 
 import struct
+from io import BytesIO
 from typing import Any, NamedTuple
 
 from davsim.model import InputError
@@ -29,14 +30,17 @@ class Elf(NamedTuple):
     def parse(cls, source: Source) -> "Elf":
         from elftools.elf.elffile import ELFFile
 
+        if source.head[:4] != b"\x7fELF":
+            raise InputError("this is no ELF file")
         table, entry_size, count = struct.unpack("<40xQ10xHH2x", source.header(0, 64))
         if table + entry_size * count > source.size:
             raise InputError(
                 "the file is cut short: its section table lies at the end, "
                 "so nothing in it can be located"
             )
+        in_memory = len(source.head) == source.size
         try:
-            with source.path.open("rb") as file:
+            with BytesIO(source.head) if in_memory else source.path.open("rb") as file:
                 elf: Any = ELFFile(file)
                 _check_count(elf.num_sections(), "sections")
                 found = list(elf.iter_sections())

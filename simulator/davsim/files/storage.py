@@ -55,7 +55,7 @@ def holds_view(stored: StoredTensor, tensor: Descriptor) -> bool:
         return True
     if tensor.dense:
         return axis == -2 and stored.strided
-    return stored.strided or _memory_shape(tensor) != tensor.shape
+    return stored.strided or _packing_axis(stored, tensor.as_dense(_memory_shape(tensor))) != -1
 
 
 def _packing_axis(stored: StoredTensor, tensor: Descriptor) -> int | None:
@@ -86,10 +86,7 @@ def _check_same_layout(stored: StoredTensor, tensor: Descriptor) -> None:
     if found and not stored.logical and (found.private or wanted.private) and found is not wanted:
         dtype = stored.widened_from or stored.dtype or tensor.dtype
         both_nz = found.is_nz and wanted.is_nz
-        if (
-            not both_nz
-            or found.c0(dtype) * dtype.bits != wanted.c0(tensor.dtype) * tensor.dtype.bits
-        ):
+        if not both_nz or found.strip_bits(dtype) != wanted.strip_bits(tensor.dtype):
             raise InputError(f"it is in format {found}, but the tensor is {tensor}")
     if wanted.private or not tensor.dense or tensor.rank < 2 or 1 in tensor.shape[-2:]:
         return
@@ -99,6 +96,11 @@ def _check_same_layout(stored: StoredTensor, tensor: Descriptor) -> None:
         raise InputError(
             f"it has shape {list(stored.shape or ())}, the transpose of {tensor}: "
             f"transpose the array, or give the view strides {list(flipped.T.strides)}"
+        )
+    if not fits and _packing_axis(stored, tensor) == -2:
+        raise InputError(
+            f"it has shape {list(stored.shape or ())}, so its codes are packed down the columns, "
+            f"but those of {tensor} are packed along the rows"
         )
 
 

@@ -12,6 +12,7 @@ from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
 from .replay import LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
+from .sides import PairedCall
 from .tiling_check import TilingField
 from .verify import Verification, verify
 from .verify_call import VerifiedCall
@@ -32,6 +33,7 @@ __all__ = [
     "LaunchSummary",
     "LiveTensor",
     "Location",
+    "PairedCall",
     "Placement",
     "Replay",
     "ReplayResult",

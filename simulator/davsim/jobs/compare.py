@@ -22,11 +22,13 @@ from davsim.files import StoredTensor, open_file, split_spec
 from davsim.model import DType, InputError
 from davsim.trace import is_trace
 
+from .compare_dump import pair_with_dump
 from .exit_status import ExitStatus
 from .history import History
 from .sides import (
     Description,
     Match,
+    PairedCall,
     Reference,
     Remarks,
     file_reference,
@@ -52,6 +54,8 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     synthetic: bool
     """Whether davsim wrote a dump that took part, which makes it no evidence about a device."""
     warnings: tuple[str, ...]
+    calls: tuple[PairedCall, ...] = ()
+    """For a trace against a dump."""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -120,7 +124,12 @@ def compare(
     if verdict != "different" and tensors and not _any_output(reference, tensors):
         verdict = "not_compared"
         remarks.warnings.append("only inputs were compared, which says nothing about a result")
+    if any(field.equal is False for call in remarks.calls for field in call.tiling):
+        verdict = "different"
+    elif remarks.incomplete and verdict != "different":
+        verdict = "not_compared"
     return Comparison(
+        calls=tuple(remarks.calls),
         equal=verdict == "equal",
         verdict=verdict,
         expected=str(expected),
@@ -139,12 +148,13 @@ def _any_output(reference: Reference, tensors: Iterable[TensorComparison]) -> bo
 
 
 def _compared(match: Match, said: Description, picture: bool) -> TensorComparison:
-    expected, actual, start = match
+    expected, actual, start, notes = match
     if isinstance(actual, Expected):
         return compare_traced(expected, actual, picture=picture)
     if said.dtype and actual.dtype is None:
         actual = replace(actual, dtype=DType.parse(said.dtype))
-    return compare_tensor(expected, actual, start=start, picture=picture)
+    result = compare_tensor(expected, actual, start=start, picture=picture)
+    return result.replace(notes=result.notes + notes)
 
 
 def _with_trace(reference: Reference, actual: Actual, remarks: Remarks) -> Paired | None:
@@ -189,6 +199,12 @@ def _call_by_call(ours: History, theirs: History, remarks: Remarks) -> Paired:
             yield not_compared(tensor.label, "its call ran in neither trace")
         elif other:
             yield Match(ours.expected(tensor), theirs.expected(other))
+
+
+def _with_dump(reference: Reference, actual: Actual, remarks: Remarks) -> Paired | None:
+    if reference.history is None or actual.partner or actual.name:
+        return None
+    return pair_with_dump(reference.history, actual.path, remarks)
 
 
 def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paired:
@@ -276,5 +292,9 @@ REFERENCES: list[Callable[[Path, Description, Remarks], Reference | None]] = [
 ]
 """The kinds of EXPECTED. The first that recognises a path opens it."""
 
-PAIRINGS: list[Callable[[Reference, Actual, Remarks], Paired | None]] = [_with_trace, _with_files]
+PAIRINGS: list[Callable[[Reference, Actual, Remarks], Paired | None]] = [
+    _with_trace,
+    _with_dump,
+    _with_files,
+]
 """The ways to pair an ACTUAL with the expected tensors. The first that applies is used."""

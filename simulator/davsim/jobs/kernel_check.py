@@ -80,7 +80,9 @@ def compare_quickly(
     result = compare_tensor(expected, actual, start=start, diagnose=False)
     if result.verdict != "different":
         return result
-    return compare_tensor(expected, actual, start=start, picture=picture)
+    result = compare_tensor(expected, actual, start=start, picture=picture)
+    # There is no trace here for a step to refer to.
+    return result.replace(first=result.first and msgspec.structs.replace(result.first, step=None))
 
 
 class KernelCheck(Observer):

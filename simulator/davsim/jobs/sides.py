@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from davsim.compare import Expected, labels_agree
 from davsim.files import (
     StoredTensor,
@@ -23,6 +25,8 @@ from davsim.model import DavsimError, Descriptor, DType, InputError, Layout, res
 from davsim.trace import is_trace
 
 from .history import History
+from .kernel_check import KernelComparison
+from .tiling_check import TilingField
 
 _TENSOR_ROLES = ("input", "output", "tensor")
 _NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
@@ -38,12 +42,28 @@ class Description:
     c0_axis: int | None = None
 
 
+class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
+    """A call of a trace, and what its partner in a dump shows besides the outputs."""
+
+    call: int
+    op: str
+    path: str
+    inputs_differ: tuple[str, ...] = ()
+    first_divergent_kernel: str | None = None
+    kernels: tuple[KernelComparison, ...] = ()
+    tiling: tuple[TilingField, ...] = ()
+    message: str | None = None
+
+
 @dataclass
 class Remarks:
     """What was noticed about the files on the way."""
 
     warnings: list[str] = field(default_factory=list)
     synthetic: bool = False
+    calls: list[PairedCall] = field(default_factory=list)
+    incomplete: bool = False
+    """A file of a paired call is damaged, so agreement in the rest is no match."""
 
     def note(self, file: TensorFile) -> None:
         problems = (*file.warnings, *filter(None, [file.damage]))
@@ -69,6 +89,7 @@ class Match(NamedTuple):
     """An `Expected` is a tensor of another trace."""
     start: int = 0
     """The storage byte at which the actual payload begins."""
+    notes: tuple[str, ...] = ()
 
 
 def trace_reference(path: Path, _: Description, __: Remarks) -> Reference | None:

@@ -6,6 +6,7 @@ import msgspec
 
 from davsim.files import StoredTensor
 from davsim.runtime import Kernel
+from davsim.trace import Tiling
 
 _WORD_BYTES = 8
 _BOOKKEEPING_BYTES = 8
@@ -28,11 +29,13 @@ class TilingField(msgspec.Struct, frozen=True):
 def compare_tiling(
     kernel: Kernel, data: StoredTensor | None, keys: Collection[int] = ()
 ) -> tuple[TilingField, ...]:
-    key = (kernel.tiling or {}).get("tiling_key")
-    fields = list(_fields(kernel, data)) if data and data.load else []
-    if keys and isinstance(key, int):
-        fields.insert(0, TilingField("tiling_key", key, sorted(keys), key in keys))
-    return tuple(fields)
+    return (*key_among(kernel.tiling, keys), *(_fields(kernel, data) if data and data.load else ()))
+
+
+def key_among(tiling: Tiling | None, keys: Collection[int]) -> tuple[TilingField, ...]:
+    if keys and isinstance(key := (tiling or {}).get("tiling_key"), int):
+        return (TilingField("tiling_key", key, sorted(keys), key in keys),)
+    return ()
 
 
 def tiling_words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:

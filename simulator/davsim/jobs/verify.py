@@ -125,7 +125,7 @@ def _verify_files(group: Sequence[Path | Unreadable], settings: Settings) -> Ver
 
 def _verified(dumped: DumpedCall, settings: Settings) -> Iterator[tuple[DumpedCall, VerifiedCall]]:
     """A modelled call is one result. Of any other call, each modelled kernel is one."""
-    result = _verify_one(dumped, settings) if dumped.files or dumped.unreadable else None
+    result = verify_dumped(dumped, settings) if dumped.files or dumped.unreadable else None
     if result is None:
         for kernel in dumped.kernels:
             yield from _verified(kernel, settings)
@@ -134,14 +134,14 @@ def _verified(dumped: DumpedCall, settings: Settings) -> Iterator[tuple[DumpedCa
     for kernel in dumped.kernels:
         if result.verdict == "skipped":
             # A kernel that differs is a finding all the same; one that agrees proves no call.
-            alone = _verify_one(kernel, settings)
+            alone = verify_dumped(kernel, settings)
             if alone and alone.verdict == "mismatch":
                 yield kernel, alone
         elif kernel.damage:
             yield kernel, skipped(plain_name(kernel.name or ""), kernel, kernel.damage[0])
 
 
-def _verify_one(dumped: DumpedCall, settings: Settings) -> VerifiedCall | None:
+def verify_dumped(dumped: DumpedCall, settings: Settings) -> VerifiedCall | None:
     """None for an op that is not modelled."""
     op = _op_named(dumped.name) if dumped.name else None
     guessed = False

@@ -191,7 +191,7 @@ class _Run:
                     *zip(self.rebuilt.inputs, self.evidence.inputs, strict=True),
                     *pairs,
                 )
-                if stored.address
+                if name and stored.address
             ),
             assumptions=(
                 *[f"kernel {dumped.name} is {self.op.name}"] * guessed,
@@ -272,8 +272,9 @@ class _Run:
 
     def _notes(self, outcome: Outcome, kernels: Sequence[KernelComparison]) -> tuple[str, ...]:
         dumped, plan = self.dumped, outcome.plan
-        is_aclnn_call = dumped.from_view_offset and self.op.name.startswith("aclnn")
-        lacks_l0 = is_aclnn_call and not dumped.kernels and any(k.dump_name for k in plan.launches)
+        lacks_l0 = (
+            dumped.is_aclnn and not dumped.kernels and any(k.dump_name for k in plan.launches)
+        )
         return (
             *[_AFTER_FAULT] * dumped.origin.after_fault,
             *[NO_L0_FILES] * lacks_l0,

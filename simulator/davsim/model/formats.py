@@ -58,6 +58,10 @@ class Format(CannEnum):
             raise NotModelled(f"{dtype} in format {self} has no fractal width")
         return self.named_c0 or 256 // dtype.bits
 
+    def strip_bits(self, dtype: DType) -> int:
+        """The same width in bits. FP4 in C0_32, UINT8 in C0_16 and INT32 in C0_4 lie alike."""
+        return self.c0(dtype) * dtype.bits
+
 
 def nz_storage_shape(shape: Shape, c0: int) -> Shape:
     """The storage of `[..., R, C]` with C0 along C. Rank 1 is one row, as the kernel takes it."""

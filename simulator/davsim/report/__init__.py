@@ -8,6 +8,7 @@ from .replay import location_lines, replay_lines
 from .rules import rule_reference
 from .run import run_lines
 from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
+from .verify import verification_lines, verification_summary
 
 __all__ = [
     "Lines",
@@ -26,6 +27,8 @@ __all__ = [
     "table",
     "tensor_lines",
     "to_json",
+    "verification_lines",
     "verification_page",
+    "verification_summary",
     "wrap",
 ]

@@ -1,9 +1,9 @@
 """A comparison, as text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
-from davsim.jobs import Comparison
+from davsim.jobs import Comparison, TilingField
 from davsim.jobs.history import HOST
 
 from .text import Lines, plural, wrap
@@ -39,17 +39,24 @@ def summary(result: Comparison) -> str:
     """What follows the verdict."""
     wrong = [tensor for tensor in result.tensors if tensor.verdict == "different"]
     count, skipped = plural(len(result.tensors), "tensor"), len(result.not_compared)
+    if fed := [name for call in result.calls for name in call.inputs_differ]:
+        return f"the inputs differ ({', '.join(fed[:6])}{', ...' * (len(fed) > 6)})"
+    if result.verdict == "different" and not wrong:
+        return "the tiling"
     if wrong:
         faults = ", ".join(dict.fromkeys(fault for tensor in wrong for fault in tensor.faults))
         which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
         return which + f" ({faults})" * bool(faults)
     if result.verdict == "not_compared":
-        return "no output could be compared"
+        return "the dump is incomplete" if result.tensors else "no output could be compared"
     compared = plural(sum(tensor.compared_bytes for tensor in result.tensors), "byte")
     return f"{count}, {compared}" + f"; {skipped:,} not compared" * bool(skipped)
 
 
 def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
+    for call in [call for call in result.calls if call.message or call.tiling][:_MOST_TENSORS]:
+        found = filter(None, (call.message, *tiling_remarks(call.tiling)))
+        yield from ((f"call {call.call}", text) for text in found)
     by_reason: dict[str, list[str]] = {}
     for name, reason in result.reasons.items():
         by_reason.setdefault(reason, []).append(name)
@@ -57,6 +64,17 @@ def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
         yield "not compared", f"{', '.join(names[:6])}{', ...' * (len(names) > 6)} ({reason})"
     yield from (("warning", warning) for warning in result.warnings[:_MOST_TENSORS])
     yield from [("note", SYNTHETIC)] * result.synthetic
+
+
+def tiling_remarks(fields: Sequence[TilingField]) -> Iterator[str]:
+    for field in (each for each in fields if each.equal is False):
+        where = "the kernel's binary has" if isinstance(field.actual, list) else "the dump has"
+        yield f"tiling {field.name} is {field.expected} in the model, and {where} {field.actual}"
+    if agreeing := [field.name for field in fields if field.equal]:
+        yield f"tiling agrees in {', '.join(agreeing)}"
+    for reason in dict.fromkeys(field.reason for field in fields if field.equal is None):
+        names = (field.name for field in fields if field.reason == reason)
+        yield f"tiling not judged in {', '.join(names)}: {reason}"
 
 
 def tensor_lines(tensor: TensorComparison, indent: int = 2) -> Lines:

@@ -4,12 +4,12 @@ from typing import Any
 
 from davsim.jobs import Inspected, InspectedTensor
 
+from .compare import SYNTHETIC
 from .text import Lines, plural, table, wrap
 
 _DIGEST_DIGITS = 12
 _LONGEST_NAME = 24
 """Where a name is longer, each name gets a line to itself."""
-SYNTHETIC = "synthetic: davsim wrote this dump, so it is no evidence about a device"
 
 
 def inspect_lines(result: Inspected) -> Lines:

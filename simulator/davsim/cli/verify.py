@@ -1,0 +1,65 @@
+from functools import partial
+from pathlib import Path
+
+import click
+
+from davsim.jobs import verify
+from davsim.model import DEFAULT_SOC, InputError
+from davsim.report import to_json, verification_lines, verification_page, verification_summary
+
+from .options import html_option, json_option
+from .output import echo, finish, progress, save_page
+
+
+@click.command("verify")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.option("--soc", metavar="NAME", help=f"The part that ran the calls, such as {DEFAULT_SOC}.")
+@click.option("--op", metavar="NAME", help="The kernel of exception dumps that name none.")
+@click.option(
+    "--given",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="What the dump lacks: an attribute, or a tensor's .dtype, .format, .shape, .strides or "
+    ".offset.",
+)
+@click.option("-o", "--output", metavar="DIR", type=Path, help="Keep a trace of each mismatch.")
+@click.option("--all", "every", is_flag=True, help="List every call, not ten of each verdict.")
+@html_option
+@json_option
+def command(
+    paths: tuple[Path, ...],
+    soc: str | None,
+    op: str | None,
+    given: tuple[str, ...],
+    output: Path | None,
+    every: bool,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Check a device's dump against the model.
+
+    Each modelled call is run again from its dumped inputs, and its outputs are compared. A call
+    whose bytes depend on something that the dump lacks is skipped, with the flag that supplies it.
+
+    \b
+    Example:
+      davsim verify dump/
+      davsim verify dump/ --given src.strides=1,128 --given dst.strides=1,128
+    """
+    if bare := [each for each in given if "=" not in each]:
+        raise InputError(f"--given takes NAME=VALUE, not {bare[0]!r}")
+    result = verify(
+        paths,
+        soc=soc,
+        op=op,
+        given=dict(each.split("=", 1) for each in given),
+        traces=output,
+        progress=partial(progress, unit="call"),
+        pictures=html is not None,
+    )
+    if html:
+        save_page(html, verification_page(result))
+    echo(map(to_json, result.calls) if as_json else verification_lines(result, every))
+    if as_json and (result.warnings or not result.calls):
+        echo([verification_summary(result), *result.warnings], err=True)
+    finish(result.exit_status)

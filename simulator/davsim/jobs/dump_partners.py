@@ -1,0 +1,161 @@
+"""Finds, for each call of a trace, what a device or a framework dumped of it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from davsim.compare import labels_agree
+from davsim.files import DumpedCall, StoredTensor, TensorFile
+from davsim.model import Descriptor
+from davsim.trace import TensorState, TracedCall
+
+from .kernel_check import fits, sides
+
+Kind = Literal["call", "kernel", "kernel of another call", "tensors", "consumer"]
+"""`tensors` are those of a call that names no aclnn op. A `consumer` takes a call's outputs."""
+
+_CONVERTED = re.compile(r"(.*)\.(?:input|output)\.(\d+)(?:\..*)?|(?:in|out)tensor(\d+).*")
+
+
+@dataclass(frozen=True, eq=False)
+class Partner:
+    kind: Kind
+    name: str | None
+    label: str
+    inputs: Sequence[StoredTensor] = ()
+    outputs: Sequence[StoredTensor] = ()
+    kernels: Sequence[DumpedCall] = ()
+    dumped: DumpedCall | None = None
+
+    @cached_property
+    def fed(self) -> list[str]:
+        """The SHA-256 of each input that has bytes."""
+        inputs = self.inputs or [t for each in self.kernels[:1] for t in sides(each, 1)[0][-1:]]
+        return [digest for each in inputs if (digest := each.sha256())]
+
+    def can_be(self, call: TracedCall) -> bool:
+        if self.kind == "call":
+            return self.name == call.record.op
+        if self.kernels:
+            return any(
+                fits(
+                    self.kernels[0], launch.kernel, read.descriptor.nbytes, write.descriptor.nbytes
+                )
+                for launch in call.launches
+                for read, write in zip(launch.reads[-1:], launch.writes, strict=False)
+            )
+        return next(iter(in_order(call.record.outputs, self.outputs)), None) == next(
+            iter(call.record.outputs), ""
+        )
+
+    def likeness(self, call: TracedCall) -> tuple[int, int, bool]:
+        """The inputs with the call's bytes, the tensors of its sizes, and whether names agree."""
+        record = call.record
+        known = {state.sha256 for state in record.inputs.values()}
+        known |= {read.sha256 for launch in call.launches for read in launch.reads}
+        sized = len(in_order(record.inputs, self.inputs) | in_order(record.outputs, self.outputs))
+        named = _key(record.op).removeprefix("aclnn").removeprefix("npu") in _key(self.name or "")
+        return sum(digest in known for digest in self.fed), sized, named
+
+
+def _key(name: str) -> str:
+    return name.replace("_", "").casefold()
+
+
+def in_order(
+    states: dict[str, TensorState], stored: Sequence[StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Each tensor with the next stored one that can hold it."""
+    found, waiting = {}, list(stored)
+    for name, state in states.items():
+        if match := next((each for each in waiting if _can_hold(each, state.descriptor)), None):
+            found[name] = match
+            waiting = [each for each in waiting if each is not match]
+    return found
+
+
+def _can_hold(stored: StoredTensor, tensor: Descriptor) -> bool:
+    if not tensor.numel:
+        return False
+    if stored.used_size in (tensor.nbytes, tensor.dtype.nbytes(tensor.numel)):
+        return labels_agree(tensor.dtype, stored)
+    widened = stored.dtype is not tensor.dtype and tensor.dtype.native is None
+    shapes = (tensor.shape, tensor.storage_shape, (tensor.numel,), (tensor.storage_numel,))
+    return widened and not stored.logical and stored.shape in shapes
+
+
+def partners_in(calls: Sequence[DumpedCall], files: Sequence[TensorFile]) -> list[Partner]:
+    """`files` are those that belong to no dumped call."""
+    found = []
+    for call in sorted(calls, key=lambda call: (call.kernels or [call])[0].origin.time):
+        if call.is_aclnn:
+            inputs, outputs = call.tensors("input"), call.tensors("output")
+            found.append(
+                Partner("call", call.name, call.label, inputs, outputs, call.kernels, call)
+            )
+        kind: Kind = "kernel of another call" if call.is_aclnn else "kernel"
+        found += [
+            Partner(kind, each.name, each.label, kernels=[each], dumped=each)
+            for each in (call.kernels if call.is_aclnn else [call])
+        ]
+    for (label, name), tensors in _by_call(files).items():
+        inputs, outputs = (tuple(t for t in tensors if t.role == r) for r in ("input", "output"))
+        found.append(Partner("tensors", name, label, inputs, outputs))
+        if any(tensor.logical for tensor in inputs):
+            found.append(Partner("consumer", name, label, outputs=inputs))
+    return found
+
+
+def _by_call(files: Sequence[TensorFile]) -> dict[tuple[str, str], list[StoredTensor]]:
+    """msprobe's calls, and the files that msaccucmp and ATB write for each tensor of one."""
+    calls: dict[tuple[str, str], dict[object, StoredTensor]] = defaultdict(dict)
+    converted = []
+    for file in files:
+        for tensor in (each for each in file.tensors if each.role in ("input", "output")):
+            if call := (tensor.stated or {}).get("call"):
+                calls[f"{file.path}:{call}", str(call)][tensor.name] = tensor
+            elif match := _CONVERTED.fullmatch(file.path.stem):
+                converted.append((int(match[2] or match[3]), len(match[0]), match[1], tensor))
+    # Of several conversions of one tensor, that with the shortest name has the device's layout.
+    for index, _, name, tensor in sorted(converted, key=lambda each: each[:2]):
+        call = re.sub(r"(_L2\.\w+)\.[\d.]+$", r"\1", name or "")
+        place = tensor.path.with_name(call) if call else tensor.path.parent.parent
+        calls[str(place), place.name].setdefault((tensor.role, index), tensor)
+    return {call: list(tensors.values()) for call, tensors in calls.items()}
+
+
+def assign(
+    calls: Sequence[TracedCall], partners: Sequence[Partner]
+) -> Iterator[tuple[TracedCall, Partner]]:
+    """A dump that was fed a call's inputs is that call. The rest go by likeness, then by order."""
+    taken: dict[Partner, TracedCall] = {}
+    paired: set[tuple[Path, int]] = set()
+    for partner in (each for each in partners if each.kind in ("call", "kernel")):
+        folder = Path(partner.label).parent
+        twins = [
+            call
+            for call in calls
+            if partner.can_be(call) and 0 < partner.likeness(call)[0] == len(partner.fed)
+        ]
+        if twins:
+            # Calls with equal inputs are told apart by their outputs' sizes, then by their order.
+            taken[partner] = call = max(
+                twins, key=lambda c: (partner.likeness(c), (folder, c.index) not in paired)
+            )
+            paired.add((folder, call.index))
+    settled = {index for _, index in paired}
+    for call in (each for each in calls if each.index not in settled):
+        free = [each for each in partners if each not in taken and each.can_be(call)]
+        kinds = ("call", "kernel", "kernel of another call", "tensors", "consumer")
+        kind = min((each.kind for each in free), key=kinds.index, default=None)
+        by_device = defaultdict(list)
+        for each in (each for each in free if each.kind == kind):
+            by_device[Path(each.label).parent].append(each)
+        for alike in by_device.values():
+            taken[max(alike, key=lambda each: each.likeness(call))] = call
+    pairs = ((call, partner) for partner, call in taken.items())
+    yield from sorted(pairs, key=lambda pair: pair[0].index)

@@ -1,0 +1,219 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+from davsim import Descriptor, Device, compare
+from support.cli import davsim
+from support.dump_files import (
+    C0_4,
+    C0_16,
+    C0_32,
+    Entry,
+    atb_bytes,
+    kernel_object_bytes,
+    noise,
+    tcg,
+    write,
+    write_call,
+    write_dump,
+    write_fault,
+)
+from support.pt_files import msprobe_item, pt_bytes, tensor_pickle, write_msprobe
+
+INPUTS, OUTPUTS = tcg(72, 40)
+WEIGHT, OUT = INPUTS[0], OUTPUTS[0]
+AUTO = {"outWeight": "auto", "outWeightScale": "auto"}
+
+
+def traced(path, *calls, **view):
+    with Device(trace=path) as device:
+        for weight, scale in calls or [INPUTS]:
+            tensors = {
+                "weight": device.tensor(
+                    weight.data, weight.dtype, **{"shape": weight.shape} | view
+                ),
+                "weightScale": device.tensor(scale.data, scale.dtype, scale.shape),
+            }
+            device.call("WeightQuantPreprocess", tensors | AUTO, {"xDtype": "e4m3"})
+    return path
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return traced(tmp_path / "trace")
+
+
+@pytest.fixture
+def dump(tmp_path):
+    return tmp_path / "dump"
+
+
+def verdicts(result):
+    return {tensor.name: tensor.verdict for tensor in result.tensors}
+
+
+def test_tensors_pair_by_themselves(trace, dump):
+    write_call(dump / "0", INPUTS, OUTPUTS, [("TransData", [WEIGHT], [OUT])], n=7)
+    write_call(dump / "0", *tcg(72, 40, seed=5), n=3)
+    write_call(dump / "0", INPUTS, INPUTS, op="aclnnAdd")
+    result = compare(trace, dump)
+    assert list(verdicts(result)) == ["weight", "weightScale", "outWeight", "outWeightScale"]
+    assert (result.equal, result.calls[0].path[-2:]) == (True, "_7")
+    assert result.warnings == ("dumped calls that the trace does not have: 1",)
+
+
+def test_other_data_is_told_from_another_kernel(trace, dump):
+    write_call(dump, *tcg(72, 40, seed=5))
+    ran = davsim("compare", trace, dump)
+    assert (ran.status, ran.out.startswith("DIFFERENT: the inputs differ (weight")) == (1, True)
+    result = compare(trace, dump)
+    assert "for its own inputs, its outputs are right" in result.calls[0].message
+    assert not any(tensor.faults for tensor in result.tensors)
+
+    write_call(
+        dump, INPUTS, [OUT.flipped(), OUTPUTS[1]], [("TransData", [WEIGHT], [OUT.flipped()])]
+    )
+    (call,) = (result := compare(trace, dump)).calls
+    assert (call.inputs_differ, call.first_divergent_kernel) == ((), "TransData")
+    assert [name for name, verdict in verdicts(result).items() if verdict != "equal"] == [
+        "outWeight"
+    ]
+
+
+def test_l0_files_find_the_first_of_several_kernels_that_diverged(tmp_path, dump):
+    with Device(trace=tmp_path / "mx") as device:
+        tensors = {
+            "weight": device.tensor(noise(64 * 20), "fp4", (20, 128)).T,
+            "weightScale": device.tensor(noise(80), "e8m0", (2, 20, 2), strides=(2, 4, 1)),
+        }
+        attrs = {"xDtype": "e4m3", "xScaleDtype": "e8m0", "kGroupSize": 32}
+        device.call("WeightQuantPreprocess", tensors | AUTO, attrs)
+    davsim("export", tmp_path / "mx", "-o", dump)
+    assert compare(tmp_path / "mx", dump).equal
+    for path in sorted(dump.rglob("aclnn*"), key=lambda path: path.suffix)[-4:]:
+        path.write_bytes(path.read_bytes()[:-1] + b"\x01")
+    (call,) = compare(tmp_path / "mx", dump).calls
+    assert [kernel.kernel for kernel in call.kernels] == [
+        "TransData",
+        "Transpose",
+        "Pad",
+        "Transpose",
+    ]
+    assert call.first_divergent_kernel == "Pad"
+
+
+def test_calls_pair_by_their_inputs_and_on_every_device(tmp_path, dump):
+    first, second = tcg(seed=1), tcg(seed=3)
+    trace = traced(tmp_path / "trace", first[0], second[0])
+    write_call(dump / "0", *second)
+    write_call(dump / "0", *first, n=1)
+    assert compare(trace, dump).equal
+    write_call(dump / "1", first[0], [first[1][0].flipped(), first[1][1]])
+    (wrong,) = (tensor for tensor in compare(trace, dump).tensors if not tensor.equal)
+    assert (wrong.name, str(dump / "1") in wrong.notes[-1]) == ("0:outWeight", True)
+
+
+@pytest.mark.parametrize(
+    "label", [("UINT8", C0_16, (2, 5, 16, 16)), ("INT32", C0_4, (2, 5, 16, 4)), (None, C0_32, ())]
+)
+def test_equivalent_descriptions_pair_up_even_without_inputs(trace, dump, label):
+    dtype, format, shape = label
+    write_call(dump, [], [OUT.but(dtype=dtype, format=format, shape=shape), OUTPUTS[1]])
+    result = compare(trace, dump)
+    assert (result.equal, "dump_mode" in result.warnings[0]) == (True, True)
+
+
+def test_a_weight_inside_a_larger_storage_is_dumped_from_its_offset(tmp_path, dump):
+    pool = WEIGHT.but(data=noise(8) + WEIGHT.data + noise(8))
+    trace = traced(tmp_path / "trace", [pool, INPUTS[1]], offset=16, storage_shape=[2912])
+    write_call(dump, INPUTS, OUTPUTS)
+    assert compare(trace, dump).equal
+    write_call(dump, [WEIGHT.flipped(-1), INPUTS[1]], OUTPUTS)
+    assert compare(trace, dump).calls[0].inputs_differ == ("weight",)
+
+
+def test_a_device_that_transposes_a_copy_does_not_pass_as_logical_values(tmp_path, dump):
+    weight = Entry(noise(64 * 40), "INT8", (64, 40))
+    with Device(trace=tmp_path / "trace") as device:
+        tensors = {
+            "weight": device.upload(
+                Descriptor.of("int8", (64, 40), (1, 64)), np.frombuffer(weight.data, np.uint8)
+            ),
+            "weightScale": device.tensor(INPUTS[1].data, "fp16", (3, 40)),
+        }
+        device.call("WeightQuantPreprocess", tensors | AUTO, {"xDtype": "fp16"})
+    rows = np.frombuffer(weight.data, np.uint8).reshape(40, 64).T.tobytes()
+    write_call(dump, [weight, INPUTS[1]], [weight.but(data=rows), OUTPUTS[1]])
+    assert verdicts(compare(tmp_path / "trace", dump))["outWeight"] == "different"
+
+
+def test_damage_statistics_and_other_ops_are_no_match(trace, dump):
+    write_call(dump, INPUTS, INPUTS, op="aclnnAdd")
+    assert "the dump has no call of" in compare(trace, dump).reasons["outWeight"]
+    _, outputs = write_call(dump, INPUTS, OUTPUTS)
+    outputs.write_bytes(outputs.read_bytes()[:-1])
+    result = compare(trace, dump)
+    assert (result.exit_status, verdicts(result)["outWeight"]) == (2, "equal")
+    outputs.unlink()
+    rows = "Input/Output,Index,Data Size,Data Type,Format,Shape\nOutput,0,2560,-,-,2x5x16x32\n"
+    write(outputs.with_name(outputs.name + ".csv"), rows.encode())
+    ran = davsim("compare", trace, dump)
+    assert (ran.status, "dump_data" in ran.out) == (2, True)
+
+
+def test_tiling_data_is_compared_field_by_field(trace, dump):
+    write_fault(dump, WEIGHT, OUT, struct.pack("<5q", 16, 1, 72, 20, 512))
+    assert verdicts(result := compare(trace, dump)) == {"weight": "equal", "outWeight": "equal"}
+    assert result.equal
+    write_fault(dump, WEIGHT, OUT, struct.pack("<5q", 16, 1, 72, 40, 512))
+    ran = davsim("compare", trace, dump)
+    assert (ran.status, "tiling c is 20 in the model, and the dump has 40" in ran.out) == (1, True)
+
+
+@pytest.mark.parametrize(("key", "status"), [(21000, 0), (21002, 1)])
+def test_a_kernel_object_must_have_the_simulated_key(trace, dump, key, status):
+    write_dump(dump, "TransData", "t", [WEIGHT], [OUT])
+    write(dump / "k.o", kernel_object_bytes({f"TransData_{'a' * 32}_{key}": []}))
+    write(dump / "other.o", kernel_object_bytes({f"Add_{'a' * 32}_1": []}))
+    result = compare(trace, dump)
+    assert (result.exit_status, result.calls[-1].tiling[0].actual) == (status, [key])
+
+
+def checksum(entry, dtype, shape):
+    return msprobe_item(dtype, shape, md5=f"{zlib.crc32(entry.data):08x}")
+
+
+def test_msprobe_checksums_are_compared_logically(trace, dump):
+    def items(weight, scale):
+        return [checksum(weight, "uint8", (72, 20)), checksum(scale, "float16", (3, 40))]
+
+    other = {"Tensor.add.0.forward": ([], [msprobe_item("int64", [], md5="0" * 8)])}
+    write_msprobe(dump, other | {"Module.prepare.0": (items(*INPUTS), items(*INPUTS))})
+    result = compare(trace, dump)
+    assert (result.equal, result.tensors[2].basis) == (True, "digest")
+    assert "layout" in " ".join(result.tensors[2].notes)
+    write_msprobe(dump, {"Module.prepare.0": (items(*INPUTS), items(WEIGHT.flipped(), INPUTS[1]))})
+    assert verdicts(compare(trace, dump))["outWeight"] == "different"
+
+
+def test_a_pt_file_that_a_matmul_took_is_compared_logically(trace, dump):
+    weight = msprobe_item("float4_e2m1fn_x2", (72, 20), data_name="w.pt")
+    path = write_msprobe(dump, {"NPU.npu_quant_matmul.0.forward": ([weight], [])})
+    pickle = tensor_pickle("float4_e2m1fn_x2", (72, 20), (20, 1))
+    write(path.parent / "dump_tensor_data" / "w.pt", pt_bytes(pickle, WEIGHT.data))
+    (tensor,) = (result := compare(trace, dump)).tensors
+    assert (tensor.name, tensor.equal, tensor.basis) == ("outWeight", True, "logical")
+    assert "layout" in " ".join(tensor.notes)
+    assert "inputs of NPU.npu_quant_matmul" in result.warnings[0]
+
+
+def test_files_of_atb_and_of_msaccucmp_pair_by_their_names(trace, tmp_path):
+    write(tmp_path / "atb/0_op/after/outtensor0.bin", atb_bytes(OUT.data, 40, C0_32, OUT.shape))
+    write(tmp_path / "atb/0_op/before/intensor0.bin", atb_bytes(WEIGHT.data, 40, 2, WEIGHT.shape))
+    assert verdicts(compare(trace, tmp_path / "atb")) == {"weight": "equal", "outWeight": "equal"}
+    np.save(scale := io.BytesIO(), np.frombuffer(INPUTS[1].data, np.float16).reshape(3, 40))
+    write(tmp_path / "npy/Op.op.1.2.1790000000000000.output.1.npy", scale.getvalue())
+    assert verdicts(compare(trace, tmp_path / "npy")) == {"outWeightScale": "equal"}
