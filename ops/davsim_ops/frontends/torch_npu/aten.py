@@ -1,0 +1,222 @@
+"""Torch's own ops on the npu. They run on the CPU, in place on GM, and count as host writes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .errors import Code, not_modelled, require
+from .memory import CPU_KERNELS, bind, block_of, empty, on_host, resize_storage, span
+
+_METADATA_ONLY = (
+    "as_strided",
+    "view",
+    "view_as_real",
+    "view_as_complex",
+    "_reshape_alias",
+    "unfold",
+    "is_set_to",
+    "set_.source_Storage",
+    "set_.source_Storage_storage_offset",
+    "set_.source_Tensor",
+)
+_WRITTEN_UNDECLARED = ("running_mean", "running_var")
+_TAKE_CPU_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
+
+
+def require_first_card(device: torch.device | str | int | None) -> None:
+    index = torch.device(device).index if isinstance(device, torch.device | str) else device
+    if index is not None and index > 0:
+        raise not_modelled(f"npu:{index}; there is one card, npu:0")
+
+
+def require_all_on_npu(op: str, tensors: Sequence[object]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, torch.Tensor) and tensor.device.type != "npu":
+            raise RuntimeError(
+                Code.PARAMETER.ending(
+                    "Expected all tensors to be on the same device, but found at least two "
+                    f"devices, npu:0 and {tensor.device}! (in {op})"
+                )
+            )
+
+
+def _on_npu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
+def _require_base_format(op: str, tensor: torch.Tensor) -> None:
+    block = block_of(tensor)
+    require(
+        block.tiles is None,
+        f"{op} is not supported on a tensor in the internal format {block.tag}; "
+        ".cpu() gives its logical values",
+        Code.UNSUPPORTED,
+    )
+
+
+def _allocate_like(model: torch.Tensor) -> torch.Tensor:
+    return empty(tuple(model.shape), model.dtype, model.stride())
+
+
+def _factory(make: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
+    """A meta tensor checks the arguments, and works out the strides."""
+    require_first_card(options.get("device"))
+    return _allocate_like(make(*args, **options | {"device": "meta", "pin_memory": False}))
+
+
+def _resize(tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
+    if tuple(size) == tensor.shape and not options:
+        return tensor
+    _require_base_format("resize_", tensor)
+    strides = torch.empty(size, device="meta", **options).stride()
+    storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
+    if (needed := (offset + span(tuple(size), strides)) * tensor.itemsize) > storage.nbytes():
+        resize_storage(storage, needed)
+    return bind(tensor, storage, offset, tuple(size), strides)
+
+
+def _clear(tensor: torch.Tensor) -> torch.Tensor:
+    return bind(tensor, empty((0,), tensor.dtype).untyped_storage(), 0, (0,), (1,))
+
+
+def _contiguous_axis(tensor: torch.Tensor) -> int | None:
+    """Counted from the end, so that broadcasting does not change it."""
+    axes = range(-1, -tensor.dim() - 1, -1)
+    return next((a for a in axes if tensor.stride(a) == 1 and tensor.size(a) > 1), None)
+
+
+def _note_byte_order(source: torch.Tensor, target: torch.Tensor) -> None:
+    axes = {_contiguous_axis(source), _contiguous_axis(target)} - {None}
+    inherited = _on_npu(source) and block_of(source).transposed_as_bytes
+    block = block_of(target)
+    kept = block.transposed_as_bytes and target.numel() < block.allocation.size
+    # Transposing the bytes a second time puts them back.
+    block.transposed_as_bytes = kept or inherited != (len(axes) == 2)
+
+
+def _copy_from(
+    source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):
+        return target.fill_(source)
+    if _on_npu(target):
+        for tensor in filter(_on_npu, (source, target)):
+            _require_base_format("copy_", tensor)
+    read = on_host(source) if _on_npu(source) else source.detach()
+    read = read.expand(target.shape)  # A wrong shape fails before any byte counts as written.
+    written = on_host(target, write=True) if _on_npu(target) else target.detach()
+    if source.dtype == target.dtype and source.itemsize == 1:
+        # The CPU has no strided copy for some of the one-byte types.
+        read, written = read.view(torch.uint8), written.view(torch.uint8)
+        if _on_npu(target):
+            _note_byte_order(source, target)
+    written.copy_(read)
+    return target
+
+
+def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Every copy is synchronous, so none needs the pinned memory that this backend lacks."""
+    options |= {"non_blocking": False, "pin_memory": False}
+    copy: torch.Tensor = torch.ops.aten._to_copy.default.redispatch(CPU_KERNELS, tensor, **options)
+    return copy
+
+
+def _convolution(*args: Any, **options: Any) -> None:
+    raise not_modelled("convolution on the npu")
+
+
+def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Any other op: the CPU's kernel, on tensors that share the bytes of the npu ones."""
+    name, parameters = op._schema.name, op._schema.arguments
+    if op.namespace != "aten":
+        raise not_modelled(f"{name} on the npu")
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+    twins: dict[int, torch.Tensor] = {}
+    outs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def twin_of(parameter: torch.Argument, value: Any) -> Any:
+        if isinstance(value, torch.device):
+            require_first_card(value)
+            return torch.device("cpu")
+        if not isinstance(value, torch.Tensor):
+            return value
+        is_written = parameter.alias_info is not None and parameter.alias_info.is_write
+        is_written |= parameter.name in _WRITTEN_UNDECLARED
+        if not _on_npu(value):
+            is_index = name in _TAKE_CPU_INDICES and parameter.name == "indices"
+            if is_written or not (value.dim() == 0 or is_index):
+                require_all_on_npu(name, [value])
+            return value
+        _require_base_format(name, value)
+        if is_written and parameter.kwarg_only:  # The CPU cannot resize GM, so `out=` is copied.
+            twin = torch.empty_like(value, device="cpu")
+            outs.append((twin, value))
+        else:
+            twin = on_host(value, write=is_written)
+        twins[id(twin)] = value
+        return twin
+
+    def back(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if id(value) in twins:
+            return twins[id(value)]
+        if value.layout != torch.strided or value.is_quantized:
+            raise not_modelled(f"{name} on the npu: its result is sparse or quantised")
+        return _copy_from(value, _allocate_like(torch.empty_like(value, device="meta")))
+
+    on_cpu = {
+        each.name: tree_map(partial(twin_of, each), given[each.name])
+        for each in parameters
+        if each.name in given
+    }
+    values = list(on_cpu.values())
+    result = _call(op, values[: len(args)], {key: on_cpu[key] for key in kwargs})
+    for twin, out in outs:
+        _copy_from(twin, _resize(out, twin.shape))
+    return tree_map(back, result)
+
+
+def _call(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Python numbers arrive where the schema says Tensor, and only some ops take them back."""
+    reference = next((each for each in tree_leaves(args) if isinstance(each, torch.Tensor)), None)
+    for place, (parameter, value) in enumerate(zip(op._schema.arguments, args, strict=False)):
+        is_number = isinstance(value, int | float | complex)
+        if is_number and "Tensor" in str(parameter.type) and not _takes_numbers(op):
+            dtype = None if reference is None else torch.result_type(reference, value)
+            args[place] = torch.tensor(value, device="cpu", dtype=dtype)
+    return op(*args, **kwargs)
+
+
+def _takes_numbers(op: OpOverload) -> bool:
+    return bool(torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__))
+
+
+def _metadata_kernel(name: str) -> Callable[..., Any]:
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return partial(op.redispatch, CPU_KERNELS)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **{name: _metadata_kernel(name) for name in _METADATA_ONLY},
+    "empty.memory_format": partial(_factory, torch.empty),
+    "empty_strided": partial(_factory, torch.empty_strided),
+    "resize_": _resize,
+    "set_": _clear,
+    "_copy_from": _copy_from,
+    "_to_copy": _to_copy,
+    "_local_scalar_dense": lambda tensor: on_host(tensor).item(),
+    "record_stream": lambda tensor, stream: None,
+    "convolution_overrideable": _convolution,
+}
+
+
+def may_replace_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """As upstream, `parameter.data = ...` may move a parameter between the CPU and the npu."""
+    pair = (tensor, data)
+    return all(t.layout == torch.strided and t.device.type in ("cpu", "npu") for t in pair)

@@ -1,0 +1,104 @@
+"""`npu_quant_matmul`, and `npu_trans_quant_param`, which makes its `y_scale`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from davsim import DType, Format
+from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
+from davsim_ops.trans_quant_param import TRANS_QUANT_PARAM_V3
+
+from .aclnn import acl_input, acl_tensor, call, transposed
+from .dtypes import carrier_of, named_dtype
+from .errors import require
+from .memory import block_of, empty
+
+_WEIGHT_NZ_TAGS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_16, Format.FRACTAL_NZ_C0_4)
+_GROUP_BITS = 16
+_VALUES_PER_WORD = 8
+
+
+def _packed_group_sizes(sizes: Sequence[int] | None) -> int:
+    if not sizes:
+        return 0
+    require(
+        len(sizes) == 3 and all(0 <= size < 1 << _GROUP_BITS for size in sizes),
+        f"group_sizes is {list(sizes)}; it must be [m, n, k], each from 0 to 65535",
+    )
+    m, n, k = sizes
+    return (m << _GROUP_BITS | n) << _GROUP_BITS | k
+
+
+def _require_same_transposition(**pair: torch.Tensor) -> None:
+    if any(tensor.dim() < 2 or tensor.shape[:2] == (1, 1) for tensor in pair.values()):
+        return
+    turned = [name for name, tensor in pair.items() if transposed(tensor, 0)]
+    require(
+        len(turned) != 1,
+        f"in MX mode {' and '.join(pair)} must both be transposed on dims 0 and 1, or neither; "
+        f"only {''.join(turned)} is",
+    )
+
+
+def quant_matmul(
+    x1: torch.Tensor,
+    x2: torch.Tensor,
+    scale: torch.Tensor,
+    *,
+    offset: torch.Tensor | None = None,
+    pertoken_scale: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    output_dtype: int | None = None,
+    x1_dtype: int | None = None,
+    x2_dtype: int | None = None,
+    pertoken_scale_dtype: int | None = None,
+    scale_dtype: int | None = None,
+    group_sizes: Sequence[int] | None = None,
+    y_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
+    arguments = {
+        "x1": ("x1", x1, x1_dtype),
+        "x2": ("x2", x2, x2_dtype),
+        "x1Scale": ("pertoken_scale", pertoken_scale, pertoken_scale_dtype),
+        "x2Scale": ("scale", scale, scale_dtype),
+        "yScale": ("y_scale", y_scale, None),
+        "x2Offset": ("offset", offset, None),
+        "bias": ("bias", bias, None),
+    }
+    tensors = {
+        parameter: acl_input(name, tensor, named_dtype(f"{name}_dtype", number))
+        for parameter, (name, tensor, number) in arguments.items()
+        if tensor is not None
+    }
+    group_size = _packed_group_sizes(group_sizes)
+    if pertoken_scale is not None and x2.itemsize == 1:
+        scales = {tensors[name].dtype for name in ("x1Scale", "x2Scale")}
+        if scales == {DType.FLOAT8_E8M0}:
+            _require_same_transposition(x1=x1, pertoken_scale=pertoken_scale)
+            _require_same_transposition(x2=x2, scale=scale)
+
+    columns = tensors["x2"].shape[-1:]
+    if x2.dtype == torch.float32 and not transposed(x2, x2.dim() - 2):
+        columns = tuple(size * _VALUES_PER_WORD for size in columns)
+    dtype = DType.INT8 if output_dtype is None else named_dtype("output_dtype", output_dtype)
+    out = empty((*x1.shape[:-1], *columns), carrier_of(dtype))
+    tensors["out"] = acl_tensor("the output", out, dtype)
+    # Upstream passes empty tensors here, not null pointers.
+    tensors["x1Offset"] = tensors["yOffset"] = acl_tensor("offset", empty((0,), torch.float32))
+    op = QUANT_MATMUL_WEIGHT_NZ if block_of(x2).tag in _WEIGHT_NZ_TAGS else QUANT_MATMUL_V5
+    call(op, tensors, transposeX1=False, transposeX2=False, groupSize=group_size)
+    return out
+
+
+def trans_quant_param(
+    scale: torch.Tensor, offset: torch.Tensor | None = None, round_mode: int | None = 0
+) -> torch.Tensor:
+    require(round_mode in (None, 0, 1), f"round_mode is {round_mode}; it must be 0 or 1")
+    longer = scale
+    if offset is not None and scale.dim() == 1 and offset.numel() > scale.numel():
+        longer = offset
+    out = empty(tuple(longer.shape), torch.int64)
+    given = {"scale": scale, "offset": offset, "out": out}
+    tensors = {name: acl_tensor(name, each) for name, each in given.items() if each is not None}
+    call(TRANS_QUANT_PARAM_V3, tensors, roundMode=round_mode or 0)
+    return out

@@ -1,0 +1,175 @@
+"""Torch storages that point at simulator GM, and the host's way of reading and writing them."""
+
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import cast
+
+import numpy as np
+import torch
+
+from davsim import (
+    Allocation,
+    Descriptor,
+    Device,
+    DType,
+    Format,
+    InputError,
+    Layout,
+    Shape,
+    row_major,
+)
+
+from . import session
+from .errors import not_modelled
+
+BASE_TAGS = (Format.NCHW, Format.NHWC, Format.ND, Format.NCDHW)
+CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+_TAG_OF_RANK = {4: Format.NCHW, 5: Format.NCDHW}
+_WORDS = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32}
+
+# The garbage collector can strike in the middle of a trace record, so it only queues the frees.
+_unreferenced: deque[tuple[Device, Allocation]] = deque()
+
+
+@dataclass(eq=False)
+class Block:
+    """What davsim knows of one storage. It hangs on the storage object, so views share it."""
+
+    device: Device
+    allocation: Allocation
+    host: torch.UntypedStorage
+    """The same bytes, as a CPU storage."""
+    tag: Format = Format.ND
+    tiles: Descriptor | None = None
+    """For an NZ tag: the unpadded array and its storage shape, in carrier elements."""
+    transposed_as_bytes: bool = False
+    """Whether a copy moved these bytes so that another axis became the contiguous one."""
+
+    def readable(self) -> torch.UntypedStorage:
+        """The logical bytes on the CPU: the storage itself, or an untiled copy of an NZ one."""
+        raw = self.allocation.read(0, self.allocation.size)
+        if self.tiles is None:
+            return self.host
+        # torch.save reads as many bytes as the NZ storage has, so the copy has room for them.
+        room = np.zeros(raw.size, np.uint8)
+        plain = room[: self.tiles.dtype.nbytes(self.tiles.numel)]
+        codes = Layout.of(self.tiles).read(raw, self.tiles.dtype)
+        plain.view(codes.dtype).reshape(codes.shape)[...] = codes
+        return torch.from_numpy(plain).untyped_storage()
+
+    def writable(self, start: int, stop: int) -> torch.UntypedStorage:
+        """The storage on the CPU, with these bytes noted as a host write for the trace."""
+        self.allocation.host_view(start, stop)
+        return self.host
+
+
+def block_of(holder: torch.Tensor | torch.UntypedStorage) -> Block:
+    storage = holder.untyped_storage() if isinstance(holder, torch.Tensor) else holder
+    block: Block | None = getattr(storage, "davsim_block", None)
+    if block is None:
+        raise not_modelled("npu memory that no tensor factory made, such as a slice of a storage")
+    return block
+
+
+def reclaim() -> None:
+    """Free the GM of the storages that are gone."""
+    with suppress(IndexError):
+        while True:
+            device, allocation = _unreferenced.popleft()
+            device.free(allocation)
+
+
+def new_storage(size: int) -> torch.UntypedStorage:
+    reclaim()
+    device = session.device()
+    try:
+        allocation = device.allocate(size)
+    except InputError as error:
+        raise torch.OutOfMemoryError(f"NPU out of memory: {error}") from None
+    data = allocation.check(0, size)
+    block = Block(device, allocation, torch.from_numpy(data).untyped_storage())
+    weakref.finalize(block, _unreferenced.append, (device, allocation)).atexit = False
+    storage = torch._C._construct_storage_from_data_pointer(
+        data.ctypes.data, torch.device("npu", 0), size
+    )
+    vars(storage)["davsim_block"] = block
+    return cast(torch.UntypedStorage, storage)
+
+
+def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    """Move a storage to an allocation of another size. Its views follow."""
+    old, replacement = block_of(storage), new_storage(size)
+    if old.tiles:
+        raise not_modelled("resizing an NZ storage")
+    new, kept = block_of(replacement), min(size, old.allocation.size)
+    new.tag = old.tag
+    new.allocation.host_write(
+        0, old.allocation.read(0, kept), old.allocation.unwritten.within(0, kept)
+    )
+    # An exchange of pointers needs one side to be empty.
+    for other in (new_storage(0), replacement):
+        storage._swap_data_ptr_(other)  # type: ignore[attr-defined]
+    vars(storage)["davsim_block"] = new
+    return storage
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """The elements from a view's first to its last."""
+    steps = ((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else 1 + sum(steps)
+
+
+def bind(
+    tensor: torch.Tensor, storage: torch.UntypedStorage, offset: int, shape: Shape, strides: Shape
+) -> torch.Tensor:
+    """Point a tensor at a storage. The CPU's kernel does it, since it touches only metadata."""
+    set_ = torch.ops.aten.set_.source_Storage_storage_offset
+    set_.redispatch(CPU_KERNELS, tensor, storage, offset, shape, strides)
+    return tensor
+
+
+def empty(shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> torch.Tensor:
+    """A tensor in fresh GM, with the base tag of its rank."""
+    strides = row_major(tuple(max(size, 1) for size in shape)) if strides is None else strides
+    storage = new_storage(span(shape, strides) * dtype.itemsize)
+    block_of(storage).tag = _TAG_OF_RANK.get(len(shape), Format.ND)
+    return bind(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, strides)
+
+
+def empty_nz(
+    shape: Shape, dtype: torch.dtype, tag: Format, storage_shape: Shape | None = None
+) -> torch.Tensor:
+    """A contiguous tensor in fresh NZ storage, by default with the C0 that the tag names."""
+    tiles = Descriptor.of(_WORDS[dtype.itemsize], shape).as_nz(tag)
+    tiles = tiles.replace(storage_shape=storage_shape or tiles.storage_shape)
+    storage = new_storage(prod(tiles.storage_shape) * dtype.itemsize)
+    block = block_of(storage)
+    block.tag, block.tiles = tag, tiles
+    return bind(torch._C._acc.create_empty_tensor((0,), dtype), storage, 0, shape, tiles.strides)
+
+
+def on_host(tensor: torch.Tensor, *, write: bool = False) -> torch.Tensor:
+    """The same view on the CPU. It shares the tensor's bytes, unless those are NZ."""
+    block = block_of(tensor)
+    offset, shape, strides = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+    start = offset * tensor.itemsize if tensor.numel() else 0
+    stop = start + span(shape, strides) * tensor.itemsize
+    if stop > block.allocation.size:
+        raise RuntimeError(
+            f"the tensor reaches byte {stop} of a storage of {block.allocation.size} bytes"
+        )
+    if write:
+        storage = block.writable(start, stop)
+    elif block.tiles:
+        storage = block.readable()
+    else:
+        block.allocation.read(start, stop)  # Gives the bytes that were never written their pattern.
+        storage = block.host
+    twin = bind(torch.empty(0, dtype=tensor.dtype, device="cpu"), storage, offset, shape, strides)
+    torch._C._set_conj(twin, tensor.is_conj())
+    torch._C._set_neg(twin, tensor.is_neg())
+    return twin

@@ -1,0 +1,216 @@
+"""`npu_weight_quant_preprocess`: picks the outputs' formats, makes them, and calls aclnn."""
+
+from typing import NamedTuple
+
+import torch
+
+from davsim import DType, Format, Tensor, swap_last
+from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
+
+from .aclnn import SCRAMBLED_ADVICE, acl_input, acl_tensor, call, transposed
+from .dtypes import named_dtype
+from .errors import PackingWarning, require, warn
+from .memory import block_of, empty, empty_nz
+
+_HALF = (DType.FLOAT16, DType.BF16)
+_E4M3, _E8M0 = (DType.FLOAT8_E4M3FN,), (DType.FLOAT8_E8M0,)
+_FP4, _INT4 = (DType.FLOAT4_E2M1,), (DType.INT4,)
+_NONE, _ANY = (DType.UNDEFINED,), ()
+_TENSOR, _CHANNEL, _GROUP = "per-tensor", "per-channel", "per-group"
+_RANK_2 = "of rank 2"
+
+_DTYPE_ARGUMENTS = ("x_dtype", "weight_dtype", "weight_scale_dtype", "x_scale_dtype")
+
+
+class _Flow(NamedTuple):
+    """This layer's own test, on the arguments as given. aclnn judges the call again."""
+
+    name: str
+    dtypes: tuple[tuple[DType, ...], ...]
+    scales: tuple[str, ...] = ()
+    tag: Format | None = None
+    """Of the NZ output. Outside MX, a transposed weight stays ND instead."""
+    rank: int = 2
+    takes_transposed: bool = True
+
+    @property
+    def mx(self) -> bool:
+        return self.dtypes[-1] == _E8M0
+
+    def misses(
+        self, dtypes: tuple[DType, ...], weight: torch.Tensor, scale: torch.Tensor
+    ) -> list[str]:
+        wanted = zip(_DTYPE_ARGUMENTS, dtypes, self.dtypes, strict=True)
+        missed = [
+            f"{name} is {found}, and must be {' or '.join(allowed)}".replace("UNDEFINED", "None")
+            for name, found, allowed in wanted
+            if allowed and found not in allowed
+        ]
+        if weight.dim() != self.rank:
+            missed.append(f"weight has rank {weight.dim()}, and must have rank {self.rank}")
+        if self.scales and not _kinds_of(scale).intersection(self.scales):
+            shape = list(scale.shape)
+            missed.append(f"weight_scale is {shape}, and must be {' or '.join(self.scales)}")
+        if not self.takes_transposed and transposed(weight, 0):
+            missed.append("weight is transposed, and must not be")
+        return missed
+
+
+_BYTES_16, _BYTES_8 = Format.FRACTAL_NZ_C0_16, Format.FRACTAL_NZ_C0_8
+_FLOWS = (
+    _Flow("MM_MX_A8W4", (_E4M3, _FP4, _E8M0, _E8M0), (), _BYTES_16),
+    _Flow("GMM_MX_A8W4", (_E4M3, _FP4, _E8M0, _E8M0), (), _BYTES_16, rank=3),
+    _Flow("A16S4", (_HALF, _INT4, _ANY, _ANY), (_TENSOR,)),
+    _Flow("A16S4", (_HALF, _INT4, _ANY, _ANY), (_CHANNEL,), _BYTES_8),
+    _Flow("A16S4", (_HALF, _INT4, _ANY, _NONE), (_GROUP,), _BYTES_8),
+    _Flow("A16F4", (_HALF, _FP4, _HALF, _NONE), (_GROUP,), _BYTES_8, takes_transposed=False),
+    _Flow("A16MXF4", (_HALF, _FP4, _E8M0, _NONE), (_RANK_2,), _BYTES_8),
+    _Flow("A16INT8", (_HALF, (DType.INT8,), _HALF, _NONE), (_TENSOR, _CHANNEL, _GROUP)),
+    _Flow("A16FP8HIF8", (_HALF, (*_E4M3, DType.HIFLOAT8), _HALF, _NONE), (_CHANNEL,)),
+    _Flow("A8F4 T-CG", (_E4M3, _FP4, _HALF, _NONE), (_GROUP,), _BYTES_16),
+)
+
+
+def _kinds_of(scale: torch.Tensor) -> set[str]:
+    rank = scale.dim()
+    kinds = {
+        _TENSOR: scale.numel() == 1,
+        _CHANNEL: scale.shape[:-1] in ((), (1,)) and scale.numel() > 1,
+        _GROUP: rank == 2 and scale.size(0) > 1,
+        _RANK_2: rank == 2,
+    }
+    return {kind for kind, holds in kinds.items() if holds}
+
+
+def _flow_for(dtypes: tuple[DType, ...], weight: torch.Tensor, scale: torch.Tensor) -> _Flow:
+    judged = [(flow, flow.misses(dtypes, weight, scale)) for flow in _FLOWS]
+    # The nearest flow is sought first among those for this kind of weight.
+    flow, missed = min(judged, key=lambda each: (dtypes[1] not in each[0].dtypes[1], len(each[1])))
+    require(
+        not missed,
+        "npu_weight_quant_preprocess: unsupported data flow; no data flow matches. The nearest is "
+        f"{flow.name}, for which {'; '.join(missed)}",
+    )
+    return flow
+
+
+def _check_mx(weight: torch.Tensor, scale: torch.Tensor) -> None:
+    rank = weight.dim()
+    require(
+        scale.dim() == rank + 1,
+        f"weight_scale has rank {scale.dim()}; with a weight of rank {rank} it must have rank "
+        f"{rank + 1}",
+    )
+    for name, tensor in (("weight", weight), ("weight_scale", scale)):
+        require(
+            transposed(tensor, rank - 2),
+            f"{name} must be transposed on dims {rank - 2} and {rank - 1}; it has the shape "
+            f"{list(tensor.shape)} and the strides {list(tensor.stride())}",
+        )
+
+
+def _check_carrier(weight: torch.Tensor, dtype: DType) -> None:
+    native = dtype in _FP4 and weight.dtype == torch.float4_e2m1fn_x2
+    require(
+        weight.dtype == torch.uint8 or native,
+        f"a 4-bit weight ({dtype}) must be packed into a uint8 tensor, two values to a byte; "
+        f"weight is {weight.dtype}",
+    )
+
+
+def _warn_if_scrambled(weight: torch.Tensor, scale: torch.Tensor) -> None:
+    """Bytes that were transposed on the CPU leave only this sign."""
+    columns = weight.size(-1)
+    one_scale_a_byte = scale.dim() > 0 and scale.size(-1) == columns > 1
+    if one_scale_a_byte and weight.stride(-1) == 1 and not block_of(weight).transposed_as_bytes:
+        warn(
+            f"weight {list(weight.shape)} is contiguous, so it is read as packed along N = "
+            f"{2 * columns}, but weight_scale has {columns} columns. Was it scrambled by "
+            f".t().contiguous()? {SCRAMBLED_ADVICE}",
+            PackingWarning,
+        )
+
+
+def _outputs(
+    flow: _Flow, weight: torch.Tensor, scale: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """New tensors where the layout changes. Every other output is its input."""
+    if flow.tag is None or (not flow.mx and transposed(weight, 0)):
+        return weight, scale
+    if not flow.mx:
+        return empty_nz(tuple(weight.shape), weight.dtype, flow.tag), scale
+    stored_scale = empty(tuple(scale.transpose(-3, -2).shape), scale.dtype)
+    stored_weight = empty_nz(swap_last(tuple(weight.shape)), weight.dtype, flow.tag)
+    return stored_weight.transpose(-2, -1), stored_scale.transpose(-3, -2)
+
+
+def _onto_itself(tensor: Tensor) -> Tensor:
+    """A contiguous slice as a storage of its own.
+
+    Upstream skips a flat copy onto the same address. Planning knows no addresses, and would take
+    it for a copy of the whole storage from the slice's offset.
+    """
+    view = tensor.descriptor
+    if view.dtype.bits < 8 or view.format.private or not view.dense:
+        return tensor
+    own = view.replace(offset=0, storage_shape=(view.numel,))
+    return Tensor(tensor.device, tensor.allocation, view.byte_offset, own)
+
+
+def weight_quant_preprocess(
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    x_dtype: int,
+    weight_dtype: int,
+    weight_scale_dtype: int,
+    weight_offset: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    x_scale_dtype: int | None = None,
+    k_group_size: int | None = 0,
+) -> tuple[torch.Tensor | None, ...]:
+    numbers = (x_dtype, weight_dtype, weight_scale_dtype, x_scale_dtype)
+    dtypes = tuple(map(named_dtype, _DTYPE_ARGUMENTS, numbers))
+    x, of_weight, of_scale, x_scale = dtypes
+    flow = _flow_for(dtypes, weight, weight_scale)
+    if flow.mx:
+        _check_mx(weight, weight_scale)
+    elif of_weight.bits == 4:
+        _check_carrier(weight, of_weight)
+        _warn_if_scrambled(weight, weight_scale)
+
+    op = WEIGHT_QUANT_PREPROCESS
+    names = ("weight", "weight_scale", "weight_offset", "bias")
+    named = (of_weight, of_scale, DType.UNDEFINED, DType.UNDEFINED)
+    inputs = (weight, weight_scale, weight_offset, bias)
+    sources = [
+        None if tensor is None else acl_input(name, tensor, dtype)
+        for name, tensor, dtype in zip(names, inputs, named, strict=True)
+    ]
+    outputs = (*_outputs(flow, weight, weight_scale), weight_offset, bias)
+    tensors: dict[str, Tensor | None] = {}
+    for at, (source, output) in enumerate(zip(sources, outputs, strict=True)):
+        if source is None or output is None:
+            continue
+        if output is inputs[at]:
+            tensors[op.inputs[at]] = tensors[op.outputs[at]] = _onto_itself(source)
+        else:
+            tensors[op.inputs[at]] = source
+            tensors[op.outputs[at]] = acl_tensor(names[at], output, named[at])
+    call(op, tensors, xDtype=x, xScaleDtype=x_scale, kGroupSize=k_group_size or 0)
+    return outputs
+
+
+def weight_quant_preprocess_meta(
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    x_dtype: int,
+    weight_dtype: int,
+    weight_scale_dtype: int,
+    weight_offset: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    *_: int | None,
+) -> tuple[torch.Tensor, ...]:
+    return tuple(
+        weight.new_empty(0) if tensor is None else torch.empty_like(tensor)
+        for tensor in (weight, weight_scale, weight_offset, bias)
+    )

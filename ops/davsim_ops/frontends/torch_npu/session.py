@@ -1,0 +1,91 @@
+"""The one simulated card of a process: when it opens, and when its trace is published."""
+
+import atexit
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+from threading import RLock
+from typing import Any
+
+from davsim import DavsimError, Device, Observer, Outcome
+
+from .errors import warn
+
+LAUNCH_VARIABLE = "DAVSIM_PYTHON"
+"""How `davsim python` hands over its process id and the arguments of `Device`, as JSON."""
+
+
+class _Run(Observer):
+    def __init__(self, options: dict[str, Any], keep_if_idle: bool) -> None:
+        self.device = Device(**options)
+        self.device.observers.append(self)
+        self.open, self.worth_keeping = True, keep_if_idle
+
+    def call_started(self, outcome: Outcome) -> None:
+        self.worth_keeping = True
+
+    def closed(self, ending: str) -> None:
+        self.open = False
+
+    def abandoned(self) -> None:
+        self.open = False
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self.worth_keeping or isinstance(error, KeyboardInterrupt):
+            self.device.abandon()
+        else:
+            self.device.close(getattr(error, "ending", "error") if error else "completed")
+
+
+_lock = RLock()
+_run: _Run | None = None
+
+
+def device() -> Device:
+    """The card. Once it is closed, a fresh one without a trace takes its place."""
+    global _run
+    with _lock:
+        if _run is None:
+            _run = _as_launched()
+        elif not _run.open:
+            _run = _Run({"soc": _run.device.soc, "strict": _run.device.strict}, True)
+        return _run.device
+
+
+def start(**options: Any) -> Device:
+    global _run
+    with _lock:
+        previous, _run = _run, _Run(options, True)
+        if previous:
+            previous.end()
+        return _run.device
+
+
+def _as_launched() -> _Run:
+    options = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
+    is_child = options.pop("pid", os.getpid()) != os.getpid()
+    if is_child and options["trace"]:  # A worker must not replace its parent's trace.
+        options["trace"] = Path(f"{options['trace']}.{os.getpid()}")
+    return _Run(options, keep_if_idle=not is_child)
+
+
+@atexit.register
+def _publish() -> None:
+    try:
+        if _run:
+            _run.end(getattr(sys, "last_value", None))
+    except DavsimError as error:
+        warn(f"no trace was written: {error}", RuntimeWarning)
+
+
+def _leave_trace_to_parent() -> None:
+    """In a forked child. Even collecting the recorder would flush and remove the parent's draft."""
+    if _run:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_run.device.observers))
+        _run.device.observers = [_run]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_trace_to_parent)

@@ -1,0 +1,74 @@
+"""davsim's stand-in for `torch_npu`. Importing it registers the simulated npu with torch."""
+
+# ruff: noqa: E402
+
+
+def _autoload() -> None:
+    """Torch calls this at the end of its own import, which may be the one just below."""
+
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NoReturn
+
+import torch
+
+from davsim import Format as _AclFormat
+from davsim_ops.frontends.torch_npu import version as _version
+
+_version.check(torch)
+
+from davsim_ops.frontends.torch_npu import backend as _backend
+from davsim_ops.frontends.torch_npu import dtypes as _dtypes
+from davsim_ops.frontends.torch_npu import errors as _errors
+from davsim_ops.frontends.torch_npu import session as _session
+
+from . import _C as _C
+from . import npu
+
+_backend.register(npu)
+_session.device()
+
+__version__ = f"{_version.TESTED}+davsim"
+
+npu_weight_quant_preprocess = torch.ops.npu.npu_weight_quant_preprocess
+npu_quant_matmul = torch.ops.npu.npu_quant_matmul
+npu_format_cast = torch.ops.npu.npu_format_cast
+npu_trans_quant_param = torch.ops.npu.npu_trans_quant_param
+npu_convert_weight_to_int4pack = torch.ops.npu.npu_convert_weight_to_int4pack
+
+globals().update(_dtypes.CONSTANTS)
+
+
+class _Named(IntEnum):
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if spec else self.name
+
+
+_NOT_IN_TORCH_NPU = ("FRACTAL_Z_C04", "FRACTAL_ZZ", "DHWCN", "RESERVED")
+Format: Any = _Named(  # type: ignore[call-arg]
+    "Format",  # type: ignore[arg-type]
+    {each.name: each.number for each in _AclFormat if each not in _NOT_IN_TORCH_NPU},
+)
+
+
+def get_npu_format(tensor: torch.Tensor) -> Any:
+    """The `Format` of the tensor's storage."""
+    return Format(torch.ops.npu.get_npu_format(tensor))
+
+
+vars(get_npu_format)["_schemas"] = torch.ops.npu.get_npu_format._schemas
+
+
+def __getattr__(name: str) -> Callable[..., NoReturn]:
+    """Any other op can be imported, so a script fails only if it gets as far as calling it."""
+    if not name.startswith(("npu_", "_npu_")):
+        raise _errors.not_modelled(f"torch_npu.{name}", _errors.MissingAttribute)
+
+    def unavailable(*args: object, **kwargs: object) -> NoReturn:
+        raise _errors.not_modelled(f"torch_npu.{name}")
+
+    return unavailable
