@@ -31,7 +31,7 @@ def test_help_has_an_example_and_fits(command):
 
 
 def test_help_loads_nothing_heavy():
-    script = "import atexit, sys, davsim.cli as c; atexit.register(lambda: print(*sys.modules)); c.main(['-h'])"
+    script = "import sys, davsim.cli\ntry: davsim.cli.main(['-h'])\nfinally: print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )

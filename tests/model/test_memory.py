@@ -27,6 +27,12 @@ def test_even_gaps_are_one_run():
     assert Ranges.from_mask(np.arange(1000) % 10 >= 7).runs() == [(7, 3, 100, 10)]
 
 
+@pytest.mark.parametrize("run", [(0, 1, 10**12, 2), (0, 4, 2, 2), (-4, 2, 1, 0), (0, 2**70, 1, 0)])
+def test_runs_from_a_file_are_checked(run):
+    with pytest.raises(InputError, match="never-written ranges"):
+        Ranges.from_runs([run])
+
+
 def test_fresh_memory_reads_as_the_pattern_until_written():
     block = GlobalMemory(1024).allocate(6)
     block.host_write(2, np.array([1, 2], np.uint8))

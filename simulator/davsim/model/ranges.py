@@ -1,12 +1,16 @@
 """Sets of bytes, kept as ranges so that their cost does not grow with the memory they cover."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import lt
 
 import numpy as np
 
 from .arith import Array
+from .errors import InputError
+
+MAX_RANGES = 1 << 24
 
 Run = tuple[int, int, int, int]
 """(start, length, count, pitch): `count` ranges of one length, `pitch` bytes apart."""
@@ -29,15 +33,18 @@ class Ranges:
         return cls(tuple(np.flatnonzero(flips).tolist()))
 
     @classmethod
-    def from_runs(cls, runs: Iterable[Run]) -> "Ranges":
-        return cls(
-            tuple(
-                start + step * pitch + edge
-                for start, length, count, pitch in runs
-                for step in range(count)
-                for edge in (0, length)
-            )
+    def from_runs(cls, runs: Sequence[Run]) -> "Ranges":
+        if sum(max(0, count) for _, _, count, _ in runs) > MAX_RANGES:
+            raise InputError(f"a tensor can have at most {MAX_RANGES} never-written ranges")
+        edges = tuple(
+            start + step * pitch + edge
+            for start, length, count, pitch in runs
+            for step in range(count)
+            for edge in (0, length)
         )
+        if edges and not (0 <= edges[0] < edges[-1] < 2**63 and all(map(lt, edges, edges[1:]))):
+            raise InputError("never-written ranges must rise, and must not touch")
+        return cls(edges)
 
     def __bool__(self) -> bool:
         return bool(self.edges)
@@ -55,17 +62,16 @@ class Ranges:
             return Ranges()
         low, high = bisect_right(self.edges, start), bisect_left(self.edges, stop)
         edges = (start,) * (low % 2) + self.edges[low:high] + (stop,) * (high % 2)
-        return Ranges(tuple(edge - start for edge in edges))
+        return Ranges(_shifted(edges, -start))
 
     def spliced(self, start: int, stop: int, part: "Ranges") -> "Ranges":
         """The set with `[start, stop)` replaced by `part`, which counts from `start`."""
         if start >= stop:
             return self
         low, high = bisect_left(self.edges, start), bisect_right(self.edges, stop)
-        # Ranges that touch share an edge, and the two copies of it cancel.
-        flips = {edge + start for edge in part.edges}
-        flips ^= {edge for edge, inside in ((start, low % 2), (stop, high % 2)) if inside}
-        return Ranges(self.edges[:low] + tuple(sorted(flips)) + self.edges[high:])
+        before = self.edges[:low] + (start,) * (low % 2)
+        after = (stop,) * (high % 2) + self.edges[high:]
+        return Ranges(_joined(_joined(before, _shifted(part.edges, start)), after))
 
     def adding(self, start: int, stop: int) -> "Ranges":
         return self.spliced(start, stop, Ranges.span(0, stop - start))
@@ -91,3 +97,12 @@ class Ranges:
             else:
                 runs.append((start, stop - start, 1, 0))
         return runs
+
+
+def _shifted(edges: tuple[int, ...], by: int) -> tuple[int, ...]:
+    return tuple(edge + by for edge in edges) if by else edges
+
+
+def _joined(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    """Ranges that touch share an edge, and its two copies cancel."""
+    return left[:-1] + right[1:] if left and right and left[-1] == right[0] else left + right
