@@ -3,11 +3,14 @@
 from .arguments import GROUP, restrided
 from .causes import CONTAINERS, Cause, container_cause, group_causes, with_causes
 from .function import quant_matmul
+from .kernel import DATA_WARNINGS
 from .modes import HALVES
+from .numerics import weight_table
 from .op import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 
 __all__ = [
     "CONTAINERS",
+    "DATA_WARNINGS",
     "GROUP",
     "HALVES",
     "QUANT_MATMUL_V5",
@@ -17,5 +20,6 @@ __all__ = [
     "group_causes",
     "quant_matmul",
     "restrided",
+    "weight_table",
     "with_causes",
 ]

@@ -13,7 +13,7 @@ INSTEAD = {
     "x2Offset": ", and quantise the weight symmetrically",
 }
 HOW = {"yScale": " (aclnnTransQuantParamV2 makes it from FLOAT factors)"}
-_SYMBOLIC = {"x1": "[M, K]", "out": "[M, N]", "yScale": "[1, N]", "bias": "[1, N]"}
+_SYMBOLIC = {"out": "[M, N]", "yScale": "[1, N]", "bias": "[1, N]"}
 
 
 def seen(a: Arguments, name: str) -> str:
@@ -33,10 +33,14 @@ def flag_state(a: Arguments, name: str) -> str:
 def reshape(a: Arguments, name: str) -> str:
     if name == "yOffset":
         return "pass null for yOffset"
+    if name in ("x1", "x2"):
+        *batch, rows, columns = (1, 1, *a.given[name].shape)
+        if name == "x1":
+            return f"view x1 as {[prod(batch) * rows, columns]}: A8W4 has no batch axes"
+        return f"view x2 as {[rows, columns]}" + ", one call for each matrix" * (prod(batch) > 1)
     shape = a.shapes[name]
     if 0 in shape:
-        unsized = "a matrix" if name == "x2" else f"a tensor of rank {len(shape)}"
-        return f"pass {name} as {_SYMBOLIC.get(name, unsized)}"
+        return f"pass {name} as {_SYMBOLIC.get(name, f'a tensor of rank {len(shape)}')}"
     fix = f"pass {name} as dense {list(shape)}"
     if name != "x2Scale" or a.k_major:
         return fix
@@ -50,7 +54,9 @@ def orient(a: Arguments, name: str) -> str:
     wanted = _word(name == "x2" and not a.k_major)
     if name == "x1" and a.given[name].strides == (1, 1) and name in a.exchanged:
         return f"pass x1 as dense {list(a.given[name].shape)} and set {flag} to false"
-    if a[name].rank != 2 or (a[name].shape == shape and (a.given_flags[name] or a.k != a.n)):
+    # The shape of a square weight does not show which way round it lies.
+    square = name == "x2" and a.k == a.n > 1 and not a.given_flags[name]
+    if a[name].rank != 2 or (a[name].shape == shape and not square):
         return f"set {flag} to {_word(not a.given_flags[name])}"
     if name == "x2" and a.nz:
         return f"pass x2 as {_fractal(shape)} and set {flag} to {wanted}"

@@ -1,0 +1,88 @@
+"""Well-formed matmul calls as case JSON, and a reader of fixes that acts as a user would."""
+
+import copy
+import json
+import re
+
+import davsim
+
+V5, NZ = "aclnnQuantMatmulV5", "aclnnQuantMatmulWeightNz"
+C0_32 = "FRACTAL_NZ_C0_32"
+
+
+def cd(a, b):
+    return -(-a // b)
+
+
+def tensor(dtype, *shape, **fields):
+    return {"dtype": dtype, "shape": list(shape), **fields}
+
+
+def matmul_case(op=NZ, mx=False, m=4, k=128, n=40, attrs=(), **tensors):
+    rows, columns = (k, n) if op == NZ and not mx else (n, k)
+    fractal = {"format": C0_32, "storage_shape": [cd(columns, 32), cd(rows, 16), 16, 32]}
+    usual = {
+        "x1": tensor("FLOAT8_E4M3FN", m, k),
+        "x2": tensor("FLOAT4_E2M1", rows, columns, **(fractal if op == NZ else {})),
+        "out": tensor("BF16", m, n),
+    }
+    if mx:
+        usual["x1Scale"] = tensor("FLOAT8_E8M0", m, cd(k, 64), 2)
+        usual["x2Scale"] = tensor("FLOAT8_E8M0", n, cd(k, 64), 2)
+    else:
+        usual["x2Scale"] = tensor("BF16", *((cd(k, 32), n) if op == NZ else (n, cd(k, 32))))
+        usual["yScale"] = tensor("UINT64", 1, n)
+    flags = {"transposeX1": False, "transposeX2": op == V5 or mx, "groupSize": 32}
+    return {"id": "mm", "op": op, "tensors": usual | tensors, "attrs": flags | dict(attrs)}
+
+
+def check(case, **choices):
+    return davsim.check_case(davsim.parse_case(case), choices=choices)
+
+
+def rules(findings):
+    return [each.rule for each in findings]
+
+
+def _set(case, name, **fields):
+    case["tensors"][name] = (case["tensors"].get(name) or {}) | fields
+
+
+def _dense(case, name, shape, strides=None, **fields):
+    dtype = (case["tensors"].get(name) or {"dtype": "UINT64"})["dtype"]
+    strided = {"strides": json.loads(strides)} if strides else {}
+    case["tensors"][name] = tensor(dtype, *json.loads(shape), **strided) | fields
+
+
+def _fractal(case, shape, storage):
+    _dense(case, "x2", shape, dtype="FLOAT4_E2M1", format=C0_32, storage_shape=json.loads(storage))
+
+
+_LIST = r"(\[[-\d, ]*\])"
+_ACTIONS = {
+    r"pass null for (\w+)": lambda c, name: c["tensors"].pop(name),
+    rf"pass (\w+) as dense {_LIST}": _dense,
+    rf"view (\w+) as {_LIST}": lambda c, n, s: _set(c, n, shape=json.loads(s), strides=None),
+    rf"as {_LIST} with strides {_LIST}": lambda c, *view: _dense(c, "x2Scale", *view),
+    rf"pass x2 as FP4 {_LIST} in {C0_32} with the storage {_LIST}": _fractal,
+    r"pass (\w+) in ND": lambda c, name: _set(c, name, format="ND"),
+    r"pass x1Scale in FLOAT8_E8M0": lambda c: _dense(c, "x1Scale", "[1, 1, 2]", dtype="e8m0"),
+    r"cast x2 to (\w+)": lambda c, format: _set(c, "x2", format=format),
+    r"set (\w+) to (\w+)": lambda c, name, value: c["attrs"].update({name: json.loads(value)}),
+    r"make (\w+) ([A-Z]\w+)": lambda c, name, dtype: _set(c, name, dtype=dtype),
+    rf"give (\w+) the storage {_LIST}": lambda c, n, s: _set(c, n, storage_shape=json.loads(s)),
+    rf"give (\w+) the strides {_LIST}": lambda c, n, s: _set(c, n, strides=json.loads(s)),
+    r"call (aclnn\w+)": lambda c, op: c.update(op=op),
+}
+
+
+def fixed(case, hint):
+    """The case after each alternative of a hint that edits arguments."""
+    for alternative in hint.split("; likely cause")[0].split(", or "):
+        edited, acted = copy.deepcopy(case), False
+        for pattern, act in _ACTIONS.items():
+            for match in re.finditer(pattern, alternative):
+                act(edited, *match.groups())
+                acted = True
+        if acted:
+            yield edited
