@@ -1,14 +1,23 @@
 """The command line, and the parts that a plugin's own commands are built from."""
 
 from .group import main
-from .options import NUMBER, device_options, json_option, soc_options, tensor_options
-from .output import echo, emit, finish, finish_cases, progress
+from .options import (
+    NUMBER,
+    device_options,
+    executor_options,
+    json_option,
+    soc_options,
+    tensor_options,
+)
+from .output import byte_progress, echo, emit, finish, finish_cases, progress
 
 __all__ = [
     "NUMBER",
+    "byte_progress",
     "device_options",
     "echo",
     "emit",
+    "executor_options",
     "finish",
     "finish_cases",
     "json_option",

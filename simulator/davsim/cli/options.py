@@ -62,6 +62,13 @@ device_options = _all_of(
     click.option("--digest-only", is_flag=True, help="Keep tensor bytes out of the trace."),
 )
 
+executor_options = _all_of(
+    click.option(
+        "-j", "--jobs", type=int, metavar="N", help="Use N processes, not a thread for each core."
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Use a Dask cluster with shared storage."),
+)
+
 tensor_options = _all_of(
     click.option("--dtype", metavar="NAME", help="The dtype, where the file does not say."),
     click.option("--shape", metavar="KxN", help="The logical shape, likewise."),

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -40,6 +40,19 @@ def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable
     from tqdm import tqdm
 
     return tqdm(items, total=total, unit=unit, delay=1, leave=False)
+
+
+def byte_progress(items: Iterable[_Result], sizes: Sequence[int]) -> Iterator[_Result]:
+    """The same, with a throughput, for items that stand for so many bytes each."""
+    if not sys.stderr.isatty():
+        yield from items
+        return
+    from tqdm import tqdm
+
+    with tqdm(total=sum(sizes), unit="B", unit_scale=True, delay=1, leave=False) as bar:
+        for item, size in zip(items, sizes, strict=True):
+            bar.update(size)
+            yield item
 
 
 def finish_cases(counts: Counter[ExitStatus], as_json: bool) -> NoReturn:

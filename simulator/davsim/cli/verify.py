@@ -3,11 +3,11 @@ from pathlib import Path
 
 import click
 
-from davsim.jobs import verify
+from davsim.jobs import open_executor, verify
 from davsim.model import DEFAULT_SOC, InputError
 from davsim.report import to_json, verification_lines, verification_page, verification_summary
 
-from .options import html_option, json_option
+from .options import executor_options, html_option, json_option
 from .output import echo, finish, progress, save_page
 
 
@@ -24,6 +24,7 @@ from .output import echo, finish, progress, save_page
 )
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Keep a trace of each mismatch.")
 @click.option("--all", "every", is_flag=True, help="List every call, not ten of each verdict.")
+@executor_options
 @html_option
 @json_option
 def command(
@@ -33,6 +34,8 @@ def command(
     given: tuple[str, ...],
     output: Path | None,
     every: bool,
+    jobs: int | None,
+    scheduler: str | None,
     html: Path | None,
     as_json: bool,
 ) -> None:
@@ -48,15 +51,19 @@ def command(
     """
     if bare := [each for each in given if "=" not in each]:
         raise InputError(f"--given takes NAME=VALUE, not {bare[0]!r}")
-    result = verify(
-        paths,
-        soc=soc,
-        op=op,
-        given=dict(each.split("=", 1) for each in given),
-        traces=output,
-        progress=partial(progress, unit="call"),
-        pictures=html is not None,
-    )
+    if scheduler:  # A cluster's workers have another working directory.
+        paths, output = tuple(path.absolute() for path in paths), output and output.absolute()
+    with open_executor(jobs, scheduler) as executor:
+        result = verify(
+            paths,
+            soc=soc,
+            op=op,
+            given=dict(each.split("=", 1) for each in given),
+            traces=output,
+            executor=executor,
+            progress=partial(progress, unit="call"),
+            pictures=html is not None,
+        )
     if html:
         save_page(html, verification_page(result))
     echo(map(to_json, result.calls) if as_json else verification_lines(result, every))

@@ -4,22 +4,29 @@ from .case import Case, TensorSpec, parse_case, read_cases
 from .dump_encoding import Payload, write_dump
 from .dump_names import dump_file_name
 from .dump_tree import DumpedCall, Unreadable, calls_in, files_under, group_by_call, try_open
+from .kit import KitFolder, SavedCall
 from .readers import open_file, open_tensor, split_spec
 from .record import Digest, Origin, StoredTensor, TensorFile
+from .source import file_within
+from .statistics import write_statistics
 from .storage import holds_view, storage_for
+from .text import read_text
 
 __all__ = [
     "Case",
     "Digest",
     "DumpedCall",
+    "KitFolder",
     "Origin",
     "Payload",
+    "SavedCall",
     "StoredTensor",
     "TensorFile",
     "TensorSpec",
     "Unreadable",
     "calls_in",
     "dump_file_name",
+    "file_within",
     "files_under",
     "group_by_call",
     "holds_view",
@@ -27,8 +34,10 @@ __all__ = [
     "open_tensor",
     "parse_case",
     "read_cases",
+    "read_text",
     "split_spec",
     "storage_for",
     "try_open",
     "write_dump",
+    "write_statistics",
 ]

@@ -3,6 +3,7 @@
 from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare
 from .divergence import Change
+from .executor import open_executor, spread
 from .exit_status import ExitStatus
 from .export import Exported, export_dump
 from .extract import Extracted, extract
@@ -12,7 +13,7 @@ from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
 from .replay import LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
-from .sides import PairedCall
+from .sides import Match, PairedCall, Reference, Remarks, dumped_calls, named
 from .tiling_check import TilingField
 from .verify import Verification, verify
 from .verify_call import VerifiedCall
@@ -33,8 +34,11 @@ __all__ = [
     "LaunchSummary",
     "LiveTensor",
     "Location",
+    "Match",
     "PairedCall",
     "Placement",
+    "Reference",
+    "Remarks",
     "Replay",
     "ReplayResult",
     "RunResult",
@@ -45,14 +49,18 @@ __all__ = [
     "check_case",
     "check_file",
     "compare",
+    "dumped_calls",
     "export_dump",
     "extract",
     "inspect",
     "inspect_all",
     "inspectable",
     "locate",
+    "named",
+    "open_executor",
     "replay",
     "run_case",
     "run_cases",
+    "spread",
     "verify",
 ]

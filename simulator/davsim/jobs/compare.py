@@ -33,6 +33,7 @@ from .sides import (
     Remarks,
     file_reference,
     named,
+    plugin_reference,
     tensors_in,
     trace_reference,
 )
@@ -201,6 +202,12 @@ def _call_by_call(ours: History, theirs: History, remarks: Remarks) -> Paired:
             yield Match(ours.expected(tensor), theirs.expected(other))
 
 
+def _with_own_pairing(reference: Reference, actual: Actual, remarks: Remarks) -> Paired | None:
+    if reference.pair is None or actual.partner or actual.name:
+        return None
+    return reference.pair(actual.path, remarks)
+
+
 def _with_dump(reference: Reference, actual: Actual, remarks: Remarks) -> Paired | None:
     if reference.history is None or actual.partner or actual.name:
         return None
@@ -288,12 +295,14 @@ def _listed(names: Iterable[str]) -> str:
 
 REFERENCES: list[Callable[[Path, Description, Remarks], Reference | None]] = [
     trace_reference,
+    plugin_reference,
     file_reference,
 ]
 """The kinds of EXPECTED. The first that recognises a path opens it."""
 
 PAIRINGS: list[Callable[[Reference, Actual, Remarks], Paired | None]] = [
     _with_trace,
+    _with_own_pairing,
     _with_dump,
     _with_files,
 ]

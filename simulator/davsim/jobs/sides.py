@@ -1,17 +1,20 @@
 """The two sides of a comparison: what EXPECTED holds, and which actual tensor goes with each."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from davsim.compare import Expected, labels_agree
+from davsim.compare import Expected, TensorComparison, labels_agree
 from davsim.files import (
+    DumpedCall,
     StoredTensor,
     TensorFile,
     calls_in,
@@ -81,6 +84,8 @@ class Reference:
     expected: Callable[[str, StoredTensor | None], Expected]
     """The tensor of a name as the user spells it. Its partner may fill in its description."""
     history: History | None = None
+    pair: "Callable[[Path, Remarks], Iterable[Match | TensorComparison]] | None" = None
+    """For a kind that finds its own partners in an ACTUAL."""
 
 
 class Match(NamedTuple):
@@ -103,6 +108,27 @@ def trace_reference(path: Path, _: Description, __: Remarks) -> Reference | None
         expected=lambda name, _: history.expected(history.find(name)),
         history=history,
     )
+
+
+def plugin_reference(path: Path, description: Description, remarks: Remarks) -> Reference | None:
+    """An entry point in `davsim.references` is named after the file that it opens.
+
+    It is loaded only for a folder with such a file, or for a file with the same suffix.
+    """
+    for entry in entry_points(group="davsim.references"):
+        if path.suffix == Path(entry.name).suffix or os.path.isfile(path / entry.name):  # noqa: PTH113
+            found: Reference | None = entry.load()(path, description, remarks)
+            if found:
+                return found
+    return None
+
+
+def dumped_calls(path: Path, remarks: Remarks) -> Iterator[DumpedCall]:
+    """The calls in a dump tree, read one at a time."""
+    for group in group_by_call(files_under(path)):
+        files = [try_open(each) for each in group]
+        remarks.warnings += [file.message for file in files if not isinstance(file, TensorFile)]
+        yield from calls_in(files)
 
 
 def file_reference(path: Path, description: Description, remarks: Remarks) -> Reference:

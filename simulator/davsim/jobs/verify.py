@@ -8,13 +8,23 @@ from pathlib import Path
 import msgspec
 
 from davsim.compare import MOST_PICTURES
-from davsim.files import DumpedCall, Unreadable, calls_in, files_under, group_by_call, try_open
+from davsim.files import (
+    DumpedCall,
+    KitFolder,
+    Unreadable,
+    calls_in,
+    files_under,
+    group_by_call,
+    try_open,
+)
 from davsim.model import InputError, Soc, respell
 from davsim.runtime import GIVEN_FIELDS, KernelOp, MissingPlugin, Op, find_op, op_names
 
+from .executor import spread
 from .exit_status import ExitStatus
 from .kernel_check import names_kernel, plain_name
 from .verify_call import Settings, VerifiedCall, skipped, verify_call
+from .verify_kit import verify_kit
 
 _UNNAMED = "the dump names no kernel; add --op NAME, or put the kernel's .json beside it"
 
@@ -38,7 +48,15 @@ def _dump_tasks(path: Path) -> list[Task]:
     return [partial(_verify_files, group) for group in group_by_call(files_under(path))]
 
 
-SOURCES: tuple[Callable[[Path], Sequence[Task] | None], ...] = (_dump_tasks,)
+def _kit_tasks(path: Path) -> list[Task] | None:
+    return [partial(_verify_kit, kit)] if (kit := KitFolder(path)).exists() else None
+
+
+def _verify_kit(kit: KitFolder, settings: Settings) -> Verification:
+    return Verification(calls=tuple(verify_kit(kit, settings)))
+
+
+SOURCES: tuple[Callable[[Path], Sequence[Task] | None], ...] = (_kit_tasks, _dump_tasks)
 """The kinds of folder that hold calls. The first that does not answer None takes a path."""
 
 
@@ -70,7 +88,7 @@ def verify(
         if not path.exists():
             raise InputError(f"{path}: No such file or directory")
         tasks += next(found for source in SOURCES if (found := source(path)) is not None)
-    shares = (executor.map if executor else map)(partial(_perform, settings), tasks)
+    shares = spread(executor, partial(_perform, settings), tasks)
     done = list(_few_pictures(progress(shares, len(tasks)) if progress else shares))
     return Verification(
         calls=tuple(call for share in done for call in share.calls),

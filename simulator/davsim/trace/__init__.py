@@ -1,6 +1,6 @@
 """Trace records, and reading and writing them."""
 
-from .atomic import atomic_file, atomic_folder, safe_name, writing
+from .atomic import atomic_file, atomic_folder, check_folder, safe_name, writing
 from .blocks import BlockDigests
 from .reader import DamagedTrace, Trace, TracedCall, is_trace, read_trace
 from .records import (
@@ -55,6 +55,7 @@ __all__ = [
     "TracedCall",
     "atomic_file",
     "atomic_folder",
+    "check_folder",
     "check_trace_folder",
     "digest",
     "is_trace",

@@ -1,0 +1,78 @@
+"""`davsim checkpoint`."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from davsim import open_executor
+from davsim.cli import byte_progress, echo, executor_options, finish, json_option
+from davsim.report import table, to_json
+
+from .job import checkpoint
+from .report import checkpoint_lines, problem_lines
+from .settings import Flow, WeightLayout
+
+
+def _repeated(*names: str, metavar: str = "GLOB", help: str) -> Any:
+    return click.option(*names, metavar=metavar, multiple=True, help=help)
+
+
+@click.command("checkpoint")
+@click.argument("path", type=Path)
+@click.option("--tp", type=int, default=1, metavar="N", help="Split over N tensor-parallel ranks.")
+@click.option("-o", "--output", metavar="DIR", type=Path, help="Preprocess, and write a manifest.")
+@click.option("--save-tensors", is_flag=True, help="Also write the device bytes, as safetensors.")
+@click.option(
+    "--flow",
+    type=click.Choice(get_args(Flow), case_sensitive=False),
+    default="auto",
+    help="auto: MX where the scales are MX, and T-CG elsewhere. mx: only the MX weights. "
+    "tcg: all as T-CG, with MX scales widened.",
+)
+@click.option(
+    "--layout",
+    type=click.Choice(get_args(WeightLayout), case_sensitive=False),
+    help="T-CG's. nd (the default): transposed, and copied. nz: row-major, and converted to NZ.",
+)
+@click.option("--scale-dtype", metavar="NAME", default="BF16", help="T-CG's: BF16 or FLOAT16.")
+@click.option("--nd-mx-scale", is_flag=True, help="Keep an MX scale ND, as older CANN does.")
+@_repeated("--pattern", "patterns", metavar="W=S", help="Another naming: '*.qweight=*.scales'.")
+@_repeated("--split", "splits", metavar="GLOB=AXIS", help="Split these along k, n or none.")
+@_repeated("--only", help="Take only these weights.")
+@_repeated("--skip", help="Leave these weights out.")
+@_repeated("--stored-kn", help="These float weights are stored [K, N].")
+@click.option("--left-out", "list_left_out", is_flag=True, help="List the tensors left out.")
+@click.option("--soc", metavar="NAME", help="The part, such as Ascend950PR_9599.")
+@executor_options
+@json_option
+def command(
+    path: Path,
+    output: Path | None,
+    jobs: int | None,
+    scheduler: str | None,
+    list_left_out: bool,
+    as_json: bool,
+    **choices: Any,
+) -> None:
+    """Check a whole safetensors model, or preprocess it.
+
+    PATH is a file or a sharded folder. Without -o only the headers are read. A run with -o that
+    was cut off goes on where it stopped.
+
+    \b
+    Example:
+      davsim checkpoint model/ --tp 4
+      davsim checkpoint model/ --flow tcg --layout nz -o prepared/ --save-tensors
+    """
+    with open_executor(jobs, scheduler) if output else nullcontext() as executor:
+        result = checkpoint(path, output, executor=executor, progress=byte_progress, **choices)
+    left_out = result.left_out if list_left_out else ()
+    if as_json:
+        echo(map(to_json, (*result.weights, *left_out)))
+        echo((f"davsim: {line}" for line in problem_lines(result)), err=True)
+    else:
+        echo(checkpoint_lines(result))
+        echo(table((each.name, each.left_out) for each in left_out) if left_out else ())
+    finish(result.exit_status)

@@ -1,0 +1,150 @@
+"""The lines of `manifest.jsonl`, format version 1. docs/checkpoint.md explains them.
+
+A release may add keys and kinds of line, which readers pass over. It must keep reading this.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from davsim import Descriptor, Finding, InputError, Shape
+
+FORMAT, VERSION = "davsim-manifest", 1
+MANIFEST_FILE = "manifest.jsonl"
+_MAX_LINE_BYTES = 256 << 20
+_PREAMBLE_BYTES = 1 << 16
+
+
+class ManifestTensor(msgspec.Struct, frozen=True):
+    descriptor: Descriptor
+    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    """Of its whole storage."""
+
+
+class _Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+    pass
+
+
+class ManifestCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    rank: int | None = None
+    expert: int | None = None
+    inputs: dict[str, ManifestTensor]
+    outputs: dict[str, ManifestTensor]
+
+    def key(self, output: str) -> str:
+        """An output's name among those of its weight, such as `rank1/expert7/outWeight`."""
+        place = (("rank", self.rank), ("expert", self.expert))
+        return "".join(f"{what}{index}/" for what, index in place if index is not None) + output
+
+
+class Header(_Part, frozen=True, kw_only=True, tag="header"):
+    format: str
+    version: int
+    op: str
+    revision: int
+    soc: str
+    tp: int
+
+
+class ManifestWeight(_Part, frozen=True, kw_only=True, tag="weight"):
+    name: str
+    family: str
+    shape: Shape
+    split: str
+    flow: str | None = None
+    attrs: dict[str, bool | int | str] = {}
+    calls: tuple[ManifestCall, ...] = ()
+    file: str | None = None
+    """The safetensors file with the outputs, from the manifest's folder."""
+    fp8_overflow: int | None = None
+    flushed: int | None = None
+    violations: tuple[Finding, ...] = ()
+    error: str | None = None
+
+    @property
+    def sha256(self) -> dict[str, str]:
+        """The digest of every output, by its key."""
+        return {c.key(name): out.sha256 for c in self.calls for name, out in c.outputs.items()}
+
+
+class End(_Part, frozen=True, kw_only=True, tag="end"):
+    weights: int
+    damaged: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    header: Header
+    weights: tuple[ManifestWeight, ...]
+    damaged: tuple[str, ...]
+    """The checkpoint's files that could not be read. Their weights are missing here."""
+
+
+class _Kind(msgspec.Struct):
+    type: str
+
+
+class _Preamble(msgspec.Struct):
+    format: str
+    version: int
+
+
+def encoded(record: Header | ManifestWeight | End) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
+
+
+def is_manifest(path: Path) -> bool:
+    return _preamble(_file_of(path)) is not None
+
+
+def read_manifest(path: Path | str) -> Manifest:
+    """From the file, or from the folder that holds it."""
+    file = _file_of(Path(path))
+    if (preamble := _preamble(file)) is None:
+        raise InputError(f"{path} is not a manifest: `davsim checkpoint -o DIR` writes one")
+    if not 1 <= preamble.version <= VERSION:
+        raise InputError(
+            f"{file} has manifest format version {preamble.version}, and this davsim reads up to "
+            f"version {VERSION}; upgrade davsim"
+        )
+    with file.open("rb") as stream:
+        header, *rest = _records(file, iter(lambda: stream.readline(_MAX_LINE_BYTES), b""))
+    weights = tuple(record for record in rest if isinstance(record, ManifestWeight))
+    end = rest[-1] if rest else None
+    if not (isinstance(header, Header) and isinstance(end, End) and end.weights == len(weights)):
+        raise InputError(f"{file} has lost lines: run `davsim checkpoint` again")
+    return Manifest(file, header, weights, end.damaged)
+
+
+def _records(file: Path, lines: Iterable[bytes]) -> Iterator[_Part]:
+    kinds: dict[str, type[_Part]] = {"header": Header, "weight": ManifestWeight, "end": End}
+    for number, line in enumerate(map(_bare, lines), 1):
+        try:
+            kind = kinds.get(msgspec.json.decode(line, type=_Kind).type) if line else None
+            if kind or number == 1:
+                yield msgspec.json.decode(line, type=kind or Header)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise InputError(f"{file}: line {number} is damaged: {error}") from None
+
+
+def _bare(line: bytes) -> bytes:
+    return line.removeprefix(b"\xef\xbb\xbf").strip()
+
+
+def _file_of(path: Path) -> Path:
+    return path / MANIFEST_FILE if path.is_dir() else path
+
+
+def _preamble(file: Path) -> _Preamble | None:
+    try:
+        if not file.is_file():
+            return None
+        with file.open("rb") as stream:
+            found = msgspec.json.decode(_bare(stream.readline(_PREAMBLE_BYTES)), type=_Preamble)
+    except (OSError, msgspec.MsgspecError, ValueError, RecursionError):
+        return None
+    return found if found.format == FORMAT else None

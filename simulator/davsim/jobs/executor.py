@@ -1,0 +1,111 @@
+"""Where a job's work runs: any `concurrent.futures` executor. davsim schedules nothing itself."""
+
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from threading import Thread
+from typing import TypeVar
+
+from davsim.model import DavsimError, InputError, thread_count
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+MAX_JOBS = 1024
+_TASKS_IN_FLIGHT = 2 * MAX_JOBS
+_CONNECT_SECONDS = 10
+
+
+def open_executor(
+    jobs: int | None = None, scheduler: str | None = None
+) -> AbstractContextManager[Executor]:
+    """`jobs` local processes, or the Dask cluster whose scheduler has this address.
+
+    With neither it is a thread for each core, which costs nothing to start.
+    """
+    if jobs is not None and scheduler is not None:
+        raise InputError("--jobs is for this machine and --scheduler for a cluster: give one")
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        raise InputError(f"--jobs is 1 to {MAX_JOBS}, not {jobs}")
+    return _local(jobs) if scheduler is None else _cluster(scheduler)
+
+
+def spread(
+    executor: Executor | None, work: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Iterator[_Result]:
+    """`work` on each item, in order. Unlike `Executor.map`, it holds only so many tasks at once."""
+    if executor is None:
+        yield from map(work, items)
+        return
+    pending: deque[Future[_Result]] = deque()
+    try:
+        for item in items:
+            pending.append(executor.submit(work, item))
+            if len(pending) == _TASKS_IN_FLIGHT:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+@contextmanager
+def _local(jobs: int | None) -> Iterator[Executor]:
+    pool = _processes(jobs) if jobs and jobs > 1 else ThreadPoolExecutor(jobs or thread_count())
+    try:
+        yield pool
+    except BrokenExecutor:
+        raise DavsimError(
+            "a worker process was killed, perhaps for lack of memory: run again with fewer --jobs"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _processes(jobs: int) -> Executor:
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    threads = max(1, thread_count() // jobs)
+    return ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker, (threads,))
+
+
+def _start_worker(threads: int) -> None:
+    """A worker keeps to its share of the cores, leaves Ctrl-C to its parent, and dies with it."""
+    from multiprocessing import parent_process
+
+    def follow_parent() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    os.environ["DAVSIM_THREADS"] = str(threads)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=follow_parent, daemon=True).start()
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    if not address.strip():  # Dask would start a cluster of its own.
+        raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise InputError("--scheduler needs Dask: pip install 'davsim[dask]'") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"--scheduler {address}: cannot connect: {error}") from None
+    with client:
+        try:
+            yield client.get_executor(pure=False)  # Tasks read files, so none may be cached.
+        except KilledWorker:
+            raise DavsimError(
+                f"--scheduler {address}: one task killed several workers; give them more memory"
+            ) from None
+        except CancelledError:
+            raise DavsimError(f"--scheduler {address}: the cluster dropped the work") from None
