@@ -3,13 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from davsim import FRACTAL_ROWS, Array, Bytes, Mover, Provenance, align, map_blocks
 
-# A block of this many strips and rows stays in the L2 cache while it is transposed.
-_BLOCK_STRIP_BYTES, _BLOCK_ROWS = 1024, 400
+
+class Block(NamedTuple):
+    """A part of a matrix that stays in the L2 cache while it is transposed."""
+
+    row_bytes: int
+    rows: int
+
+
+# NumPy's inner loop follows the destination, so each block is long in that direction.
+_TO_NZ, _TO_ND = Block(1024, 400), Block(4096, 128)
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Strips:
     def shaped(self, nz: Bytes) -> Bytes:
         return nz.reshape(self.batches, self.strips, self.padded_rows, self.strip_bytes)
 
-    def pieces(self, nd: Bytes, nz: Bytes) -> list[tuple[Array, Array]]:
+    def pieces(self, nd: Bytes, nz: Bytes, block: Block) -> list[tuple[Array, Array]]:
         """Matching (ND, NZ) views that cover all the data. An item is one row of one strip."""
         whole, rest = divmod(self.row_bytes, self.strip_bytes)
         matrices, strips = (
@@ -51,13 +60,13 @@ class Strips:
             columns = matrices[..., first * self.strip_bytes :][..., : count * width]
             plain = columns.view(f"V{width}").swapaxes(1, 2)
             tiled = strips[:, first : first + count, :, :width].view(f"V{width}")[..., 0]
-            pieces += [(plain[block], tiled[block]) for block in self._blocks(count)]
+            pieces += [(plain[cut], tiled[cut]) for cut in self._cuts(count, block)]
         return pieces
 
-    def _blocks(self, strips: int) -> list[tuple[slice, ...]]:
-        strip_step = max(1, _BLOCK_STRIP_BYTES // self.strip_bytes)
-        batch_step = max(1, _BLOCK_STRIP_BYTES * _BLOCK_ROWS // (self.rows * self.row_bytes))
-        axes = ((self.batches, batch_step), (strips, strip_step), (self.rows, _BLOCK_ROWS))
+    def _cuts(self, strips: int, block: Block) -> list[tuple[slice, ...]]:
+        strip_step = max(1, block.row_bytes // self.strip_bytes)
+        batch_step = max(1, block.row_bytes * block.rows // (self.rows * self.row_bytes))
+        axes = ((self.batches, batch_step), (strips, strip_step), (self.rows, block.rows))
         cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in axes)
         return list(product(*cuts))
 
@@ -89,7 +98,8 @@ class NdToNz(_TransData):
         strips[:, :, matrix.rows :] = 0
         if matrix.row_bytes % matrix.strip_bytes:
             strips[:, -1] = 0
-        map_blocks(lambda p: np.copyto(p[1], p[0]), matrix.pieces(inputs[0], output), output.size)
+        pieces = matrix.pieces(inputs[0], output, _TO_NZ)
+        map_blocks(lambda piece: np.copyto(piece[1], piece[0]), pieces, output.size)
 
     def provenance(self, at: Array) -> Provenance:
         m = self.matrix
@@ -103,7 +113,8 @@ class NdToNz(_TransData):
 @dataclass(frozen=True, kw_only=True)
 class NzToNd(_TransData):
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> None:
-        map_blocks(lambda p: np.copyto(*p), self.matrix.pieces(output, inputs[0]), output.size)
+        pieces = self.matrix.pieces(output, inputs[0], _TO_ND)
+        map_blocks(lambda piece: np.copyto(*piece), pieces, output.size)
 
     def provenance(self, at: Array) -> Provenance:
         m = self.matrix
