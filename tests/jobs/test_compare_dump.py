@@ -5,7 +5,8 @@ import zlib
 import numpy as np
 import pytest
 
-from davsim import Descriptor, Device, compare
+from davsim import Descriptor, Device
+from davsim.jobs import compare
 from support.cli import davsim
 from support.dump_files import (
     C0_4,
@@ -73,6 +74,8 @@ def test_other_data_is_told_from_another_kernel(trace, dump):
     assert "for its own inputs, its outputs are right" in result.calls[0].message
     assert not any(tensor.faults for tensor in result.tensors)
 
+
+def test_the_same_data_points_to_the_kernel(trace, dump):
     write_call(
         dump, INPUTS, [OUT.flipped(), OUTPUTS[1]], [("TransData", [WEIGHT], [OUT.flipped()])]
     )

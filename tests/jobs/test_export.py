@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from davsim import Device, DumpWriter, compare, export_dump, open_file, parse_case, run_case, verify
+from davsim import Device, DumpWriter, export_dump, open_file, parse_case, run_case, verify
+from davsim.jobs import compare
 from support.cli import davsim, error_of
 from support.dump_files import noise, tcg, write
 

@@ -275,3 +275,16 @@ def test_nothing_to_verify_is_not_fine(tmp_path):
     ran = davsim("verify", tmp_path)
     assert (ran.status, "dump_level" in ran.out) == (2, True)
     assert "No such file" in error_of("verify", tmp_path / "absent")
+
+
+def test_a_tensor_under_other_strides_is_left_open(tmp_path):
+    scale, before = INPUTS[1], OUTPUTS[1].but(data=noise(240, 5))
+    after = before.but(data=np.frombuffer(scale.data, np.uint16).reshape(3, 40).T.tobytes())
+    write_call(tmp_path, INPUTS, [OUT, after], [("ViewCopyAiCore", [before, scale], [after])])
+    assert "--given weightScale.strides" in only(tmp_path).reason
+
+
+def test_null_and_empty_entries_are_passed_over(tmp_path):
+    null, empty = Entry(b"", "FLOAT16", (8,), address=0, size=16), Entry(b"", "FLOAT16", (0,))
+    write_call(tmp_path, [*INPUTS, null, BIAS], [*OUTPUTS, empty, BIAS])
+    assert [tensor.equal for tensor in only(tmp_path).tensors] == [True] * 3

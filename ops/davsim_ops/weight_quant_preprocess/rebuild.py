@@ -56,7 +56,7 @@ def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
     if copied:
         names = ", ".join(role.source for role in copied)
         evidence.assumptions.append(
-            f"{names}: equal dense strides and offset 0 on the input and on its output"
+            f"{names}: each fills its storage, with equal dense strides on input and output"
         )
     for role in copied:
         doubts |= _strided_copy(evidence, role, dumped[role])

@@ -39,7 +39,9 @@ class DumpedCall:
     """aclnn copies each tensor from its view's offset, and not from the start of its storage."""
 
     def tensors(self, role: str) -> tuple[StoredTensor, ...]:
-        return tuple(t for file in self.files for t in file.tensors if t.role == role)
+        """Without null and empty ones, which only some writers list."""
+        every = (tensor for file in self.files for tensor in file.tensors)
+        return tuple(each for each in every if each.role == role and each.size and not each.null)
 
     @property
     def origin(self) -> Origin:
@@ -66,7 +68,7 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
     while pending:
         try:
             with os.scandir(folder := pending.pop()) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
+                entries = sorted(listing, key=lambda entry: _natural(entry.name))
         except OSError as error:
             yield Unreadable(folder, f"{folder}: {error.strerror}")
             continue
@@ -82,6 +84,11 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
             else:
                 yield found
         pending += reversed(folders)
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    """Call 2 comes before call 10."""
+    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]
 
 
 def try_open(found: Path | Unreadable) -> TensorFile | Unreadable:
@@ -114,8 +121,8 @@ class _Entry(NamedTuple):
 def calls_in(files: Sequence[TensorFile | Unreadable]) -> list[DumpedCall]:
     """The calls of one group, in the order of their time stamps. Other files are left out."""
     entries = sorted(filter(None, map(_entry, files)), key=lambda entry: entry[:2])
-    if any(isinstance(e.file, TensorFile) and e.file.kind == "operator dump" for e in entries):
-        entries = [e for e in entries if getattr(e.file, "kind", None) != "statistics"]
+    names = {entry.name for entry in entries}
+    entries = [e for e in entries if not (e.name.endswith(".csv") and e.name[:-4] in names)]
     alone: list[_Entry] = []
     in_aclnn: list[_Entry] = []
     for entry in entries:

@@ -43,7 +43,7 @@ def read(source: Source) -> TensorFile:
     for index, fields in enumerate(entries):
         load, size = None, fields["size"]
         if index in absent:
-            fields["note"] = "a null tensor, listed without its bytes"
+            fields |= {"null": True, "note": "a null tensor, listed without its bytes"}
         elif start + size > source.size:
             damage = damage or f"the file is cut short, from {fields['name']} on"
             fields["note"] = f"the file ends after {max(0, source.size - start):,} of its bytes"

@@ -61,6 +61,8 @@ class StoredTensor:
     digest: Digest | None = None
     note: str | None = None
     """Why there are no bytes, or what else is odd about this payload."""
+    null: bool = False
+    """A null pointer that a dump lists all the same."""
     placeholder: Callable[[], Bytes] | None = None
     """Maps the zeros that a file holds for memory which its writer could not read."""
     stated: Mapping[str, object] | None = None

@@ -49,7 +49,7 @@ def pair_with_dump(
         unreadable += [file.message for file in files if not isinstance(file, TensorFile)]
     calls = [call for call in history.trace.calls if call.result]
     partners = partners_in(dumped, others)
-    pairs = list(assign(calls, partners))
+    pairs = assign(calls, partners)
     keyed = list(_by_keys(calls, others))
     if not (pairs or keyed or (dumped and path.is_dir())):
         return None

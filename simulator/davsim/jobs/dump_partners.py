@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from davsim.compare import labels_agree
 from davsim.files import DumpedCall, StoredTensor, TensorFile
@@ -16,7 +16,10 @@ from davsim.trace import TensorState, TracedCall
 from .kernel_check import fits, sides
 
 Kind = Literal["call", "kernel", "kernel of another call", "tensors", "consumer"]
-"""`tensors` are those of a call that names no aclnn op. A `consumer` takes a call's outputs."""
+"""Best evidence first. `tensors` name no aclnn op, and a `consumer` takes a call's outputs."""
+
+_CALLS_AHEAD = 32
+"""How far a dump's calls may be out of the trace's order, where their inputs do not tell."""
 
 _CONVERTED = re.compile(r"(.*)\.(?:input|output)\.(\d+)(?:\..*)?|(?:in|out)tensor(\d+).*")
 
@@ -30,6 +33,10 @@ class Partner:
     outputs: Sequence[StoredTensor] = ()
     kernels: Sequence[DumpedCall] = ()
     dumped: DumpedCall | None = None
+
+    @cached_property
+    def device(self) -> Path:
+        return Path(self.label).parent
 
     @cached_property
     def fed(self) -> list[str]:
@@ -48,18 +55,21 @@ class Partner:
                 for launch in call.launches
                 for read, write in zip(launch.reads[-1:], launch.writes, strict=False)
             )
-        return next(iter(in_order(call.record.outputs, self.outputs)), None) == next(
-            iter(call.record.outputs), ""
-        )
+        has_first_input = not self.inputs or _holds_first(call.record.inputs, self.inputs)
+        return has_first_input and _holds_first(call.record.outputs, self.outputs)
 
     def likeness(self, call: TracedCall) -> tuple[int, int, bool]:
         """The inputs with the call's bytes, the tensors of its sizes, and whether names agree."""
-        record = call.record
-        known = {state.sha256 for state in record.inputs.values()}
-        known |= {read.sha256 for launch in call.launches for read in launch.reads}
+        record, known = call.record, _digests_read(call)
         sized = len(in_order(record.inputs, self.inputs) | in_order(record.outputs, self.outputs))
         named = _key(record.op).removeprefix("aclnn").removeprefix("npu") in _key(self.name or "")
         return sum(digest in known for digest in self.fed), sized, named
+
+
+def _holds_first(states: dict[str, TensorState], stored: Sequence[StoredTensor]) -> bool:
+    return any(
+        _can_hold(each, state.descriptor) for state in [*states.values()][:1] for each in stored
+    )
 
 
 def _key(name: str) -> str:
@@ -130,32 +140,56 @@ def _by_call(files: Sequence[TensorFile]) -> dict[tuple[str, str], list[StoredTe
 
 def assign(
     calls: Sequence[TracedCall], partners: Sequence[Partner]
-) -> Iterator[tuple[TracedCall, Partner]]:
+) -> list[tuple[TracedCall, Partner]]:
     """A dump that was fed a call's inputs is that call. The rest go by likeness, then by order."""
-    taken: dict[Partner, TracedCall] = {}
-    paired: set[tuple[Path, int]] = set()
-    for partner in (each for each in partners if each.kind in ("call", "kernel")):
-        folder = Path(partner.label).parent
-        twins = [
-            call
-            for call in calls
-            if partner.can_be(call) and 0 < partner.likeness(call)[0] == len(partner.fed)
-        ]
-        if twins:
-            # Calls with equal inputs are told apart by their outputs' sizes, then by their order.
-            taken[partner] = call = max(
-                twins, key=lambda c: (partner.likeness(c), (folder, c.index) not in paired)
-            )
-            paired.add((folder, call.index))
-    settled = {index for _, index in paired}
+    taken = dict(_by_inputs(calls, partners))
+    settled = {call.index for call in taken.values()}
+    pools = [[each for each in partners if each.kind == kind] for kind in get_args(Kind)]
     for call in (each for each in calls if each.index not in settled):
-        free = [each for each in partners if each not in taken and each.can_be(call)]
-        kinds = ("call", "kernel", "kernel of another call", "tensors", "consumer")
-        kind = min((each.kind for each in free), key=kinds.index, default=None)
-        by_device = defaultdict(list)
-        for each in (each for each in free if each.kind == kind):
-            by_device[Path(each.label).parent].append(each)
-        for alike in by_device.values():
-            taken[max(alike, key=lambda each: each.likeness(call))] = call
-    pairs = ((call, partner) for partner, call in taken.items())
-    yield from sorted(pairs, key=lambda pair: pair[0].index)
+        free = (
+            [each for each in pool if each not in taken and each.can_be(call)] for pool in pools
+        )
+        taken |= dict.fromkeys(_likeliest(call, next(filter(None, free), [])), call)
+    return sorted(((call, each) for each, call in taken.items()), key=lambda pair: pair[0].index)
+
+
+def _by_inputs(
+    calls: Sequence[TracedCall], partners: Sequence[Partner]
+) -> Iterator[tuple[Partner, TracedCall]]:
+    readers = defaultdict(list)
+    for call in calls:
+        for digest in _digests_read(call):
+            readers[digest].append(call)
+    ops, paired = {call.record.op for call in calls}, set[tuple[Path, int]]()
+    for partner in partners:
+        if not (partner.kind == "kernel" or (partner.kind == "call" and partner.name in ops)):
+            continue
+        if partner.kind == "kernel" and not any(map(partner.can_be, calls)):
+            continue
+        # Calls with equal inputs are told apart by their outputs' sizes, then by their order.
+        ranked = [
+            (partner.likeness(call), (partner.device, call.index) not in paired, -call.index, call)
+            for digest in partner.fed[:1]
+            for call in readers[digest]
+            if partner.can_be(call) and _digests_read(call).issuperset(partner.fed)
+        ]
+        if ranked:
+            *_, call = max(ranked)
+            paired.add((partner.device, call.index))
+            yield partner, call
+
+
+def _likeliest(call: TracedCall, alike: Sequence[Partner]) -> list[Partner]:
+    """One on each device, but for the devices that had less of the call's inputs than others."""
+    by_device: dict[Path, list[Partner]] = defaultdict(list)
+    for each in alike:
+        if each.kind != "call" or len(by_device[each.device]) < _CALLS_AHEAD:
+            by_device[each.device].append(each)
+    best = [max(own, key=lambda each: each.likeness(call)) for own in by_device.values()]
+    most = max((each.likeness(call)[0] for each in best), default=0)
+    return [each for each in best if each.likeness(call)[0] == most]
+
+
+def _digests_read(call: TracedCall) -> set[str | None]:
+    reads = {read.sha256 for launch in call.launches for read in launch.reads}
+    return {state.sha256 for state in call.record.inputs.values()} | reads

@@ -1,11 +1,12 @@
 """Holds a simulated tiling against dumped tiling data, and against the keys that a binary has."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
 from davsim.files import StoredTensor
-from davsim.runtime import Kernel
+from davsim.model import SOCS
+from davsim.runtime import Call, Kernel, Op
 from davsim.trace import Tiling
 
 _WORD_BYTES = 8
@@ -38,7 +39,21 @@ def key_among(tiling: Tiling | None, keys: Collection[int]) -> tuple[TilingField
     return ()
 
 
-def tiling_words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
+def on_any_soc(
+    fields: Iterable[TilingField], op: Op, call: Call, kernel: Kernel
+) -> tuple[TilingField, ...]:
+    """The same, but those that another part would tile otherwise are not judged."""
+    varying = {
+        name
+        for soc in {soc.vector_cores: soc for soc in SOCS.values()}.values()
+        for other in op.prepare(call, soc).launches
+        for name, *_ in set(_words(other)) ^ set(_words(kernel))
+    }
+    reason = "it depends on the core count; add --soc"
+    return tuple(each.unjudged(reason) if each.name in varying else each for each in fields)
+
+
+def _words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
     """Each number of the tiling: its name, its value, and its place in the tiling data if any."""
     for name, value in (kernel.tiling or {}).items():
         start = kernel.tiling_offsets.get(name)
@@ -51,7 +66,7 @@ def tiling_words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
 
 def _fields(kernel: Kernel, data: StoredTensor) -> Iterator[TilingField]:
     words = data.payload()[:-_BOOKKEEPING_BYTES]
-    for name, expected, start in tiling_words(kernel):
+    for name, expected, start in _words(kernel):
         if start is None:
             continue
         word = words[start : start + _WORD_BYTES].tobytes()

@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 
 from davsim.compare import Expected, TensorComparison, not_compared, overall
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import SOCS, DavsimError, Descriptor, Soc, unpack
+from davsim.model import DavsimError, Descriptor, Soc
 from davsim.runtime import (
     CannotRebuild,
     Device,
-    Doubt,
     Evidence,
     Observer,
     Op,
@@ -30,7 +28,7 @@ from .exit_status import ExitStatus
 from .inspect import Placement
 from .kernel_check import KernelCheck, KernelComparison, compare_quickly, sides, writers_of
 from .run import LaunchSummary
-from .tiling_check import TilingField, compare_tiling, tiling_words
+from .tiling_check import TilingField, compare_tiling, on_any_soc
 
 CallVerdict = Literal["match", "close", "mismatch", "skipped"]
 
@@ -54,6 +52,8 @@ class Settings:
 
 class VerifiedCall(msgspec.Struct, frozen=True, kw_only=True):
     op: str | None
+    id: str | None = None
+    """The case, for a call from a kit."""
     path: str
     verdict: CallVerdict
     reason: str | None = None
@@ -118,9 +118,8 @@ class _Run:
         inputs, outputs = sides(dumped, len(op.outputs))
         if dumped.unreadable:
             raise CannotRebuild(dumped.unreadable[0].message)
-        for stored in inputs or outputs[:1]:
-            if stored.load is None:
-                stored.payload()
+        if absent := next((each for each in inputs or outputs[:1] if each.load is None), None):
+            raise CannotRebuild(f"{absent.path.name}: {absent.name}: {absent.note}")
         if not (inputs and outputs):
             raise CannotRebuild(_lack_of_a_side(dumped, "outputs" if inputs else "inputs"))
         soc = Soc.named(settings.soc)
@@ -174,7 +173,7 @@ class _Run:
                 if each.verdict == "different"
             ]
         tiling = self._tiling(outcome, guessed)
-        verdict, reason = _verdict(tensors, tiling, dumped.damage + open_questions)
+        verdict, reason = verdict_of(tensors, tiling, dumped.damage + open_questions)
         return VerifiedCall(
             op=self.op.name,
             path=dumped.label,
@@ -221,15 +220,11 @@ class _Run:
             exact=self.op.exact,
             writers=None if doubt else writers,
         )
-        if (
-            stored.load
-            and stored.dtype
-            and stored.shape is None
-            and stored.size < descriptor.nbytes
-        ):
+        is_misshapen = stored.dtype and stored.shape is None and stored.size < descriptor.nbytes
+        if stored.load and is_misshapen:
             raise CannotRebuild(f"{stored.label}: {stored.note}")
         result = compare_quickly(expected, stored, start, self.settings.pictures)
-        if doubt and result.verdict == "different" and _left_alone(tensor, stored, doubt):
+        if doubt and result.differing_bytes and doubt.explains(tensor.raw(), stored):
             return not_compared(name, doubt.reason)
         return result
 
@@ -260,15 +255,7 @@ class _Run:
         fields = compare_tiling(kernel, data[0] if data else None, keys)
         if guessed:
             return tuple(each.unjudged("the kernel may have another tiling") for each in fields)
-        by_cores = {} if self.settings.soc else {soc.vector_cores: soc for soc in SOCS.values()}
-        varying = {
-            name
-            for soc in by_cores.values()
-            for other in self.op.prepare(outcome.call, soc).launches
-            for name, *_ in set(tiling_words(other)) ^ set(tiling_words(kernel))
-        }
-        reason = "it depends on the core count; add --soc"
-        return tuple(each.unjudged(reason) if each.name in varying else each for each in fields)
+        return fields if self.settings.soc else on_any_soc(fields, self.op, outcome.call, kernel)
 
     def _notes(self, outcome: Outcome, kernels: Sequence[KernelComparison]) -> tuple[str, ...]:
         dumped, plan = self.dumped, outcome.plan
@@ -295,19 +282,7 @@ def _lack_of_a_side(dumped: DumpedCall, side: str) -> str:
     return f"the dump holds no {side}: {DUMP_MODE_ADVICE}, and synchronise before the dump ends"
 
 
-def _left_alone(tensor: Tensor, stored: StoredTensor, doubt: Doubt) -> bool:
-    """Whether the bytes that differ can be those that the output held before the call."""
-    expected, actual = tensor.raw(), stored.payload()
-    if actual.size != expected.size:
-        return False
-    if doubt.before is None or doubt.before.load is None:
-        # Memory that nobody wrote has no reason to resemble the input.
-        return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
-    now, then, wanted = (unpack(b, tensor.dtype) for b in (actual, doubt.before.load(), expected))
-    return bool(((now == wanted) | (now == then)).all())
-
-
-def _verdict(
+def verdict_of(
     tensors: Sequence[TensorComparison], tiling: Sequence[TilingField], obstacles: Sequence[str]
 ) -> tuple[CallVerdict, str | None]:
     differing = [each.name for each in tensors if each.verdict == "different"]

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import DavsimError, Descriptor, DType, Format, Soc, parse_shape
+from davsim.model import Bytes, DavsimError, Descriptor, DType, Format, Soc, parse_shape, unpack
 
 GIVEN_FIELDS = ("dtype", "format", "shape", "strides", "offset")
 """What a user can say of a tensor, as `--given src.strides=1,64`."""
@@ -18,11 +20,25 @@ class CannotRebuild(DavsimError):
 
 
 class Doubt(NamedTuple):
-    """Why bytes of an output may have been left as they were, for all that the dump says."""
+    """Why a copied output may differ from its input, for all that the dump says."""
 
     reason: str
     before: StoredTensor | None = None
     """What the output held before, where the dump has that."""
+
+    def explains(self, expected: Bytes, stored: StoredTensor) -> bool:
+        """Whether a correct device could have left what is stored."""
+        actual, before = stored.payload(), self.before
+        if actual.size != expected.size:
+            return False
+        if before is None or before.load is None or before.size != actual.size:
+            # Memory that nobody wrote has no reason to resemble the input.
+            return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
+        dtype = stored.dtype or DType.UINT8
+        wanted, now, then = (unpack(each, dtype) for each in (expected, actual, before.load()))
+        # Other strides move elements about but make none up, and a lone stray is likelier a fault.
+        strays = now[(now != wanted) & (now != then)]
+        return strays.size != 1 and bool(np.isin(strays, wanted).all())
 
 
 class DumpedKernel(NamedTuple):
