@@ -167,7 +167,8 @@ def _covered(left: Remainder, size: int) -> tuple[Explanation, bool]:
         ):
             proven.append(tied)
         left = left.without(cover.bits)
-    if left.count > STRAY_BYTES:
+    slight = any(tied[0].explained_bytes < WEAK_BYTES for tied in found)
+    if left.count > STRAY_BYTES or (left.count and slight and not few):
         return proven, False
     if few and (left.count or len(found) > 1):
         found = [[few]]

@@ -1,7 +1,7 @@
 """Copying a tensor from one layout to another, packed, in tiles that fit the cache."""
 
-from itertools import product
-from math import gcd, prod
+from itertools import pairwise, product
+from math import gcd, lcm, prod
 
 import numpy as np
 
@@ -18,25 +18,26 @@ from davsim.model import (
     unpack,
 )
 
-_TILE_ELEMENTS = 1 << 19
-_TILE_EDGE = 1024
+_TILE_ELEMENTS = 1 << 20
+_TILE_EDGE = 2048
 _LONGEST_RUN = 256
 
-Tile = tuple[slice, ...]
+Tile = tuple[range, ...]
 
 
 def relayout(source: Bytes, read: Layout, target: Bytes, write: Layout, dtype: DType) -> None:
     """Copy each logical element from its place in `source` to its place in `target`."""
     if 0 in read.shape:
         return
-    reader, writer = _Runs(source, read, dtype), _Runs(target, write, dtype)
+    reader, writer = _Runs(source, read, write, dtype), _Runs(target, write, read, dtype)
     whole_runs = reader.dim == writer.dim and not (reader.nibbles or writer.nibbles)
     if whole_runs:
         reader.length = writer.length = gcd(reader.length, writer.length)
 
     def copy(tile: Tile) -> None:
         if whole_runs:
-            writer.items[writer.places(tile)] = reader.items[reader.places(tile)]
+            items = writer.items(tile)
+            items[...] = reader.items(tile).reshape(items.shape)
         else:
             writer.put(tile, reader.get(tile))
 
@@ -47,72 +48,85 @@ def relayout(source: Bytes, read: Layout, target: Bytes, write: Layout, dtype: D
 class _Runs:
     """A storage seen as items: the longest runs of elements that its layout keeps together."""
 
-    def __init__(self, storage: Bytes, layout: Layout, dtype: DType) -> None:
-        self.storage, self.dtype, self.offset = storage, dtype, layout.offset
-        self.axes = layout.axes or (Axis(1, 1),)
-        self.length, self.dim = max((self._run(dim), dim) for dim in range(len(self.axes)))
-        if dtype.bits == 4 and self.length % 2:
-            self.length = 1
+    def __init__(self, storage: Bytes, layout: Layout, other: Layout, dtype: DType) -> None:
+        self.storage, self.dtype = storage, dtype
+        self.layout = layout if layout.axes else Layout((Axis(1, 1),), layout.offset)
+        self.length, self.dim = max((self._run(dim), dim) for dim in range(len(self.layout.axes)))
+        if other.axes and self.length % (block := other.axes[self.dim].block):
+            self.length = gcd(self.length, block)  # A tile may end where such a block does.
 
     @property
     def nibbles(self) -> bool:
         return self.length * self.dtype.bits < 8
 
-    @property
-    def items(self) -> Array:
-        size = self.dtype.nbytes(self.length)
-        whole = self.storage[: self.storage.size - self.storage.size % size]
-        return whole.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
-
-    def places(self, tile: Tile) -> Array:
-        """The item numbers of a tile, with the axis of the runs last."""
-        places = np.array(self.offset // self.length)
-        for dim in sorted(range(len(tile)), key=lambda dim: dim == self.dim):
-            axis, step = self.axes[dim], self.length if dim == self.dim else 1
-            outer, inner = np.divmod(np.arange(tile[dim].start, tile[dim].stop, step), axis.block)
-            places = places[..., None] + (outer * axis.stride + inner * axis.inner) // self.length
-        return places
+    def items(self, tile: Tile) -> Array:
+        """A view of a tile with two axes for each of the tensor's: its blocks, and within one."""
+        size, shape, steps = self.dtype.nbytes(self.length), [], []
+        for dim, (span, axis) in enumerate(zip(tile, self.layout.axes, strict=True)):
+            run, within = self.length if dim == self.dim else 1, min(len(span), axis.block)
+            if axis.block == 1:
+                shape += [len(span) // run, 1]
+                steps += [axis.stride * run, 0]
+            else:
+                shape += [len(span) // within, within // run]
+                steps += [axis.stride, axis.inner * run]
+        first = int(self.layout.elements([span.start for span in tile]))
+        start, *strides = (elements * self.dtype.bits // 8 for elements in (first, *steps))
+        item = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+        return np.ndarray(shape, item, self.storage.data, start, strides)
 
     def get(self, tile: Tile) -> Array:
-        places = self.places(tile)
         if self.nibbles:
-            codes = codes_at(self.storage, places, self.dtype)
-        else:
-            codes = unpack(self.items.take(places).view(np.uint8), self.dtype)
-        return np.moveaxis(codes.reshape(*places.shape[:-1], -1), -1, self.dim)
+            return codes_at(self.storage, self._elements(tile), self.dtype)
+        items = np.moveaxis(self.items(tile).reshape(self._counts(tile)), self.dim, -1)
+        codes = unpack(np.ascontiguousarray(items).view(np.uint8), self.dtype)
+        return np.moveaxis(codes.reshape(*items.shape[:-1], -1), -1, self.dim)
 
     def put(self, tile: Tile, codes: Array) -> None:
-        places, codes = self.places(tile), np.moveaxis(codes, self.dim, -1)
-        if not self.nibbles:
-            items = self.items
-            items[places] = pack(codes, self.dtype).view(items.dtype).reshape(places.shape)
+        if self.nibbles:
+            elements = self._elements(tile)
+            for half, keep in enumerate((0xF0, 0x0F)):
+                chosen = elements & 1 == half
+                where = elements[chosen] >> 1
+                self.storage[where] = self.storage[where] & keep | codes[chosen] << 4 * half
             return
-        for half, keep in enumerate((0xF0, 0x0F)):
-            chosen = places & 1 == half
-            where = places[chosen] >> 1
-            self.storage[where] = self.storage[where] & keep | codes[chosen] << 4 * half
+        items, codes = self.items(tile), np.moveaxis(codes, self.dim, -1)
+        if self.dtype.bits == 4 and self.length == 2:  # Not worth the transpose that `pack` needs.
+            packed = codes[..., 0::2] | codes[..., 1::2] * np.uint8(16)
+        else:
+            packed = pack(codes, self.dtype).view(items.dtype).reshape(*codes.shape[:-1], -1)
+        items[...] = np.moveaxis(packed, -1, self.dim).reshape(items.shape)
+
+    def _counts(self, tile: Tile) -> list[int]:
+        return [len(span) // (self.length if d == self.dim else 1) for d, span in enumerate(tile)]
+
+    def _elements(self, tile: Tile) -> Array:
+        alone = (Layout((axis,)) for axis in self.layout.axes)
+        steps = [a.elements(np.c_[s.start : s.stop]) for a, s in zip(alone, tile, strict=True)]
+        return np.asarray(sum(np.ix_(*steps), self.layout.offset))
 
     def _run(self, dim: int) -> int:
-        size, stride, block, inner = self.axes[dim]
+        size, stride, block, inner = self.layout.axes[dim]
         if (inner if block > 1 else stride) != 1:
             return 1
-        others = [a for other, a in enumerate(self.axes) if other != dim and a.size > 1]
+        others = [a for other, a in enumerate(self.layout.axes) if other != dim and a.size > 1]
         steps = [step for axis in others for step in (axis.stride, axis.inner)]
         own = (block, stride) if block > 1 else ()
-        return gcd(_LONGEST_RUN, size, self.offset, *own, *steps)
+        return gcd(_LONGEST_RUN, size, self.layout.offset, *own, *steps)
 
 
 def _tiles(*sides: _Runs) -> list[Tile]:
-    shape = [axis.size for axis in sides[0].axes]
-    edges: list[int] = []
-    for dim in reversed(range(len(shape))):
-        room = max(1, _TILE_ELEMENTS // prod(edges))
-        if not edges:
+    """Along each axis a tile is whole blocks, or else lies within one, on both sides."""
+    shape = sides[0].layout.shape
+    cuts: list[list[range]] = []
+    for dim, size in reversed(list(enumerate(shape))):
+        room = max(1, _TILE_ELEMENTS // prod(len(spans[0]) for spans in cuts))
+        if not cuts:
             room = max(_TILE_EDGE, room // prod(shape[:-1]))
-        run = max((side.length for side in sides if side.dim == dim), default=1)
-        edges.insert(0, min(shape[dim], align(room, run)))
-    cuts = [
-        [slice(start, min(start + edge, size)) for start in range(0, size, edge)]
-        for size, edge in zip(shape, edges, strict=True)
-    ]
+        blocks = [side.layout.axes[dim].block for side in sides]
+        unit = lcm(*blocks, *(side.length for side in sides if side.dim == dim))
+        whole = size - size % unit
+        edges = {*range(0, whole, align(room, unit)), whole, size}
+        edges |= {edge for block in blocks if block > 1 for edge in range(whole, size, block)}
+        cuts.insert(0, [range(*ends) for ends in pairwise(sorted(edges))])
     return list(product(*cuts))

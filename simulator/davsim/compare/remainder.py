@@ -22,9 +22,9 @@ def sample_of(flips: Callable[[slice], Bytes], among: list[slice]) -> Array:
     chosen = np.unique(np.linspace(0, len(among) - 1, min(len(among), _SAMPLED_WINDOWS)).round())
     parts = [np.empty(0, np.int64)]
     for window in (among[int(number)] for number in chosen):
-        offsets = np.flatnonzero(flips(window)) + window.start
+        offsets = np.flatnonzero(flips(window) != 0)
         count = min(offsets.size, SAMPLE_BYTES // chosen.size)
-        parts.append(offsets[random.choice(offsets.size, count, replace=False)])
+        parts.append(offsets[random.choice(offsets.size, count, replace=False)] + window.start)
     return np.concatenate(parts)
 
 

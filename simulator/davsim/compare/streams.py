@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from davsim.model import Array, Bytes, DType, Layout, map_blocks
 from .relayout import relayout
 
 _UNITS_AT_ONCE = 1 << 18
+_FEW_BYTES = 32
 
 
 class Stream(ABC):
@@ -87,15 +89,23 @@ class Moved(Stream):
         return target
 
     def _origins(self, offsets: Array) -> tuple[Array, Array]:
-        """The base's element behind each element of these bytes, and whether there is one."""
-        bits = self.dtype.bits
-        elements = offsets * 8 // bits + np.arange(2 if bits == 4 else 1)[:, None]
-        origins, real = np.zeros_like(elements), np.zeros(elements.shape, bool)
-        for read, write in self.moves:
-            index, found = write.indices(elements)
-            origins[found] = read.elements(index[found])
-            real |= found
-        return origins, real
+        find = _remembered_origins if offsets.size <= _FEW_BYTES else _origins
+        return find(self.moves, self.dtype.bits, offsets.astype(np.int64, copy=False).tobytes())
+
+
+def _origins(moves: tuple[tuple[Layout, Layout], ...], bits: int, at: bytes) -> tuple[Array, Array]:
+    """The base's element behind each element of some bytes, and whether there is one."""
+    elements = np.frombuffer(at, np.int64) * 8 // bits + np.arange(2 if bits == 4 else 1)[:, None]
+    origins, real = np.zeros_like(elements), np.zeros(elements.shape, bool)
+    for read, write in moves:
+        index, found = write.indices(elements)
+        origins = np.where(found, read.elements(index), origins)
+        real |= found
+    return origins, real
+
+
+# Every layout is screened at the same few bytes once for each packing fault.
+_remembered_origins = lru_cache(maxsize=512)(_origins)
 
 
 @dataclass(frozen=True)

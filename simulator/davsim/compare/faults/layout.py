@@ -1,6 +1,6 @@
 """Faults in where the elements were put."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import permutations
 from math import prod
@@ -18,12 +18,12 @@ from davsim.model import (
     swap_last,
 )
 
-from ..streams import Stored
+from ..streams import Moved, Stored
 from ..subject import Subject, dense
-from .kinds import Guess, layout
+from .kinds import Guess, last_resort, layout
 from .search import displacements
 
-_WIDTHS = (2, 4, 8, 16, 32, 64, 128)
+_WIDTHS = (2, 4, 8, 16, 32, 64)
 _ALIGNMENTS = (2, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -42,6 +42,23 @@ def _nz(shape: Shape, c0: int, axis: int = -1) -> tuple[Layout, int]:
 def _column_major(subject: Subject) -> tuple[Layout, int]:
     rows, columns = subject.shape[-2:]
     return _matrices(subject, Axis(rows, 1), Axis(columns, rows), rows * columns)
+
+
+def _storage_turned(subject: Subject, dim: int, which: str) -> Iterator[Guess]:
+    """Two neighbouring storage axes exchanged, where NZ storage is no matrix that we know."""
+    tensor = subject.pair.tensor
+    if tensor.format.is_nz and len(tensor.storage_shape) >= 4 and subject.dtype is tensor.dtype:
+        order = list(range(len(tensor.storage_shape)))
+        order[dim], order[dim + 1] = order[dim + 1], order[dim]
+        moves = ((dense(tensor.storage_shape), _reordered(tensor.storage_shape, order)),)
+        turned = Moved(subject.storage, subject.dtype, moves, tensor.nbytes)
+        yield Guess(turned, f"{which} are exchanged.")
+
+
+def _reordered(shape: Shape, order: Sequence[int]) -> Layout:
+    """Row-major for the dims taken in another order."""
+    strides = row_major(tuple(shape[dim] for dim in order))
+    return Layout.strided(shape, tuple(strides[order.index(dim)] for dim in range(len(shape))))
 
 
 def _width_name(subject: Subject, c0: int) -> str:
@@ -99,6 +116,8 @@ def blocks_swapped(subject: Subject) -> Iterator[Guess]:
             f"{found}, and {needed} is needed.",
             {"found": found, "needed": needed},
         )
+    else:
+        yield from _storage_turned(subject, -4, "Every fractal is intact, but the block axes")
 
 
 @layout("wrong-c0", "The width was hard-coded, or taken from the container's dtype.")
@@ -123,6 +142,8 @@ def fractal_transposed(subject: Subject) -> Iterator[Guess]:
             subject.written_as(turned, subject.pair.tensor.storage_numel),
             f"Each fractal holds its own elements, but column by column, as [{c0}, 16].",
         )
+    else:
+        yield from _storage_turned(subject, -2, "Each fractal holds its own elements, but its axes")
 
 
 @layout(
@@ -138,8 +159,7 @@ def scale_transposed(subject: Subject) -> Iterator[Guess]:
     for tail in list(permutations(range(rank - last, rank)))[1:]:
         order = (*range(rank - last), *tail)
         sizes = tuple(shape[dim] for dim in order)
-        strides = tuple(row_major(sizes)[order.index(dim)] for dim in range(rank))
-        other = Layout.strided(shape, strides)
+        other = _reordered(shape, order)
         seen = f"The values lie in the order of shape {list(sizes)}; {list(shape)} is needed."
         yield Guess(subject.written_as(other, subject.numel), seen, {"found": list(sizes)})
         yield Guess(
@@ -262,6 +282,16 @@ def converted_in_chunks(subject: Subject) -> Iterator[Guess]:
 
 @layout("wrong-pitch", "Space fractal columns by K rounded up to 16, and ND rows by their stride.")
 def wrong_pitch(subject: Subject) -> Iterator[Guess]:
+    return _pitches(subject, overlapping=False)
+
+
+@last_resort("wrong-pitch")
+def short_pitch(subject: Subject) -> Iterator[Guess]:
+    """Each run overwrites the end of the one before. What is left fits other kinds too."""
+    return _pitches(subject, overlapping=True)
+
+
+def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
     if subject.rank < 2 or (subject.pair.tensor.format.private and not subject.c0):
         return
     *_, down, across = subject.layout.axes
@@ -277,7 +307,9 @@ def wrong_pitch(subject: Subject) -> Iterator[Guess]:
     for moved in displacements(subject, step * bits // 8, reach=step * bits // 2 + 4096):
         pitches.add((step + moved * 4 // bits) // unit)
     for pitch in sorted(p for p in pitches - {needed} if length / 2 <= p <= 4 * length + 1024):
-        kept = min(length, pitch)  # With a short pitch each run overwrites the one before.
+        if overlapping != (pitch < length):
+            continue
+        kept = min(length, pitch)
         axes = (
             (Axis(kept, unit), Axis(across.size, pitch * unit, unit, 1))
             if c0

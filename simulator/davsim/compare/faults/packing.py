@@ -36,7 +36,7 @@ def _moved(subject: Subject, read: Layout, write: Layout) -> Repack:
 @packing("nibbles-swapped", "The packer put the first of a pair high. Repack with it low.")
 def nibbles_swapped(subject: Subject) -> Iterator[Repacking]:
     yield Repacking(
-        bytewise(lambda byte: byte << 4 | byte >> 4),
+        bytewise(lambda byte: byte * np.uint8(16) | byte >> 4),
         "The halves of every byte are exchanged, and with them neighbours along the packed axis.",
     )
 

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from davsim.model import FRACTAL_ROWS, Array, Bytes
+from davsim.model import FRACTAL_ROWS, Array, Bytes, map_blocks
 from davsim.trace import digest
 
 from ..streams import Shifted, Stored
@@ -40,18 +40,30 @@ def _lengths(subject: Subject) -> dict[str, int]:
     "An offset was dropped, doubled or counted in the wrong unit, or a file header was left on.",
 )
 def shifted(subject: Subject) -> Iterator[Guess]:
-    size, found, bits = subject.storage.size, subject.actual.size, subject.dtype.bits
-    offset = subject.pair.tensor.offset
-    moves = {2 * (found - size), offset * bits // 4, -offset * bits // 4}
-    moves |= {-1, 1} if bits == 4 else set()
-    # A forward shift keeps the start in sight, and a backward one the end.
-    far = _NEAR_BYTES if subject.repacked else max(size, found)
-    for start, reach in (
-        (0, far),
-        (size // 2, _NEAR_BYTES),
-        (max(size * 3 // 4, size - 1024), far),
-    ):
-        moves |= displacements(subject, start, reach)
+    size, bits = subject.storage.size, subject.dtype.bits
+    offset = subject.pair.tensor.offset * bits // 4
+    moves = {2 * (subject.actual.size - size), offset, -offset} | ({-1, 1} if bits == 4 else set())
+    for start in (0, size // 2, _near_the_end(subject)):
+        moves |= displacements(subject, start, _NEAR_BYTES)
+    return _shifts(subject, moves)
+
+
+@last_resort("shifted")
+def shifted_far(subject: Subject) -> Iterator[Guess]:
+    """A forward shift keeps the start in sight, and a backward one the end."""
+    if (far := subject.storage.size + subject.actual.size) > _NEAR_BYTES and not subject.repacked:
+        moves = displacements(subject, 0, far) | displacements(subject, _near_the_end(subject), far)
+        yield from _shifts(subject, {move for move in moves if abs(move) > 2 * _NEAR_BYTES})
+
+
+def _near_the_end(subject: Subject) -> int:
+    """A byte that holds data: padding is found everywhere."""
+    last = int(subject.layout.elements(np.subtract(subject.shape, 1))) * subject.dtype.bits // 8
+    return max(last * 3 // 4, last - 96)
+
+
+def _shifts(subject: Subject, moves: set[int]) -> Iterator[Guess]:
+    found, bits, offset = subject.actual.size, subject.dtype.bits, subject.pair.tensor.offset
     names = {length: name for name, length in _lengths(subject).items()}
     for nibbles in sorted(moves - {0}, key=abs):
         elements, distance = nibbles * 4 / bits, abs(nibbles) / 2
@@ -96,7 +108,7 @@ def blocks_permuted(subject: Subject) -> Iterator[Guess]:
         units = expected.reshape(-1, width)
         if (origins := _matched(units, actual.reshape(-1, width))) is None:
             continue
-        moved = np.flatnonzero(origins != np.arange(origins.size))
+        moved = np.flatnonzero(origins != np.arange(origins.size, dtype=origins.dtype))
         moves = [(int(origins[to]), int(to)) for to in moved[:_MOVES_SHOWN]]
         listed = ", ".join(f"{origin} to {to}" for origin, to in moves)
         yield Guess(
@@ -113,11 +125,28 @@ def _matched(expected: Bytes, actual: Bytes) -> Array | None:
     left, right = _hashes(expected), _hashes(actual)
     if left.sum() != right.sum():
         return None
-    moved = np.flatnonzero(left != right)
-    left, right = left[moved], right[moved]
-    origins = np.arange(len(actual))
-    origins[moved[np.argsort(right)]] = moved[np.argsort(left)]
+    moved = np.flatnonzero(left != right).astype(np.uint32)
+    left = left.take(moved)
+    right = right.take(moved)
+    left = moved.take(_sorting_order(left))
+    right = moved.take(_sorting_order(right))
+    origins = np.arange(len(actual), dtype=np.uint32)
+    origins[right] = left
     return origins
+
+
+def _sorting_order(hashes: Array) -> Array:
+    """A stable argsort, several times faster: sort by the high bits with the index below them."""
+    low = np.uint64((1 << hashes.size.bit_length()) - 1)
+    keys = hashes & ~low
+    keys |= np.arange(hashes.size, dtype=np.uint32)
+    keys.sort()
+    alike = np.flatnonzero(keys[1:] - keys[:-1] <= low)
+    keys &= low
+    order = keys.astype(np.uint32)
+    unsure = np.union1d(alike, alike + 1)
+    order[unsure] = order[unsure][np.argsort(hashes[order[unsure]], kind="stable")]
+    return order
 
 
 def _hashes(rows: Bytes) -> Array:
@@ -125,9 +154,13 @@ def _hashes(rows: Bytes) -> Array:
     words = rows.view(f"u{word}")
     keys = np.random.default_rng(0).integers(1 << 63, size=words.shape[1], dtype=np.uint64) * 2 + 1
     step, hashes = max(1, 4 * _UNITS_AT_ONCE // words.shape[1]), np.empty(len(rows), np.uint64)
-    for start in range(0, len(rows), step):
+
+    def mix(start: int) -> None:
         mixed = words[start : start + step] * keys
         mixed ^= mixed >> np.uint64(29)
         total = mixed @ keys
-        hashes[start : start + step] = total ^ total >> np.uint64(31)
-    return hashes * (hashes | np.uint64(1))
+        total ^= total >> np.uint64(31)
+        hashes[start : start + step] = total * (total | np.uint64(1))
+
+    map_blocks(mix, range(0, len(rows), step), rows.size)
+    return hashes

@@ -12,7 +12,7 @@ from ..subject import Subject
 
 _NEEDLE_BYTES = 12
 _SHORTEST_NEEDLE = 3
-_LOOK_AHEAD = 1024
+_LOOK_AHEAD = 96
 _PIECE_BYTES = 1 << 22
 _MOST_MATCHES = 3
 
