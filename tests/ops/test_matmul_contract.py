@@ -87,6 +87,8 @@ def test_the_rewritten_descriptor_fails_a_second_call():
     assert first.runs and rules(first.warnings) == ["x2-descriptor-rewritten"]
     second = op.prepare(op.bind(case.descriptors | first.rewrites, case.attrs), soc)
     assert second.rule == "x2-transposition"
+    refused_early = op.bind(case.descriptors | {"x1": None}, case.attrs)
+    assert op.prepare(refused_early, soc).rewrites == {}
 
 
 def test_an_int64_y_scale_depends_on_the_version():

@@ -34,15 +34,14 @@ class QuantMatmulOp(Op):
         self.name = name
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        a, violations, not_modelled = judge(call)
+        a, violations, not_modelled, x2 = judge(call)
         found = explained(call, a, violations) if violations else ()
-        rewritten = a.nz and ("x2" in a.exchanged or "carrier" in a.known)
         plan = Plan(
             mode=a.mode,
             refusal=violations[0]._replace(finding=found[0]) if found else None,
             also_broken=found[1:],
             not_modelled=None if violations else not_modelled,
-            rewrites={"x2": a["x2"]} if rewritten else {},
+            rewrites={"x2": x2} if a.nz and x2 and x2 is not call.tensors["x2"] else {},
             warnings=(*version_notes(a, violations), *container_notes(a)),
         )
         return plan.then(_launches(a, soc)) if plan.runs else plan

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Violation
+from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Descriptor, Violation
 
 from . import rules as r
 from .arguments import Arguments
@@ -93,20 +93,24 @@ class Judgement(NamedTuple):
     violations: list[Violation]
     """Each rule that fails and can be judged, in upstream's order."""
     not_modelled: str | None
+    x2: Descriptor | None
+    """As it stands when upstream returns, which is at the first violation."""
 
 
 def judge(call: Call) -> Judgement:
     a = Arguments(call)
     known, found = a.known, list[Violation]()
+    x2 = a.given.get("x2")
     try:
         for step in ORDER[call.op]:
             if not isinstance(step, Check):
                 found += step(a) or ()
+                x2 = x2 if found else a.tensors.get("x2")
             elif step.needs <= known:
                 if not step.holds(a):
                     found.append(step.violation(call.op, a))
                 elif step.gives:
                     known.add(step.gives)
     except _Unmodelled as stop:
-        return Judgement(a, found, str(stop) or None)
-    return Judgement(a, found, None)
+        return Judgement(a, found, str(stop) or None, x2)
+    return Judgement(a, found, None, x2)

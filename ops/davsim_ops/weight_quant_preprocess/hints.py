@@ -1,6 +1,7 @@
 """For a refused call: every check that fails, a fix for each, and the likely causes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import dropwhile
 from math import inf
 
 from msgspec.structs import replace
@@ -98,9 +99,10 @@ def _fix(rule: str, r: Request, as_needed: Request, entries: Sequence[DataFlowEn
     return " and ".join(f"make {each.subject} {each.needed}" for each in nearest(r, entries)[1])
 
 
-def _failures(r: Request, entry: DataFlowEntry) -> Iterator[Finding]:
-    blocked: tuple[str, ...] = ()
-    for check in entry.checks:
+def _failures(r: Request, entry: DataFlowEntry, refused: str) -> Iterator[Finding]:
+    """The checks that fail after the one that refused."""
+    blocked = (refused, *_BLOCKS.get(refused, ()))
+    for check in dropwhile(lambda check: check.id != refused, entry.checks):
         if not check.id.startswith(blocked) and not check.holds(r):
             blocked += _BLOCKS.get(check.id, ())
             yield check.violation(NAME, r).finding
@@ -184,10 +186,10 @@ def explained(
     """`as_needed` is the call with the outputs that it should have."""
     r = Request.of(call)
     complete = all(name in r for role in (WEIGHT, SCALE) for name in role[1:])
-    others = _failures(r, entry) if entry and complete else ()
+    others = _failures(r, entry, refusal.rule) if entry and complete else ()
     findings = [
         each if each.hint else replace(each, hint=_fix(each.rule, r, as_needed, entries))
-        for each in (refusal, *(each for each in others if each.rule != refusal.rule))
+        for each in (refusal, *others)
     ]
     if not complete or r.weight.rank < 2:
         return tuple(findings)

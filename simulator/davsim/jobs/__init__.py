@@ -15,10 +15,12 @@ from .replay import LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
 from .sides import Match, PairedCall, Reference, Remarks, dumped_calls, named
 from .tiling_check import TilingField
+from .verdict import CaseResult
 from .verify import Verification, verify
 from .verify_call import VerifiedCall
 
 __all__ = [
+    "CaseResult",
     "Change",
     "CheckResult",
     "Comparison",

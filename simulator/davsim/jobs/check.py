@@ -13,8 +13,9 @@ from davsim.runtime import Chain, MissingPlugin, Plan, find_op
 from davsim.trace import TracedCall, is_trace, read_trace
 
 from .exit_status import ExitStatus
-from .expectations import judge, quirk_ids, unmet_by_plan
+from .expectations import judge, unmet_by_plan
 from .run import blaming
+from .verdict import CaseResult, verdict_fields
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -25,26 +26,11 @@ class Consumer(msgspec.Struct, frozen=True):
     attrs: Mapping[str, object]
 
 
-class CheckResult(msgspec.Struct, frozen=True, kw_only=True):
-    """From `status` to `not_modelled` it is the call's own verdict, as upstream gives it."""
-
-    id: str
-    op: str
-    exit_status: ExitStatus
-    status: int | None
-    flow: str | None
-    mode: str | None
-    rule: str | None
-    launched: bool | None
-    fault: str | None
-    not_modelled: str | None
+class CheckResult(CaseResult, frozen=True, kw_only=True):
     violations: tuple[Finding, ...]
     """The call's own, its refusal first, and then its consumer's."""
     warnings: tuple[Finding, ...]
-    quirks: tuple[str, ...]
     consumer: Consumer | None
-    unmet: tuple[str, ...] | None
-    """The expectations that do not hold; None when the case has none."""
 
 
 def check_case(
@@ -119,19 +105,10 @@ def _result(
     else:
         exit_status = ExitStatus.FINDING if violations else judge(case, plan, unmet)
     return CheckResult(
-        id=case.id,
+        **verdict_fields(case, plan, unmet),
         op=op,
         exit_status=exit_status,
-        status=plan.status,
-        flow=plan.flow,
-        mode=plan.mode,
-        rule=plan.rule,
-        launched=plan.launched,
-        fault=plan.fault,
-        not_modelled=plan.not_modelled,
         violations=violations,
         warnings=warnings,
-        quirks=quirk_ids(plan),
         consumer=consumer,
-        unmet=None if case.expect is None and case.quirks is None else tuple(unmet),
     )

@@ -9,11 +9,11 @@ import msgspec
 
 from davsim.files import Case, TensorSpec
 from davsim.model import Descriptor, Finding, InputError, Ranges, Soc, respell
-from davsim.runtime import Device, Kernel, Outcome, Tensor, find_op
+from davsim.runtime import Device, Kernel, Op, Outcome, Tensor, find_op
 from davsim.trace import Tiling, check_trace_folder, digest, is_trace, safe_name
 
-from .exit_status import ExitStatus
-from .expectations import expected_digests, judge, quirk_ids, unmet_by_outputs, unmet_by_plan
+from .expectations import expected_digests, judge, unmet_by_outputs, unmet_by_plan
+from .verdict import CaseResult, verdict_fields
 
 
 class LaunchSummary(msgspec.Struct, frozen=True):
@@ -29,20 +29,9 @@ class LaunchSummary(msgspec.Struct, frozen=True):
         return cls(kernel.name, kernel.via, output.tensor, output.size, kernel.tiling)
 
 
-class RunResult(msgspec.Struct, frozen=True, kw_only=True):
-    id: str
-    op: str
-    exit_status: ExitStatus
-    status: int | None
-    flow: str | None
-    mode: str | None
-    rule: str | None
+class RunResult(CaseResult, frozen=True, kw_only=True):
     message: str | None
     hint: str | None
-    launched: bool | None
-    fault: str | None
-    not_modelled: str | None
-    quirks: tuple[str, ...]
     warnings: tuple[Finding, ...]
     """Each quirk's message is among them, and so is what the outputs' consumer would refuse."""
     tiling: Tiling | None
@@ -52,8 +41,6 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     sha256: dict[str, str] | None
     generated: tuple[str, ...]
     """The inputs whose bytes the case did not give."""
-    unmet: tuple[str, ...] | None
-    """The expectations that do not hold; None when the case has none."""
     trace: str | None
 
 
@@ -66,20 +53,15 @@ def blaming(case: Case) -> Iterator[None]:
         raise InputError(f"{case.where}: {error}" if case.where else str(error)) from None
 
 
-def run_case(
-    case: Case,
-    trace: Path | str | None = None,
-    *,
-    soc: Soc | str | None = None,
-    vector_cores: int | None = None,
-    strict: bool = False,
-    digest_only: bool = False,
-) -> RunResult:
-    """Run one case on a fresh device. `soc` overrides the case's own."""
-    with blaming(case):
-        op = find_op(case.op)
-        specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
-        given = {n: s.given_storage() for n, s in specs.items() if isinstance(s, TensorSpec)}
+def _specs(case: Case, op: Op) -> dict[str, TensorSpec]:
+    specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
+    return {name: spec for name, spec in specs.items() if isinstance(spec, TensorSpec)}
+
+
+def attempt_case(device: Device, case: Case) -> Outcome:
+    """Make a case's call, with each storage filled as the case says."""
+    op = find_op(case.op)
+    given = {name: spec.given_storage() for name, spec in _specs(case, op).items()}
 
     def place(name: str, descriptor: Descriptor) -> Tensor:
         tensor = device.empty(descriptor)
@@ -90,12 +72,26 @@ def run_case(
             tensor.allocation.host_write(0, case.generated(name, descriptor.nbytes), fill)
         return tensor
 
+    return device.attempt(op, case.descriptors, case.attrs, place)
+
+
+def run_case(
+    case: Case,
+    trace: Path | str | None = None,
+    *,
+    soc: Soc | str | None = None,
+    vector_cores: int | None = None,
+    strict: bool = False,
+    digest_only: bool = False,
+) -> RunResult:
+    """Run one case on a fresh device. `soc` overrides the case's own."""
     with Device(
         soc or case.soc, trace, vector_cores=vector_cores, strict=strict, digest_only=digest_only
     ) as device:
         with blaming(case):
-            outcome = device.attempt(op, case.descriptors, case.attrs, place)
-            generated = [name for name in op.inputs if name in given and given[name] is None]
+            outcome = attempt_case(device, case)
+            specs = _specs(case, outcome.op)
+            generated = [n for n in outcome.op.inputs if n in specs and specs[n].content is None]
             result = _result(case, outcome, device.soc, generated, trace)
         device.close(outcome.plan.ending)
     return result
@@ -153,25 +149,16 @@ def _result(
     unmet = unmet_by_plan(case, plan) + unmet_by_outputs(case, outcome, sha256)
     refusal = next(iter(outcome.op.violations(outcome.call, plan, soc)), None)
     return RunResult(
-        id=case.id,
+        **verdict_fields(case, plan, unmet),
         op=outcome.op.name,
         exit_status=judge(case, plan, unmet),
-        status=plan.status,
-        flow=plan.flow,
-        mode=plan.mode,
-        rule=plan.rule,
         message=refusal.message if refusal else None,
         hint=refusal.hint if refusal else None,
-        launched=plan.launched,
-        fault=plan.fault,
-        not_modelled=plan.not_modelled,
-        quirks=quirk_ids(plan),
         warnings=plan.quirks + plan.warnings + outcome.foreseen(soc),
         tiling=next((kernel.tiling for kernel in kernels if kernel.tiling), None),
         launches=tuple(map(LaunchSummary.of, kernels)),
         outputs={name: tensor.descriptor for name, tensor in outcome.outputs.items()},
         sha256=sha256 if plan.runs else None,
         generated=tuple(generated) if plan.runs else (),
-        unmet=None if case.expect is None and case.quirks is None else tuple(unmet),
         trace=None if trace is None else str(trace),
     )

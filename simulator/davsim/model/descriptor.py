@@ -40,7 +40,7 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True):
                 f"not {list(self.strides)}"
             )
         sizes = self.shape + self.storage_shape
-        if min(sizes, default=0) < 0:
+        if sizes and min(sizes) < 0:
             raise InputError(
                 f"sizes cannot be negative: shape {list(self.shape)}, "
                 f"storage {list(self.storage_shape)}"

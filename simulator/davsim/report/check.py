@@ -2,16 +2,13 @@
 
 from davsim.jobs import CheckResult, ExitStatus
 
+from .run import heading_lines
 from .text import Lines, finding_lines, plural, wrap
 
 
 def check_lines(result: CheckResult, brief: bool = False) -> Lines:
     """With `brief`, a case that meets its expectations takes one line."""
-    kind = " ".join(filter(None, (result.op, result.flow, result.mode)))
-    status = "" if result.status is None else f", status {result.status}"
-    yield from wrap(f"{_verdict(result)}: {result.id} ({kind}{status})")
-    for unmet in result.unmet or ():
-        yield from wrap(unmet, 2)
+    yield from heading_lines(_verdict(result), result)
     if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
         return
     if result.launched is False:

@@ -1,17 +1,21 @@
 """A run, as text."""
 
-from davsim.jobs import ExitStatus, LaunchSummary, RunResult
+from davsim.jobs import CaseResult, ExitStatus, LaunchSummary, RunResult
 
 from .text import Lines, finding_lines, hint_lines, plural, table, wrap
 
 
-def run_lines(result: RunResult, brief: bool = False) -> Lines:
-    """With `brief`, a case that is fine and has no warnings takes one line."""
+def heading_lines(verdict: str, result: CaseResult) -> Lines:
     kind = " ".join(filter(None, (result.op, result.flow, result.mode)))
     status = "" if result.status is None else f", status {result.status}"
-    yield from wrap(f"{_verdict(result)}: {result.id} ({kind}{status})")
+    yield from wrap(f"{verdict}: {result.id} ({kind}{status})")
     for unmet in result.unmet or ():
         yield from wrap(unmet, 2)
+
+
+def run_lines(result: RunResult, brief: bool = False) -> Lines:
+    """With `brief`, a case that is fine and has no warnings takes one line."""
+    yield from heading_lines(_verdict(result), result)
     if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
         return
     if result.rule:
