@@ -1,6 +1,7 @@
 """`davsim checkpoint`."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,9 +15,7 @@ from .job import checkpoint
 from .report import checkpoint_lines, problem_lines
 from .settings import Flow, WeightLayout
 
-
-def _repeated(*names: str, metavar: str = "GLOB", help: str) -> Any:
-    return click.option(*names, metavar=metavar, multiple=True, help=help)
+_repeated = partial(click.option, metavar="GLOB", multiple=True)
 
 
 @click.command("checkpoint")

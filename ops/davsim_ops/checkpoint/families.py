@@ -152,27 +152,29 @@ class _Finder:
         name, shape = tensor.name, tensor.shape or ()
         if len(shape) < 2:
             return f"of rank {len(shape)}"
+        if 0 in shape:
+            return "empty"
         for reason, pattern in _NO_MATMUL.items():
             if pattern.search(name):
                 return reason
         if tensor.dtype not in _FLOATS:
-            return self._packed(tensor, shape)
+            return self._packed(tensor)
         if len(shape) > 2:
             return f"a float tensor of rank {len(shape)}"
         stored_kn = matches(name, self.stored_kn)
         k, n = shape if stored_kn else shape[::-1]
         return Weight(family=FLOAT, data=tensor, k=k, n=n, stored_kn=stored_kn)
 
-    def _packed(self, tensor: StoredTensor, shape: Shape) -> Weight | str:
+    def _packed(self, tensor: StoredTensor) -> Weight | str:
         described = self.description.get(tensor.name)
         if described not in (None, _MX_DESCRIPTION):
             return f"quantised as {described!s:.40}"
         named = [
-            (family, self.headers.tensors.get(scale), scale)
+            (family, self.headers.tensors.get(scale_name))
             for family in self.families
-            if tensor.dtype in family.containers and (scale := family.scale_of(tensor.name))
+            if tensor.dtype in family.containers and (scale_name := family.scale_of(tensor.name))
         ]
-        for family, scale, _ in sorted(named, key=lambda each: each[1] is None):
+        for family, scale in sorted(named, key=lambda each: each[1] is None):
             if scale is None and not (family.certain or described or self.headers.damaged):
                 continue
             # FP8 scales beside packed bytes are NVFP4. Any others belong to integer weights.

@@ -58,9 +58,7 @@ def checkpoint(
         return result
     store = Store.begin(Path(output), {tensor.path for tensor in headers.tensors.values()})
     converter = Converter(store, save_tensors, version("davsim"))
-    done, resumed = _preprocess(
-        every, converter, settings, tuple(result.damaged), executor, progress
-    )
+    done, resumed = _preprocess(every, converter, settings, result.damaged, executor, progress)
     complete = not (result.damaged or any(weight.error for weight in done))
     store.end((weight.file for weight in done if weight.file), complete)
     manifest = Path(output) / store.manifest.name
@@ -71,7 +69,7 @@ def _preprocess(
     every: Sequence[Calls],
     converter: Converter,
     settings: Settings,
-    damaged: tuple[str, ...],
+    damaged: Iterable[str],
     executor: Executor | None,
     progress: Progress | None,
 ) -> tuple[list[WeightResult], int]:
@@ -92,5 +90,5 @@ def _preprocess(
             file.write(encoded(entry))
             done.append(WeightResult.of(calls, entry))
             resumed += earlier
-        file.write(encoded(End(weights=len(done), damaged=damaged)))
+        file.write(encoded(End(weights=len(done), damaged=tuple(damaged))))
     return done, resumed

@@ -19,7 +19,7 @@ _HEADLINES = {
     ExitStatus.UNJUDGED: "INCOMPLETE",
 }
 _MOST_ROWS = 12
-_LAYER_WIDTH = 28
+_LAYER_WIDTH = 24
 _NOT_THE_LAYER = re.compile(r"\d+|weight(_packed)?|qweight|blocks")
 
 

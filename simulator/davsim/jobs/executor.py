@@ -3,7 +3,7 @@
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from threading import Thread
@@ -35,7 +35,7 @@ def open_executor(
 
 def spread(
     executor: Executor | None, work: Callable[[_Item], _Result], items: Iterable[_Item]
-) -> Iterator[_Result]:
+) -> Generator[_Result, None, None]:
     """`work` on each item, in order. Unlike `Executor.map`, it holds only so many tasks at once."""
     if executor is None:
         yield from map(work, items)
