@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -22,7 +23,7 @@ from davsim_ops.frontends.callers import as_callers_mean
 from . import session
 from .dtypes import element_dtype
 from .errors import AclnnError, Code, FaultError, PackingWarning, not_modelled, require, warn
-from .memory import block_of
+from .memory import Block, block_of
 
 FORMAT_OF_NIBBLES = {
     Format.FRACTAL_NZ: Format.FRACTAL_NZ,
@@ -31,13 +32,14 @@ FORMAT_OF_NIBBLES = {
 }
 """A tag counts C0 in bytes, and aclnn counts it in 4-bit values."""
 
-SCRAMBLED_ADVICE = (
-    "A byte holds two neighbours along one axis, so moving whole bytes scrambles a packed weight. "
-    "Pass the .t() view as it is, or unpack, transpose and pack again"
-)
-
 _FORMAT_OF_RANK = {3: Format.NCL, 4: Format.NCHW, 5: Format.NCDHW}
 _ALSO_SHOWN = ("nd-mx-scale",)
+
+
+@dataclass(frozen=True, eq=False)
+class _AclTensor(Tensor):
+    block: Block
+    """Keeps the GM of a temporary torch tensor from being freed before the call."""
 
 
 def transposed(tensor: torch.Tensor, dim: int) -> bool:
@@ -65,7 +67,7 @@ def acl_tensor(name: str, tensor: torch.Tensor, named: DType = DType.UNDEFINED) 
         )
     if dtype.bits == 4:
         view = _as_nibbles(name, view)
-    return Tensor(block.device, block.allocation, 0, view)
+    return _AclTensor(block.device, block.allocation, 0, view, block)
 
 
 def _doubled(sizes: Shape, axis: int = -1) -> Shape:
@@ -115,14 +117,19 @@ def acl_input(name: str, tensor: torch.Tensor, named: DType = DType.UNDEFINED) -
             "pass a .clone() of the slice",
             PackingWarning,
         )
-    if block_of(tensor).transposed_as_bytes:
-        warn(
-            f"{name} is 4-bit, and its bytes were transposed, as by .t().contiguous(): it is "
-            f"scrambled unless it was packed along what is now its contiguous axis. "
-            f"{SCRAMBLED_ADVICE}",
-            PackingWarning,
-        )
+    # Transposed back, the bytes have their old shape, and may well have been packed along K.
+    if block_of(tensor).transposed_as_bytes and tensor.stride(-1) == 1:
+        warn_scrambled(f"{name} is 4-bit, and its bytes were transposed")
     return converted
+
+
+def warn_scrambled(sign: str) -> None:
+    warn(
+        f"{sign}: it may have been scrambled by .t().contiguous(), which moves whole bytes, each "
+        "with two neighbours along the old axis. Pass the .t() view as it is, or unpack, "
+        "transpose and pack again",
+        PackingWarning,
+    )
 
 
 @contextmanager

@@ -15,9 +15,21 @@ from .api import STAND_IN, require_torch
 from .session import LAUNCH_VARIABLE
 
 
-@click.command(
-    "python", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
-)
+class _OursThenPythons(click.Command):
+    """Left to itself, click would find our `-o` inside Python's `-Werror`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        is_flag = {name: option.is_flag for option in options for name in option.opts}
+        at = 0
+        while at < len(args) and (name := args[at].partition("=")[0]) in is_flag:
+            at += 1 if is_flag[name] or name != args[at] else 2
+        if args[at : at + 1] not in ([], ["--"]):
+            args = [*args[:at], "--", *args[at:]]
+        return super().parse_args(ctx, args)
+
+
+@click.command("python", cls=_OursThenPythons)
 @click.option("-o", "--output", metavar="TRACE", type=Path, help="Record a trace here.")
 @device_options
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

@@ -9,7 +9,7 @@ from davsim import Array, DType, Format, pack, value_table
 from davsim_ops.npu_format_cast import NPU_FORMAT_CAST, calculate_size_and_format
 
 from .aclnn import acl_input, acl_tensor, as_torch_errors, call
-from .dtypes import element_dtype, named_dtype
+from .dtypes import named_dtype
 from .errors import Code, PackingWarning, not_modelled, require, warn
 from .memory import BASE_TAGS, block_of, empty, empty_nz, on_host
 
@@ -50,13 +50,14 @@ def format_cast(
         Code.UNSUPPORTED,
     )
     named = named_dtype("input_dtype", input_dtype)
-    source = acl_input("the input", tensor.contiguous(), named)
+    tensor = tensor.contiguous()
+    source = acl_input("the input", tensor, named)
     if customize_dtype is not None:
         additional = named_dtype("customize_dtype", customize_dtype)
     elif input_dtype is None and tensor.itemsize >= 4:
         additional = DType.FLOAT16
     else:
-        additional = element_dtype("the input", tensor, named)
+        additional = source.dtype
 
     sizing = f"{NPU_FORMAT_CAST.name}CalculateSizeAndFormat"
     with as_torch_errors(sizing):
@@ -76,6 +77,8 @@ def format_cast(
     shape = tuple(tensor.shape)
     out = empty_nz(shape, tensor.dtype, tag, storage) if tag.is_nz else empty(shape, tensor.dtype)
     block_of(out).tag = tag
+    if source.dtype.bits != 4:  # Nothing has warned yet: the bytes may be read as 4-bit later.
+        block_of(out).transposed_as_bytes = block_of(tensor).transposed_as_bytes
     call(NPU_FORMAT_CAST, {"srcTensor": source, "dstTensor": acl_tensor("the output", out, named)})
     return out
 

@@ -1,5 +1,6 @@
 """`npu_weight_quant_preprocess`: picks the outputs' formats, makes them, and calls aclnn."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -7,9 +8,9 @@ import torch
 from davsim import DType, Format, Tensor, swap_last
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
 
-from .aclnn import SCRAMBLED_ADVICE, acl_input, acl_tensor, call, transposed
+from .aclnn import acl_input, acl_tensor, call, transposed, warn_scrambled
 from .dtypes import named_dtype
-from .errors import PackingWarning, require, warn
+from .errors import require
 from .memory import block_of, empty, empty_nz
 
 _HALF = (DType.FLOAT16, DType.BF16)
@@ -118,17 +119,16 @@ def _check_carrier(weight: torch.Tensor, dtype: DType) -> None:
     )
 
 
-def _warn_if_scrambled(weight: torch.Tensor, scale: torch.Tensor) -> None:
-    """Bytes that were transposed on the CPU leave only this sign."""
-    columns = weight.size(-1)
-    one_scale_a_byte = scale.dim() > 0 and scale.size(-1) == columns > 1
-    if one_scale_a_byte and weight.stride(-1) == 1 and not block_of(weight).transposed_as_bytes:
-        warn(
-            f"weight {list(weight.shape)} is contiguous, so it is read as packed along N = "
-            f"{2 * columns}, but weight_scale has {columns} columns. Was it scrambled by "
-            f".t().contiguous()? {SCRAMBLED_ADVICE}",
-            PackingWarning,
-        )
+def _warn_if_scrambled(flow: _Flow, weight: torch.Tensor, scale: torch.Tensor) -> None:
+    """The sign that is left when the bytes were transposed on the CPU, or transposed back."""
+    columns, scales = weight.size(-1), scale.shape[-2:-1] if flow.mx else scale.shape[-1:]
+    if transposed(weight, weight.dim() - 2):
+        n, suspect = columns, scales == (2 * columns,) and columns not in scale.shape
+    else:
+        n, suspect = 2 * columns, scales == (columns,) != (1,)
+        suspect &= not block_of(weight).transposed_as_bytes  # That has its own warning.
+    if suspect:
+        warn_scrambled(f"weight is read as having N = {n}, and weight_scale has {scales[0]}")
 
 
 def _outputs(
@@ -154,7 +154,7 @@ def _onto_itself(tensor: Tensor) -> Tensor:
     if view.dtype.bits < 8 or view.format.private or not view.dense:
         return tensor
     own = view.replace(offset=0, storage_shape=(view.numel,))
-    return Tensor(tensor.device, tensor.allocation, view.byte_offset, own)
+    return replace(tensor, start=view.byte_offset, descriptor=own)
 
 
 def weight_quant_preprocess(
@@ -176,7 +176,8 @@ def weight_quant_preprocess(
         _check_mx(weight, weight_scale)
     elif of_weight.bits == 4:
         _check_carrier(weight, of_weight)
-        _warn_if_scrambled(weight, weight_scale)
+    if of_weight.bits == 4:
+        _warn_if_scrambled(flow, weight, weight_scale)
 
     op = WEIGHT_QUANT_PREPROCESS
     names = ("weight", "weight_scale", "weight_offset", "bias")

@@ -11,7 +11,7 @@ from typing import Any
 
 from davsim import DavsimError, Device, Observer, Outcome
 
-from .errors import warn
+from .errors import AclnnError, FaultError, NotModelledError, warn
 
 LAUNCH_VARIABLE = "DAVSIM_PYTHON"
 """How `davsim python` hands over its process id and the arguments of `Device`, as JSON."""
@@ -35,8 +35,10 @@ class _Run(Observer):
     def end(self, error: BaseException | None = None) -> None:
         if not self.worth_keeping or isinstance(error, KeyboardInterrupt):
             self.device.abandon()
+        elif isinstance(error, AclnnError | FaultError | NotModelledError):
+            self.device.close(error.ending)
         else:
-            self.device.close(getattr(error, "ending", "error") if error else "completed")
+            self.device.close("completed" if error is None else "error")
 
 
 _lock = RLock()

@@ -1,0 +1,16 @@
+"""These checks need the npu backend, which is process-wide: test_launcher.py runs them."""
+
+import pytest
+
+
+@pytest.fixture
+def calls():
+    """The aclnn calls that a check makes."""
+    from davsim import Observer
+    from davsim_ops.frontends.torch_npu import install
+
+    made, observer = [], Observer()
+    observer.call_started = lambda outcome: made.append(outcome.call)
+    install().observers.append(observer)
+    yield made
+    install().observers.remove(observer)

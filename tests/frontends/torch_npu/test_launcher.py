@@ -1,0 +1,106 @@
+"""`davsim python` and `install`. The backend is process-wide, so each runs in a process."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+import davsim
+from davsim_ops.frontends.torch_npu import api, install, version
+from support.cli import error_of
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="the torch extra is not installed")
+LAUNCHER = ("-m", "davsim", "python")
+CALL = "torch.ops.npu.npu_trans_quant_param(torch.ones(4).npu())"
+
+
+def python(*args, cwd):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+@needs_torch
+def test_the_checks_on_the_npu_pass_and_their_trace_replays(tmp_path):
+    checks = sorted(Path(__file__).with_name("on_npu").glob("check_*.py"))
+    options = ("-q", "-W", "error", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}")
+    ran = python(*LAUNCHER, "-o", "all.trace", "-m", "pytest", *options, *checks, cwd=tmp_path)
+    assert (ran.returncode, ran.stderr) == (0, ""), ran.stdout
+    assert len(davsim.read_trace(tmp_path / "all.trace").calls) > 100
+    assert davsim.replay(tmp_path / "all.trace").result.equal
+
+
+@needs_torch
+def test_a_script_that_forks_spawns_and_fails_leaves_its_trace(tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import os, subprocess, sys, torch
+print(sys.argv[1:], torch.npu.get_device_name(), flush=True)
+{CALL}
+if not os.fork():
+    {CALL}
+    sys.exit()
+os.wait()
+subprocess.run([sys.executable, "-c", "import torch_npu, torch; {CALL}"], check=True)
+os.chdir("..")
+torch.ops.npu.npu_trans_quant_param(torch.ones(4).half().npu())
+""")
+    args = ("-o", "t", "--soc=9579", "-Wignore", "script.py", "-o", "--help")
+    ran = python(*LAUNCHER, *args, cwd=tmp_path)
+    assert (ran.returncode, ran.stdout) == (1, "['-o', '--help'] Ascend950PR_9579\n")
+    assert ran.stderr.endswith("ERR00100\n")
+    trace, (of_child,) = davsim.read_trace(tmp_path / "t"), tmp_path.glob("t.*")
+    assert (len(trace.calls), trace.records[-1].outcome) == (2, "refused")
+    assert davsim.replay(trace).result.equal
+    assert len(davsim.read_trace(of_child).calls) == 1
+
+
+@needs_torch
+def test_only_the_explicit_call_provides_torch_npu(tmp_path):
+    script = f"""
+import importlib.util, torch
+from davsim_ops.frontends.torch_npu import install
+assert not importlib.util.find_spec("torch_npu") and not hasattr(torch, "npu")
+with install(trace="first") as device:
+    import torch_npu
+    assert install() is device
+    old = {CALL}
+install(trace="second")
+print({CALL}.cpu().equal(old.cpu()))
+try:
+    torch_npu.npu_format_cast(old.view(2, 2), 29)
+except RuntimeError as error:
+    print(error)
+"""
+    ran = python("-c", script, cwd=tmp_path)
+    assert (ran.stdout[:5], ran.stderr) == ("True\n", "") and "since been closed" in ran.stdout
+    for name in ("first", "second"):
+        assert len(davsim.read_trace(tmp_path / name).calls) == 1
+
+
+@needs_torch
+def test_bad_options_are_refused_before_python_starts(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    assert "is not a trace" in error_of("python", "-o", tmp_path, "script.py")
+    assert "unknown SoC" in error_of("python", "--soc", "Ascend910", "script.py")
+
+
+@needs_torch
+def test_a_real_torch_npu_is_never_replaced(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__file__="torch_npu.py"))
+    with pytest.raises(davsim.InputError, match="another torch_npu"):
+        install()
+
+
+def test_a_missing_torch_names_the_extra(monkeypatch):
+    monkeypatch.setattr(api, "find_spec", lambda name: None)
+    assert "davsim[torch]" in error_of("python", "script.py")
+
+
+def test_an_untested_torch_names_the_tested_one():
+    with pytest.warns(RuntimeWarning, match=r"torch 2\.14\.0 is untested.*torch==2\.13\.0"):
+        version.check(MagicMock(__version__="2.14.0"))
+    with pytest.raises(davsim.InputError, match=r"torch 2\.4\.0 has no .*torch==2\.13\.0"):
+        version.check(SimpleNamespace(__version__="2.4.0"))
