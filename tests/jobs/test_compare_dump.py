@@ -220,3 +220,16 @@ def test_files_of_atb_and_of_msaccucmp_pair_by_their_names(trace, tmp_path):
     np.save(scale := io.BytesIO(), np.frombuffer(INPUTS[1].data, np.float16).reshape(3, 40))
     write(tmp_path / "npy/Op.op.1.2.1790000000000000.output.1.npy", scale.getvalue())
     assert verdicts(compare(trace, tmp_path / "npy")) == {"outWeightScale": "equal"}
+
+
+def test_a_call_of_other_shapes_was_fed_other_data(trace, dump):
+    inputs, outputs = tcg(64, 96)
+    write_call(dump, [*inputs, inputs[1]], [*outputs, outputs[1]])
+    result = compare(trace, dump)
+    assert result.calls[0].inputs_differ == ("weight", "weightScale")
+    assert "has 3 inputs, and call 0 has 2" in result.warnings[-1]
+
+
+def test_a_renamed_file_is_known_by_its_header(trace, dump):
+    path = write_call(dump, INPUTS, OUTPUTS)[1].rename(dump / "outputs.bin")
+    assert verdicts(compare(trace, path)) == {"outWeight": "equal", "outWeightScale": "equal"}

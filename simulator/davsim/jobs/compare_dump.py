@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from davsim.compare import TensorComparison, compare_tensor, not_compared
+from davsim.compare import TensorComparison, compare_tensor, not_compared, overall
 from davsim.files import (
     DumpedCall,
     StoredTensor,
@@ -106,8 +106,15 @@ def _compared(
         for each in k.outputs
         if not outputs or each.verdict == "different"
     ]
+    if by_kernels and overall(map(_undiagnosed, outputs)) == "different":
+        by_kernels = []  # The call's own outputs tell of it.
     if not inputs and partner.kind == "call":
         remarks.warnings.append(f"the inputs went unchecked: {DUMP_MODE_ADVICE}")
+    if partner.kind == "call" and len(partner.inputs) not in (0, len(call.record.inputs)):
+        counts = (
+            f"{len(partner.inputs)} inputs, and call {call.index} has {len(call.record.inputs)}"
+        )
+        remarks.warnings.append(f"{partner.label} has {counts}")
     if partner.kind == "consumer":
         remarks.warnings.append(f"the outputs were compared with the inputs of {partner.name}")
     other_data = [each.name for each in inputs if each.verdict == "different"]
@@ -158,13 +165,12 @@ def _summary(
 def _matches(
     history: History, tensors: Sequence[TracedTensor], partner: Partner
 ) -> Iterator[Match]:
-    """A dump leaves empty tensors out. The rest go by position, or else by their sizes."""
+    """A dump leaves empty tensors out. The rest go by position, or by size where some lack."""
     present = {t.name: t for t in tensors if t.descriptor.numel and t.descriptor.nbytes}
     stored = partner.outputs if tensors and tensors[0].is_output else partner.inputs
-    if partner.kind == "call" and len(stored) == len(present):
-        found = dict(zip(present, stored, strict=True))
-    else:
-        found = in_order({name: tensor.state for name, tensor in present.items()}, stored)
+    found = in_order({name: tensor.state for name, tensor in present.items()}, stored)
+    if partner.kind == "call" and (len(stored) == len(present) or len(found) < len(stored)):
+        found = dict(zip(present, stored, strict=False))
     for name, actual in found.items():
         expected, view = history.expected(present[name]), present[name].descriptor
         start = min(max(0, view.byte_offset), view.nbytes) if partner.kind == "call" else 0

@@ -102,11 +102,11 @@ def partners_in(calls: Sequence[DumpedCall], files: Sequence[TensorFile]) -> lis
     """`files` are those that belong to no dumped call."""
     found = []
     for call in sorted(calls, key=lambda call: (call.kernels or [call])[0].origin.time):
-        if call.is_aclnn:
+        # A file that was renamed still has the op's name in its header.
+        op = call.name if call.is_aclnn else call.origin.op_name
+        if op and (call.is_aclnn or op.startswith("aclnn")):
             inputs, outputs = call.tensors("input"), call.tensors("output")
-            found.append(
-                Partner("call", call.name, call.label, inputs, outputs, call.kernels, call)
-            )
+            found.append(Partner("call", op, call.label, inputs, outputs, call.kernels, call))
         kind: Kind = "kernel of another call" if call.is_aclnn else "kernel"
         found += [
             Partner(kind, each.name, each.label, kernels=[each], dumped=each)
