@@ -1,16 +1,25 @@
 """The CSV files in a dump folder: statistics in place of tensors, and mapping.csv."""
 
 import csv
+from collections.abc import Sequence
+from typing import BinaryIO
 
-from davsim.model import DType, Format, InputError, parse_shape
+import numpy as np
+
+from davsim.model import DType, Format, InputError, decode, parse_shape
 
 from . import dump_names
+from .dump_encoding import Payload
 from .record import Origin, StoredTensor, TensorFile
 from .source import Source, checked_shape, known
 from .text import read_text
 
 _ADVICE = 'statistics only; set "dump_data" to "tensor" in the dump configuration'
 _COLUMNS = ("Input/Output", "Index", "Data Size", "Data Type", "Format", "Shape")
+_FIGURES = (
+    *("Max Value", "Min Value", "Avg Value", "Count"),
+    *("Nan Count", "Negative Inf Count", "Positive Inf Count"),
+)
 
 
 def recognises(source: Source) -> bool:
@@ -33,6 +42,27 @@ def read(source: Source) -> TensorFile:
         time=dump_names.time_in(name),
     )
     return TensorFile(path=source.path, kind="statistics", tensors=tensors, origin=origin)
+
+
+def write_statistics(file: BinaryIO, side: str, payloads: Sequence[Payload]) -> None:
+    """What a dump with `"dump_data": "stats"` holds in place of one side's tensors."""
+    rows: list[Sequence[object]] = [_COLUMNS + _FIGURES]
+    for index, payload in enumerate(payloads):
+        tensor, shape = payload.descriptor, "x".join(map(str, payload.descriptor.storage_shape))
+        facts = (side.title(), index, payload.data.size, f"DT_{tensor.dtype}", tensor.format, shape)
+        rows.append((*facts, *_figures(payload)))
+    file.write("".join(",".join(map(str, row)) + "\n" for row in rows).encode())
+
+
+def _figures(payload: Payload) -> Sequence[object]:
+    dtype = payload.descriptor.dtype
+    if dtype is not DType.BF16 and (dtype.native is None or dtype.native.kind == "c"):
+        return [""] * len(_FIGURES)
+    values = decode(payload.data.view(dtype.code_type), dtype)
+    with np.errstate(all="ignore"):
+        spread = (values.max(), values.min(), values.mean(dtype=np.float64))
+    odd = (np.count_nonzero(test(values)) for test in (np.isnan, np.isneginf, np.isposinf))
+    return (*(f"{float(each):g}" for each in spread), values.size, *odd)
 
 
 def _tensor(source: Source, row: dict[str, str]) -> StoredTensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from davsim.files import Payload, dump_file_name, write_dump
+from davsim.files import Payload, dump_file_name, write_dump, write_statistics
 from davsim.model import NEVER_WRITTEN, Bytes, Descriptor, Finding, Ranges, swap_last, unknown
 from davsim.trace import atomic_file
 
@@ -65,14 +65,19 @@ class DumpWriter(Observer):
         device_id: int = 0,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        if mode not in DUMP_MODES:
-            raise unknown("dump mode", mode, DUMP_MODES)
+        self.configure(mode)
         started = datetime.fromtimestamp(clock(), timezone.utc)
         self.folder = Path(path, f"{started:%Y%m%d%H%M%S}", str(device_id))
         self.written: list[Path] = []
-        self._sides, self._clock = DUMP_MODES[mode], clock
+        self._clock = clock
         self._calls = self._time = 0
         self._call = ""
+
+    def configure(self, mode: str, statistics: bool = False) -> None:
+        """What to write from now on. With `statistics`, CSV files stand in for the tensors."""
+        if mode not in DUMP_MODES:
+            raise unknown("dump mode", mode, DUMP_MODES)
+        self._sides, self._statistics = DUMP_MODES[mode], statistics
 
     def call_started(self, outcome: Outcome) -> None:
         self._call = f"{outcome.op.name}_{self._calls}"
@@ -117,8 +122,12 @@ class DumpWriter(Observer):
         path = self.folder / dump_file_name(
             f"{self._call}_{level}", name, task, _STREAM, self._time
         )
-        with atomic_file(path) as file:
-            write_dump(file, name, self._time, side, [_payload(each, level) for each in present])
+        payloads = [_payload(each, level) for each in present]
+        with atomic_file(path := Path(f"{path}.csv") if self._statistics else path) as file:
+            if self._statistics:
+                write_statistics(file, side, payloads)
+            else:
+                write_dump(file, name, self._time, side, payloads)
         self.written.append(path)
 
 

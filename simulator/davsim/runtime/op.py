@@ -84,6 +84,12 @@ class Op(ABC):
     def attributes(self) -> Mapping[str, Parameter]:
         return {each.name: each for each in self.parameters if each.kind in _PARSERS}
 
+    @cached_property
+    def version_flags(self) -> tuple[str, ...]:
+        """The booleans that aclnn lacks. Each picks between two versions of CANN."""
+        flags = (each for each in self.parameters if each.kind == "bool")
+        return tuple(each.name for each in flags if not each.in_aclnn)
+
     def bind(
         self,
         tensors: Mapping[str, Descriptor | Literal["auto"] | None],

@@ -1,0 +1,122 @@
+"""Writes a kit: cases as one plain aclnn program, for holding the model against a card."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from davsim import (
+    Case,
+    InputError,
+    KitFolder,
+    Soc,
+    TensorSpec,
+    atomic_folder,
+    find_op,
+    respell,
+    writing,
+)
+
+from .kit_source import Entry, headers, program
+
+MAX_CASE_BYTES = 16 << 30
+
+_SOURCE, _SCRIPT, _PROGRAM = "kit.cpp", "build.sh", "kit"
+_BUILD = (
+    f'"${{CXX:-g++}}" {_SOURCE} -o {_PROGRAM} -I"$ASCEND_HOME_PATH/include" '
+    '-I"$ASCEND_HOME_PATH/include/aclnn" -L"$ASCEND_HOME_PATH/lib64" '
+    "-lopapi_math -lopapi_nn -lascendcl -lnnopbase"
+)
+_BUILD_SCRIPT = f"""\
+#!/bin/sh
+set -e
+: "${{ASCEND_HOME_PATH:?source set_env.sh of CANN, or set it to the output of davsim acl-home}}"
+cd "$(dirname "$0")"
+{_BUILD}
+"""
+
+
+class Kit(msgspec.Struct, frozen=True, kw_only=True):
+    path: str
+    cases: int
+    status_only: int
+    """The cases that the model refuses or faults on. The program plans them, and launches none."""
+    left_out: dict[str, str]
+    """By id, why a case is not in the kit."""
+    build: str
+    """The command in build.sh, which runs in the kit's folder."""
+
+
+def write_kit(cases: Iterable[Case], folder: Path | str) -> Kit:
+    """Write the program, its inputs and its build script. `davsim.verify` judges what it saves."""
+    folder, kept, left_out = Path(folder), list[tuple[Case, Entry]](), {}
+    for case in cases:
+        try:
+            entry = _entry(case)
+        except InputError as error:
+            raise InputError(f"{case.where or case.id}: {error}") from None
+        if isinstance(entry, str):
+            left_out[case.id] = entry
+        else:
+            kept.append((case, entry))
+    if not kept:
+        first = next((f": {id}: {why}" for id, why in left_out.items()), "")
+        raise InputError(f"no case can go into a kit{first}")
+    entries = [entry for _, entry in kept]
+    with atomic_folder(folder, _is_unused_kit, "a kit without results") as draft, writing(folder):
+        (draft / KitFolder.INPUTS).mkdir()
+        lines = [_write_inputs(draft, index, *pair) for index, pair in enumerate(kept)]
+        (draft / KitFolder.CASES).write_text("".join(f"{line}\n" for line in lines))
+        (draft / _SOURCE).write_text(program(entries))
+        (draft / _SCRIPT).write_text(_BUILD_SCRIPT)
+        (draft / _SCRIPT).chmod(0o755)
+    return Kit(
+        path=str(folder),
+        cases=len(entries),
+        status_only=sum(not entry.launch for entry in entries),
+        left_out=left_out,
+        build=_BUILD,
+    )
+
+
+def _entry(case: Case) -> Entry | str:
+    """The case as the program runs it, or why it cannot."""
+    op, soc = find_op(case.op), Soc.named(case.soc)
+    call = op.bind(case.descriptors, case.attrs)
+    if op.name not in headers():
+        return f"{op.name} has no public aclnn API"
+    if reason := (plan := op.prepare(call, soc)).not_modelled:
+        return f"not modelled: {reason}"
+    # The card's CANN may be of either version, so the data must be there if either runs the call.
+    versions = ({**call.attrs, flag: not call.attrs[flag]} for flag in op.version_flags)
+    launch = plan.runs or any(op.prepare(replace(call, attrs=a), soc).runs for a in versions)
+    if launch and (size := sum(each.nbytes for each in call.tensors.values())) > MAX_CASE_BYTES:
+        return f"its tensors take {size:,} bytes, and a kit holds {MAX_CASE_BYTES:,} for a case"
+    return Entry(case.id, op, call, launch)
+
+
+def _write_inputs(folder: Path, index: int, case: Case, entry: Entry) -> str:
+    """Write what each storage holds before the call, and return the line of the case file."""
+    op, tensors = entry.op, {}
+    specs = respell(case.tensors, op.inputs + op.outputs, "tensor")
+    for name, descriptor in entry.call.tensors.items():
+        tensors[name] = msgspec.to_builtins(descriptor)
+        if not (entry.launch and descriptor.nbytes):
+            continue
+        given = spec.given_storage() if isinstance(spec := specs[name], TensorSpec) else None
+        file = KitFolder.input_name(index, name)
+        storage = case.generated(name, descriptor.nbytes) if given is None else given
+        (folder / file).write_bytes(storage.data)
+        # An output's generated fill stays out of the case file, and so counts as never written.
+        if given is not None or name in op.inputs:
+            tensors[name]["file"] = file
+    attrs = {**entry.call.attrs, **({"soc": case.soc.name} if case.soc else {})}
+    return json.dumps({"id": case.id, "op": op.name, "tensors": tensors, "attrs": attrs})
+
+
+def _is_unused_kit(folder: Path) -> bool:
+    """A card's results are not to be lost, nor anything that the user put here."""
+    ours = {KitFolder.CASES, KitFolder.INPUTS, _SOURCE, _SCRIPT, _PROGRAM}
+    return KitFolder(folder).exists() and {each.name for each in folder.iterdir()} <= ours

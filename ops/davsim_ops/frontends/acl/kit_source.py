@@ -1,0 +1,107 @@
+"""The C++ of a kit: tables of its cases, set into kit_runner.cpp."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from davsim import Call, DType, KitFolder, Op
+
+_PACKAGE = Path(__file__).parent
+_CASTS = {"int": "{}", "bool": "{} != 0", "dtype": "static_cast<aclDataType>({})"}
+
+
+class Entry(NamedTuple):
+    id: str
+    op: Op
+    call: Call
+    launch: bool
+    """False for a call that has no defined result, of which only the status is wanted."""
+
+
+@cache
+def headers() -> Mapping[str, str]:
+    """The header of each op that has a public C API."""
+    return {
+        name: f"aclnnop/{path.name}"
+        for path in sorted((_PACKAGE / "include/aclnnop").glob("*.h"))
+        for name in re.findall(r"(\w+)GetWorkspaceSize\(", path.read_text())
+    }
+
+
+def program(entries: Sequence[Entry]) -> str:
+    ops = list({entry.op.name: entry.op for entry in entries}.values())
+    tensors = [tensor for entry in entries for tensor in entry.call.tensors.values()]
+    limits = {
+        "kMaxRank": (max(each.rank, len(each.storage_shape)) for each in tensors),
+        "kMaxTensors": (len(op.inputs + op.outputs) for op in ops),
+        "kMaxAttributes": (len(_attributes(op)) for op in ops),
+    }
+    parts = {
+        "INCLUDES": [f'#include "{headers()[op.name]}"' for op in ops],
+        "CONSTANTS": [
+            *(f"const size_t {name} = {max([1, *sizes])};" for name, sizes in limits.items()),
+            f'const char kCaseFile[] = "{KitFolder.CASES}", kResults[] = "{KitFolder.RESULTS}";',
+        ],
+        "CASES": [*(line for op in ops for line in _op(op)), *_tables(entries)],
+    }
+    runner = (_PACKAGE / "kit_runner.cpp").read_text()
+    return re.sub(r"//@ (\w+)", lambda mark: "\n".join(parts[mark[1]]), runner)
+
+
+def _attributes(op: Op) -> list[str]:
+    return [name for name, parameter in op.attributes.items() if parameter.in_aclnn]
+
+
+def _op(op: Op) -> Iterator[str]:
+    values = {name: f"t[{slot}]" for slot, name in enumerate(op.inputs + op.outputs)}
+    for slot, name in enumerate(attributes := _attributes(op)):
+        values[name] = _CASTS[op.attributes[name].kind].format(f"a[{slot}]")
+    yield f"aclnnStatus plan_{op.name}("
+    yield (
+        f"    aclTensor **t, const int64_t *{'a' * bool(attributes)}, uint64_t *size, "
+        "aclOpExecutor **executor) {"
+    )
+    yield f"    return {op.name}GetWorkspaceSize("
+    yield from (f"        {values[p.name]},  // {p.name}" for p in op.parameters if p.in_aclnn)
+    yield "        size, executor);\n}"
+    yield f"const Op op_{op.name} = {{\n    plan_{op.name}, {op.name}}};\n"
+
+
+def _tables(entries: Sequence[Entry]) -> Iterator[str]:
+    tensors: list[str] = []
+    cases = []
+    for index, entry in enumerate(entries):
+        values = (entry.call.attrs[name] for name in _attributes(entry.op))
+        numbers = _list(each.number if isinstance(each, DType) else each for each in values)
+        name = re.sub(r"[^A-Za-z0-9.+-]", "_", entry.id[:80])
+        cases.append(
+            f'    {{"{name}", "{KitFolder.record_name(index)}", &op_{entry.op.name},\n     '
+            f"{str(entry.launch).lower()}, {numbers}, {len(tensors)}, {len(entry.call.tensors)}}},"
+        )
+        tensors += _tensors(index, entry)
+    yield from ("const Tensor kTensors[] = {", *(tensors or ["    {},"]), "};\n")
+    yield from ("const Case kCases[] = {", *cases, "};")
+
+
+def _tensors(index: int, entry: Entry) -> Iterator[str]:
+    op = entry.op
+    for name, t in entry.call.tensors.items():
+        size = t.nbytes if entry.launch else 0
+        before = f'"{KitFolder.input_name(index, name)}"' if size else "nullptr"
+        saved = size and name in op.outputs
+        after = f'"{KitFolder.output_name(index, name)}"' if saved else "nullptr"
+        yield (
+            f"    {{{(op.inputs + op.outputs).index(name)}, {t.dtype.number}, {t.format.number}, "
+            f"{t.rank}, {len(t.storage_shape)}, {_list(t.shape)}, {_list(t.strides)}, "
+            f"{_number(t.offset)}, {_list(t.storage_shape)}, {size},\n     {before}, {after}}},"
+        )
+
+
+def _number(value: int) -> str:
+    return "INT64_MIN" if value == -(2**63) else str(int(value))
+
+
+def _list(values: Iterable[int]) -> str:
+    return f"{{{', '.join(map(_number, values))}}}"

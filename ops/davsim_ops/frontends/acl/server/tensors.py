@@ -1,0 +1,101 @@
+"""The aclTensors of a program. As upstream, nothing is checked until an op is given one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from davsim import PARAM_INVALID, PARAM_NULLPTR, Descriptor, DType, InputError, row_major
+
+from .diagnostics import Failure, Handlers, null_argument
+from .streams import new_handle
+
+_UNLISTED_SIZE = 8
+_SUB_BYTE_WITH_A_SIZE = (DType.INT4, DType.UINT1)
+
+
+@dataclass(eq=False)
+class AclTensor:
+    shape: Sequence[int]
+    dtype: int
+    strides: Sequence[int]
+    offset: int
+    format: int
+    storage_shape: Sequence[int]
+    data: int
+    destroyed: bool = False
+
+    def descriptor(self, name: str) -> Descriptor:
+        try:
+            return Descriptor.of(
+                self.dtype, self.shape, self.strides, self.offset, self.format, self.storage_shape
+            )
+        except InputError as error:
+            raise Failure(PARAM_INVALID, "tensor-invalid", f"{name}: {error}") from None
+
+    def rewrite(self, new: Descriptor) -> None:
+        self.shape, self.strides, self.storage_shape = new.shape, new.strides, new.storage_shape
+        self.dtype, self.format, self.offset = new.dtype.number, new.format.number, new.offset
+
+
+class Tensors:
+    def __init__(self) -> None:
+        self._live: dict[int, AclTensor] = {}
+
+    def handlers(self) -> Handlers:
+        return {
+            "aclCreateTensor": self._create,
+            "aclDestroyTensor": self._destroy,
+            "aclGetViewShape": self._getter("shape"),
+            "aclGetStorageShape": self._getter("storage_shape"),
+            "aclGetViewStrides": self._getter("strides"),
+            "aclGetViewOffset": self._getter("offset"),
+            "aclGetFormat": self._getter("format"),
+            "aclGetDataType": self._getter("dtype"),
+            "aclGetRawTensorAddr": self._getter("data"),
+            "aclSetRawTensorAddr": self._set_address,
+            "aclDataTypeSize": _dtype_size,
+        }
+
+    def get(self, handle: int, name: str = "tensor") -> AclTensor:
+        if not handle:
+            raise null_argument(name, PARAM_NULLPTR)
+        if handle not in self._live:
+            message = f"stale tensor: {name} was destroyed, or aclCreateTensor never made it"
+            raise Failure(PARAM_INVALID, "stale-tensor", message)
+        return self._live[handle]
+
+    def _create(
+        self,
+        shape: list[int] | None,
+        dtype: int,
+        strides: list[int] | None,
+        offset: int,
+        format: int,
+        storage_shape: list[int] | None,
+        data: int,
+    ) -> int:
+        view, handle = tuple(shape or ()), new_handle()
+        # Sizes that overflow are refused later, by the op; until then they wrap as in C.
+        steps = strides or [(step + 2**63) % 2**64 - 2**63 for step in row_major(view)]
+        storage = storage_shape or ()
+        self._live[handle] = AclTensor(view, dtype, steps, offset, format, storage, data)
+        return handle
+
+    def _destroy(self, handle: int) -> None:
+        self.get(handle).destroyed = True
+        del self._live[handle]
+
+    def _getter(self, field: str) -> Callable[[int], int | Sequence[int]]:
+        return lambda handle: getattr(self.get(handle), field)
+
+    def _set_address(self, handle: int, data: int) -> None:
+        self.get(handle).data = data
+
+
+def _dtype_size(number: int) -> int:
+    """Upstream lists no size for FP4 and FP6, so they get its default."""
+    with suppress(InputError):
+        dtype = DType.parse(number)
+        if dtype.bits % 8 == 0 or dtype in _SUB_BYTE_WITH_A_SIZE:
+            return dtype.nbytes(1)
+    return _UNLISTED_SIZE

@@ -1,0 +1,83 @@
+// The line to the simulator, a child process. The shim only marshals: all state lives there.
+#pragma once
+
+#pragma GCC visibility push(default)
+#include "acl/acl.h"
+#include "aclnn/opdev/op_errno.h"
+#include "aclnnop/aclnn_copy.h"
+#include "aclnnop/aclnn_npu_format_cast.h"
+#include "aclnnop/aclnn_quant_matmul_v5.h"
+#include "aclnnop/aclnn_quant_matmul_weight_nz.h"
+#include "aclnnop/aclnn_trans_quant_param_v2.h"
+#include "aclnnop/aclnn_trans_quant_param_v3.h"
+#include "aclnnop/aclnn_weight_quant_preprocess.h"
+#pragma GCC visibility pop
+
+#include <string>
+#include <vector>
+
+namespace davsim {
+
+// The bytes of a copy pass through shared memory, this many at a time.
+constexpr size_t kWindowBytes = 4 << 20;
+
+struct Reply {
+    int status;
+    std::vector<int64_t> values;
+
+    // Stores the first value, a number or a handle, if the call succeeded.
+    template <class Value>
+    int into(Value *out) const {
+        if (status == ACL_SUCCESS) *out = (Value)values[0];
+        return status;
+    }
+
+    // Stores all values in an array that the caller frees with delete[].
+    int into_array(int64_t **array, uint64_t *count) const;
+};
+
+// Holds the channel, and with it the window, for one thread. It may be nested.
+class Turn {
+public:
+    Turn();
+    ~Turn();
+    Turn(const Turn &) = delete;
+    char *window() const;
+};
+
+// Arguments travel as JSON: numbers, pointers as numbers, and these three.
+struct Name {
+    const char *identifier;
+};
+struct Text {
+    const char *bytes;
+};
+struct Dims {
+    const int64_t *values;
+    uint64_t count;
+};
+
+std::string encode(Name name);
+std::string encode(Text text);
+std::string encode(Dims dims);
+std::string encode(uint64_t size);
+
+template <class Value>
+std::string encode(Value number_or_pointer) {
+    return std::to_string((long long)number_or_pointer);
+}
+
+Reply exchange(const char *function, const std::string &arguments);
+
+template <class... Arguments>
+Reply ask(const char *function, Arguments... arguments) {
+    std::string list;
+    for (const std::string &each : {std::string(), ("," + encode(arguments))...}) list += each;
+    return exchange(function, list);
+}
+
+// Fails a call without asking: says why, and returns `status`.
+int fail(const char *function, int status, const std::string &why);
+int null_argument(const char *function, int status = ACL_ERROR_INVALID_PARAM);
+
+}  // namespace davsim
