@@ -1,7 +1,7 @@
 """`npu_weight_quant_preprocess`: picks the outputs' formats, makes them, and calls aclnn."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -202,16 +202,11 @@ def weight_quant_preprocess(
 
 
 def weight_quant_preprocess_meta(
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    x_dtype: int,
-    weight_dtype: int,
-    weight_scale_dtype: int,
-    weight_offset: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    *_: int | None,
+    weight: torch.Tensor, scale: torch.Tensor, *others: Any
 ) -> tuple[torch.Tensor, ...]:
+    # The dispatcher passes arguments by position, and leaves out trailing defaults.
+    _, _, _, offset, bias, *_ = (*others, None, None)
     return tuple(
         weight.new_empty(0) if tensor is None else torch.empty_like(tensor)
-        for tensor in (weight, weight_scale, weight_offset, bias)
+        for tensor in (weight, scale, offset, bias)
     )

@@ -155,6 +155,9 @@ def test_an_experts_slice_is_read_from_its_own_bytes():
     assert [each.filename for each in caught] == [__file__]
     assert raw_bytes(out).tobytes() == tiled(weights[2], 16)
     assert scale.data_ptr() == scales[2].data_ptr()
+    rows = noise(2 * N, K // 2)[N:].t()
+    with pytest.warns(PackingWarning, match="offset of 1920 bytes"):
+        assert tcg(rows, ones(N, G).t())[0] is rows
 
 
 def test_a_scrambled_weight_is_named_wherever_it_was_transposed():
@@ -178,3 +181,4 @@ def test_meta():
     weight, scale = noise(K, N // 2).to("meta"), ones(G, N).to("meta")
     found = [(each.shape, each.dtype) for each in tcg(weight, scale, k_group_size=32)]
     assert found == [(weight.shape, BYTE), (scale.shape, HALF), ((0,), BYTE), ((0,), BYTE)]
+    assert [each.shape for each in tcg(weight, scale, bias=scale[0])[2:]] == [(0,), (N,)]
