@@ -288,3 +288,7 @@ def test_null_and_empty_entries_are_passed_over(tmp_path):
     null, empty = Entry(b"", "FLOAT16", (8,), address=0, size=16), Entry(b"", "FLOAT16", (0,))
     write_call(tmp_path, [*INPUTS, null, BIAS], [*OUTPUTS, empty, BIAS])
     assert [tensor.equal for tensor in only(tmp_path).tensors] == [True] * 3
+
+
+def test_files_named_one_by_one_still_pair(tmp_path):
+    assert only(write_call(tmp_path, INPUTS, OUTPUTS, [TRANS_DATA])).verdict == "match"

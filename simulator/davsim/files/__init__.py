@@ -3,7 +3,15 @@
 from .case import Case, TensorSpec, parse_case, read_cases
 from .dump_encoding import Payload, write_dump
 from .dump_names import dump_file_name
-from .dump_tree import DumpedCall, Unreadable, calls_in, files_under, group_by_call, try_open
+from .dump_tree import (
+    DumpedCall,
+    Unreadable,
+    calls_in,
+    files_under,
+    group_by_call,
+    read_tree,
+    try_open,
+)
 from .kit import KitFolder, SavedCall
 from .readers import open_file, open_tensor, split_spec
 from .record import Digest, Origin, StoredTensor, TensorFile
@@ -35,6 +43,7 @@ __all__ = [
     "parse_case",
     "read_cases",
     "read_text",
+    "read_tree",
     "split_spec",
     "storage_for",
     "try_open",

@@ -110,6 +110,26 @@ def group_by_call(found: Iterable[Path | Unreadable]) -> list[list[Path | Unread
     return [list(group.values()) for group in groups.values()]
 
 
+class DumpTree(NamedTuple):
+    calls: list[DumpedCall]
+    others: list[TensorFile]
+    """The files that belong to no call."""
+    problems: list[str]
+    """Why each unreadable file is so."""
+
+
+def read_tree(path: Path) -> DumpTree:
+    """The headers of everything under a path."""
+    tree = DumpTree([], [], [])
+    for group in group_by_call(files_under(path)):
+        files = [try_open(each) for each in group]
+        tree.calls.extend(calls := calls_in(files))
+        used = {each for call in calls for each in call.paths}
+        tree.others.extend(f for f in files if isinstance(f, TensorFile) and f.path not in used)
+        tree.problems.extend(file.message for file in files if isinstance(file, Unreadable))
+    return tree
+
+
 class _Entry(NamedTuple):
     time: int
     has_outputs: bool

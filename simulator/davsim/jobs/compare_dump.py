@@ -12,10 +12,7 @@ from davsim.files import (
     DumpedCall,
     StoredTensor,
     TensorFile,
-    calls_in,
-    files_under,
-    group_by_call,
-    try_open,
+    read_tree,
 )
 from davsim.model import Descriptor, Ranges
 from davsim.runtime import Device, Tensor, find_op
@@ -39,14 +36,7 @@ def pair_with_dump(
     history: History, path: Path, remarks: Remarks
 ) -> list[Match | TensorComparison] | None:
     """None if `path` holds nothing that is dumped by call."""
-    dumped: list[DumpedCall] = []
-    others, unreadable = [], []
-    for group in group_by_call(files_under(path)):
-        files = [try_open(each) for each in group]
-        dumped += (found := calls_in(files))
-        used = {path for call in found for path in call.paths}
-        others += [f for f in files if isinstance(f, TensorFile) and f.path not in used]
-        unreadable += [file.message for file in files if not isinstance(file, TensorFile)]
+    dumped, others, unreadable = read_tree(path)
     calls = [call for call in history.trace.calls if call.result]
     partners = partners_in(dumped, others)
     pairs = assign(calls, partners)

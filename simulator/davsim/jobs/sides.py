@@ -17,12 +17,9 @@ from davsim.files import (
     DumpedCall,
     StoredTensor,
     TensorFile,
-    calls_in,
-    files_under,
-    group_by_call,
     open_file,
+    read_tree,
     storage_for,
-    try_open,
 )
 from davsim.model import DavsimError, Descriptor, DType, InputError, Layout, respell
 from davsim.trace import is_trace
@@ -124,11 +121,9 @@ def plugin_reference(path: Path, description: Description, remarks: Remarks) -> 
 
 
 def dumped_calls(path: Path, remarks: Remarks) -> Iterator[DumpedCall]:
-    """The calls in a dump tree, read one at a time."""
-    for group in group_by_call(files_under(path)):
-        files = [try_open(each) for each in group]
-        remarks.warnings += [file.message for file in files if not isinstance(file, TensorFile)]
-        yield from calls_in(files)
+    calls, _, problems = read_tree(path)
+    remarks.warnings += problems
+    return iter(calls)
 
 
 def file_reference(path: Path, description: Description, remarks: Remarks) -> Reference:
@@ -169,15 +164,11 @@ def _in_file(file: TensorFile, remarks: Remarks) -> Iterator[tuple[str, StoredTe
 
 
 def _in_folder(folder: Path, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
-    calls, seen = [], Counter[str | None]()
-    for group in group_by_call(files_under(folder)):
-        files = [try_open(each) for each in group]
-        calls += (dumped := calls_in(files))
-        for file in files:
-            if not isinstance(file, TensorFile):
-                remarks.warnings.append(file.message)
-            elif not dumped and file.path.suffix not in _NOT_TENSORS:
-                yield from _by_path(folder, file, list(_in_file(file, remarks)))
+    (calls, others, problems), seen = read_tree(folder), Counter[str | None]()
+    remarks.warnings += problems
+    for file in others:
+        if file.path.suffix not in _NOT_TENSORS:
+            yield from _by_path(folder, file, list(_in_file(file, remarks)))
     # A dump's file names hold a time and task numbers, so its calls go by their order.
     for call in sorted(calls, key=lambda call: call.origin.time):
         seen[call.name] += 1

@@ -44,8 +44,9 @@ Task = Callable[[Settings], Verification]
 """A share of the work, which can be pickled and holds no tensor bytes."""
 
 
-def _dump_tasks(path: Path) -> list[Task]:
-    return [partial(_verify_files, group) for group in group_by_call(files_under(path))]
+def _dump_tasks(*paths: Path) -> list[Task]:
+    found = (each for path in paths for each in files_under(path))
+    return [partial(_verify_files, group) for group in group_by_call(found)]
 
 
 def _kit_tasks(path: Path) -> list[Task] | None:
@@ -57,7 +58,7 @@ def _verify_kit(kit: KitFolder, settings: Settings) -> Verification:
 
 
 SOURCES: tuple[Callable[[Path], Sequence[Task] | None], ...] = (_kit_tasks, _dump_tasks)
-"""The kinds of folder that hold calls. The first that does not answer None takes a path."""
+"""The kinds of folder that hold calls. The first that does not answer None takes one."""
 
 
 def verify(
@@ -83,11 +84,13 @@ def verify(
         traces=None if traces is None else Path(traces),
         pictures=pictures,
     )
-    tasks: list[Task] = []
-    for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
-        if not path.exists():
-            raise InputError(f"{path}: No such file or directory")
-        tasks += next(found for source in SOURCES if (found := source(path)) is not None)
+    named = list(map(Path, [paths] if isinstance(paths, str | Path) else paths))
+    if missing := [path for path in named if not path.exists()]:
+        raise InputError(f"{missing[0]}: No such file or directory")
+    # Files that are named one by one may belong to one call.
+    tasks = _dump_tasks(*(path for path in named if not path.is_dir()))
+    for folder in filter(Path.is_dir, named):
+        tasks += next(found for source in SOURCES if (found := source(folder)) is not None)
     shares = spread(executor, partial(_perform, settings), tasks)
     done = list(_few_pictures(progress(shares, len(tasks)) if progress else shares))
     return Verification(
