@@ -23,7 +23,6 @@ CAUSELESS = ("dtype-mislabelled", "size-mismatch", "isolated-bits", "unexplained
 """Kinds that state a fact and so cannot be weak."""
 _EXAMPLES = 3
 _WORST_FRACTALS = 8
-_CORE_PROBES = 1 << 18
 
 
 def mislabelled(pair: Pair) -> Diagnosis:
@@ -197,10 +196,8 @@ def _per_core(left: Remainder) -> list[dict[str, Any]]:
     """The share of each core's bytes that differ: counted, or estimated for a large tensor."""
     if (writers := left.pair.source.writers) is None:
         return []
-    size, random = left.flips.size, np.random.default_rng(0)
-    probes = np.arange(size) if size <= _CORE_PROBES else random.integers(size, size=_CORE_PROBES)
-    cores, differs = writers(probes).core + 1, left.flips[probes] != 0
-    hit = np.union1d(cores[differs], writers(left.sample).core + 1)
+    cores, differs = writers(left.probes).core + 1, left.flips[left.probes] != 0
+    hit = np.flatnonzero(np.bincount(np.append(cores[differs], writers(left.sample).core + 1)))
     wrote, wrong = (np.bincount(c, minlength=hit.max() + 1) for c in (cores, cores[differs]))
     return [
         {"core": int(core) - 1, "share": round(int(wrong[core]) / max(1, int(wrote[core])), 4)}

@@ -14,6 +14,7 @@ from .subject import Subject
 
 SAMPLE_BYTES = 256
 _SAMPLED_WINDOWS = 16
+_PROBES = 1 << 18
 
 
 def sample_of(flips: Callable[[slice], Bytes], among: list[slice]) -> Array:
@@ -76,6 +77,14 @@ class Remainder:
     @cached_property
     def sample(self) -> Array:
         return sample_of(self.flips.__getitem__, [window for window, _ in self._counts])
+
+    @cached_property
+    def probes(self) -> Array:
+        """Every offset, or of a large tensor enough to see each core's share."""
+        size = self.flips.size
+        if size <= _PROBES:
+            return np.arange(size)
+        return np.random.default_rng(0).integers(size, size=_PROBES)
 
     def offsets(self, most: int) -> list[int]:
         """The first bytes that differ."""

@@ -80,11 +80,12 @@ class Screen:
             return None
         if placed := predicted.placed:
             data = placed.holds_data(offsets)
-            left_open |= bool((fixes & ~data).any())
-            suspect, fixes = suspect & data, fixes & data
+            left_open |= placed.background is pair.actual
+            suspect, fixes = suspect & data.all(axis=0), fixes & data.any(axis=0)
         fixed, wrong = int(fixes.sum()), int(suspect.sum())
-        needed = 2 * _EVIDENCE_BYTES if misses.any() else _EVIDENCE_BYTES * left_open
-        if fixed < needed or wrong > min(STRAY_BYTES, fixed // 4):
+        needed = 2 * _EVIDENCE_BYTES if misses.any() else _EVIDENCE_BYTES
+        exact = not (misses.any() or left_open)
+        if (fixed < needed and not exact) or wrong > min(STRAY_BYTES, fixed // 4):
             return None
         return Score(wrong, int(misses.sum()))
 
@@ -94,7 +95,7 @@ class Screen:
             return False
         misses = predicted.at(offsets) != self.pair.actual[offsets]
         if placed := predicted.placed:
-            misses &= placed.holds_data(offsets)
+            misses &= placed.holds_data(offsets).all(axis=0)
         return bool(np.count_nonzero(misses) > _TELLING_BYTES // 2)
 
     def _explains_length(self, guess: Guess) -> bool:

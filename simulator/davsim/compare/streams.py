@@ -67,7 +67,8 @@ class Moved(Stream):
         return self
 
     def holds_data(self, offsets: Array) -> Array:
-        return np.asarray(self._origins(offsets)[1].all(axis=0))
+        """For each of the one or two elements in these bytes, whether it is data."""
+        return self._origins(offsets)[1]
 
     def at(self, offsets: Array) -> Bytes:
         origins, real = self._origins(offsets)

@@ -82,7 +82,7 @@ class Layout:
             return self._search(wanted)
         rest = wanted - self._lowest
         for stride, count, dim, weight in self._digits:
-            digit = np.clip(rest // abs(stride), 0, count - 1)
+            digit = np.minimum(np.maximum(rest // abs(stride), 0), count - 1)
             rest = rest - digit * abs(stride)
             index[..., dim] += (digit if stride > 0 else count - 1 - digit) * weight
         return index, np.asarray((rest == 0) & (index < self.shape).all(axis=-1))

@@ -48,7 +48,8 @@ def summary(result: Comparison) -> str:
         which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
         return which + f" ({faults})" * bool(faults)
     if result.verdict == "not_compared":
-        return "the dump is incomplete" if result.tensors else "no output could be compared"
+        cut_short = result.tensors and result.calls
+        return "the dump is incomplete" if cut_short else "no output could be compared"
     compared = plural(sum(tensor.compared_bytes for tensor in result.tensors), "byte")
     return f"{count}, {compared}" + f"; {skipped:,} not compared" * bool(skipped)
 

@@ -1,6 +1,5 @@
 """Self-contained HTML pages, each under 2 MB whatever it reports on."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,10 +16,12 @@ from .compare import (
     outcome,
     remarks,
     summary,
+    tiling_remarks,
 )
 from .figures import memory_rows, pictures
 from .markup import Html, cut_short, labelled, page, table_section, tag, tone, within
 from .text import plural
+from .verify import verification_summary
 
 _PICTURES_BYTES = 1_200_000
 _TEXT_BYTES = 300_000
@@ -48,15 +49,13 @@ def verification_page(result: Verification) -> str:
     calls = sorted(
         result.calls, key=lambda call: (call.verdict != "mismatch", not call.exit_status)
     )
-    counts = Counter(call.verdict for call in calls)
-    verdict = next((v for v in ("mismatch", "skipped", "close", "match") if counts[v]), "no calls")
-    tally = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    verdict, _, tally = verification_summary(result).partition(": ")
     notes = [("warning", warning) for warning in result.warnings]
     notes += [("note", SYNTHETIC)] * any(call.synthetic for call in calls)
     tensors = [(call, tensor) for call in calls for tensor in findings_first(call.tensors)]
     return page(
-        verdict.upper(),
-        f"{plural(len(calls), 'call')}: {tally}" if calls else "to verify",
+        verdict,
+        tally,
         result.exit_status,
         labelled(notes),
         table_section(
@@ -153,7 +152,8 @@ def _shares(cores: Iterable[object] | None) -> list[dict[str, Any]]:
 
 
 def _call_row(call: VerifiedCall) -> Row:
-    said = (call.reason, *(f"assumed: {text}" for text in call.assumptions), *call.notes)
+    assumed = (f"assumed: {text}" for text in call.assumptions)
+    said = (call.reason, *tiling_remarks(call.tiling), *assumed, *call.notes)
     return call.verdict, call.op, call.path, "; ".join(filter(None, said))
 
 

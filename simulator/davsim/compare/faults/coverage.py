@@ -163,16 +163,12 @@ def core_share_missing(left: Remainder) -> Iterator[Cover]:
     pair, size = left.pair, left.flips.size
     if (writers := pair.source.writers) is None or size > pair.expected.size:
         return
-    probes = (
-        np.arange(size)
-        if size <= _PROBES
-        else np.random.default_rng(0).integers(size, size=_PROBES)
-    )
-    probes = np.union1d(probes, left.sample)
+    probes = np.append(left.probes, left.sample)
     owners = writers(probes).core
     for fill in left.fills:
         wrote = owners[left.stray(fill, probes) != 0]
-        cores = np.setdiff1d(owners[left.flips[probes] != 0], np.append(wrote, -1))
+        cores = np.flatnonzero(np.bincount(owners[left.flips[probes] != 0] + 1)[1:])
+        cores = cores[~np.isin(cores, wrote)]
         if not cores.size:
             continue
         where = ""
@@ -181,7 +177,7 @@ def core_share_missing(left: Remainder) -> Iterator[Cover]:
             index, real = pair.layout.indices(np.append(mine, mine + (pair.dtype.bits == 4)))
             if real.any():
                 low, high = index[real].min(axis=0).tolist(), index[real].max(axis=0).tolist()
-                where = f", {'about ' * (size > _PROBES)}between elements {low} and {high}"
+                where = f", {'about ' * (size > left.probes.size)}between elements {low} and {high}"
         who = f"core{'s' * (cores.size > 1)} {spans(cores.tolist())}"
         seen = f"All that {who} should write holds {holding(fill)}{where}."
         yield Cover(_written_by(writers, cores, size), seen, {"cores": cores.tolist()}, fill)
