@@ -35,7 +35,16 @@ def test_help_loads_nothing_heavy():
     loaded = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    heavy = {"ml_dtypes", "torch", "dask", "google.protobuf", "elftools", "tqdm", "tabulate"}
+    heavy = {
+        "numpy",
+        "ml_dtypes",
+        "torch",
+        "dask",
+        "google.protobuf",
+        "elftools",
+        "tqdm",
+        "tabulate",
+    }
     assert heavy.isdisjoint(loaded.stdout.split())
 
 
@@ -109,3 +118,9 @@ def test_a_broken_plugin_explains_itself_and_the_rest_work(tmp_path):
     assert "No module named 'gone'" in ran("bad", "--anything")
     assert "the plugin for Bad fails to load" in ran("run", cases[0])
     assert ran("run", cases[1]).startswith("OK")
+
+
+def test_a_bug_is_never_reported_as_a_finding(monkeypatch):
+    monkeypatch.setattr("davsim.cli.run.read_cases", lambda path: 1 / 0)
+    ran = davsim("run", "any.json")
+    assert (ran.status, "ZeroDivisionError" in ran.err) == (2, True)

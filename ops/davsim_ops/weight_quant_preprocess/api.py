@@ -1,8 +1,8 @@
 """The op as a Python function."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from davsim import AUTO, DType, Finding, InputError, Tensor
+from davsim import AUTO, DType, Finding, InputError, Outcome, Tensor
 
 from .op import WEIGHT_QUANT_PREPROCESS
 from .request import ROLES
@@ -16,7 +16,12 @@ class Preprocessed:
     bias: Tensor | None
     flow: str
     quirks: tuple[Finding, ...]
-    warnings: tuple[Finding, ...]
+    outcome: Outcome = field(repr=False)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        """The call's own, and what the matmul would say of its outputs."""
+        return self.outcome.plan.warnings + self.outcome.foreseen(self.weight.device.soc)
 
 
 def preprocess(
@@ -53,5 +58,5 @@ def preprocess(
         out.get("outBiasOptional"),
         str(plan.flow),
         plan.quirks,
-        plan.warnings + outcome.foreseen(weight.device.soc),
+        outcome,
     )

@@ -1,15 +1,22 @@
 """The command line, and the parts that a plugin's own commands are built from."""
 
-from .group import main
-from .options import (
-    NUMBER,
-    device_options,
-    executor_options,
-    json_option,
-    soc_options,
-    tensor_options,
-)
-from .output import byte_progress, echo, emit, finish, finish_cases, progress
+from typing import TYPE_CHECKING
+
+from davsim._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from .group import main
+    from .options import (
+        NUMBER,
+        device_options,
+        executor_options,
+        json_option,
+        soc_options,
+        tensor_options,
+    )
+    from .output import byte_progress, echo, emit, finish, finish_cases, progress
+else:
+    __getattr__ = lazy_exports(__name__, "group", "options", "output")
 
 __all__ = [
     "NUMBER",

@@ -1,23 +1,20 @@
-"""The `davsim` program: finds a command, loads it on use, and turns errors into exit status 2."""
+"""The `davsim` program. It loads a command only to run it, so `--help` imports no layer."""
 
+import ast
 import io
-import os
 import signal
 import sys
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoint, entry_points
+from itertools import accumulate
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from davsim.jobs import ExitStatus
-from davsim.model import DavsimError, Fault, InputError, Refused, unknown
-from davsim.report import printable
-
 BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
 """Each is `command` in the module of its name."""
-
-_KILLED_BY_SIGNAL = 128
 
 
 @cache
@@ -26,16 +23,32 @@ def _commands() -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in (*entry_points(group="davsim.commands"), *ours)}
 
 
-def _broken(name: str, error: Exception) -> click.Command:
-    def explain(**_: object) -> None:
-        raise InputError(f"the command {name} fails to load: {error!r}")
+def _docstring(entry: EntryPoint) -> str | None:
+    """That of a command's function, read from its source without running any of it."""
+    spec = None
+    for name in accumulate(entry.module.split("."), "{}.{}".format):
+        if not (spec := PathFinder.find_spec(name, spec and spec.submodule_search_locations)):
+            return None
+    try:
+        body = ast.parse(Path(spec.origin or "").read_bytes()).body if spec else []
+    except (OSError, SyntaxError, ValueError):
+        return None
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    return ast.get_docstring(functions[entry.attr]) if entry.attr in functions else None
 
-    return click.Command(
-        name,
-        {"ignore_unknown_options": True, "allow_extra_args": True},
-        callback=explain,
-        help=f"Unavailable: {error!r}",
-    )
+
+def _load(entry: EntryPoint) -> click.Command:
+    try:
+        command: click.Command = entry.load()
+    except Exception as error:  # One broken plugin must not take the others with it.
+        cause = repr(error)
+
+        def explain() -> NoReturn:
+            raise click.ClickException(f"the command {entry.name} fails to load: {cause}")
+
+        anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+        return click.Command(entry.name, anything, explain, help=f"Unavailable: {cause}")
+    return command
 
 
 class _Commands(click.Group):
@@ -44,12 +57,15 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in _commands():
+            from davsim.model import unknown
+
             raise unknown("command", cmd_name, _commands())
-        try:
-            command: click.Command = _commands()[cmd_name].load()
-        except Exception as error:  # One broken plugin must not take the others with it.
-            return _broken(cmd_name, error)
-        return command
+        return _load(_commands()[cmd_name])
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        helps = {name: _docstring(e) or _load(e).help or "" for name, e in _commands().items()}
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, helps[name].partition("\n\n")[0]) for name in sorted(helps)])
 
 
 @click.group(
@@ -85,38 +101,10 @@ def _run(args: list[str]) -> int:
     try:
         with davsim.make_context("davsim", list(args)) as context:
             davsim.invoke(context)
-        return ExitStatus.FINE
     except click.exceptions.Exit as end:
         return end.exit_code
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        return ExitStatus.UNJUDGED
-    except click.ClickException as error:
-        context_of_error = getattr(error, "ctx", None)
-        advice = f" See {context_of_error.command_path} --help." if context_of_error else ""
-        return _fail(error.format_message() + advice)
-    except (Refused, Fault) as error:
-        return _fail(str(error), ExitStatus.FINDING)
-    except DavsimError as error:
-        return _fail(str(error))
-    except KeyboardInterrupt:
-        return _fail("interrupted", _KILLED_BY_SIGNAL + signal.SIGINT)
-    except BrokenPipeError:
-        _silence_stdout()
-        return _KILLED_BY_SIGNAL + 13
-    except MemoryError:
-        return _fail("this machine is out of memory")
-    except OSError as error:
-        _silence_stdout()
-        return _fail(f"{error.filename or 'standard output'}: {error.strerror or error}")
+    except (Exception, KeyboardInterrupt) as error:
+        from .failure import exit_status_of
 
-
-def _silence_stdout() -> None:
-    """Otherwise Python fails once more, when it flushes at exit."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-
-def _fail(message: str, status: int = ExitStatus.UNJUDGED) -> int:
-    click.echo(printable(f"davsim: error: {message}"), err=True)
-    return status
+        return exit_status_of(error)
+    return 0

@@ -148,7 +148,8 @@ class Device:
         op = find_op(op) if isinstance(op, str) else op
         arguments = respell(tensors, op.inputs + op.outputs, f"{op.name} tensor")
         call = op.bind({name: self._describe(name, arg) for name, arg in arguments.items()}, attrs)
-        plan = op.prepare(call, self.soc, self.strict)
+        addresses = {name: a.address for name, a in arguments.items() if isinstance(a, Tensor)}
+        plan = op.prepare(call, self.soc, self.strict, addresses)
         with self._lock:
             self._require_open()
             placed: dict[str, Tensor] = {}
@@ -213,7 +214,8 @@ class Device:
             for name, descriptor in plan.workspace.items():
                 tensors[name] = Tensor(self, Allocation(-1, 0, descriptor.nbytes), 0, descriptor)
             try:
-                plan = replace(plan, launches=tuple(k for k in plan.launches if admit(k, tensors)))
+                for kernel in plan.launches:
+                    admit(kernel, tensors)
             except Fault as fault:
                 plan = replace(plan, fault=str(fault))
         outcome = replace(outcome, plan=plan)

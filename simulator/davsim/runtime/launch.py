@@ -20,8 +20,8 @@ def operand_bytes(operand: Operand, tensors: Tensors) -> Bytes:
     return tensors[operand.tensor].allocation.read(*span(operand, tensors))
 
 
-def admit(kernel: Kernel, tensors: Tensors) -> bool:
-    """Whether the launch has anything to do. Raises the fault that it would run into."""
+def admit(kernel: Kernel, tensors: Tensors) -> None:
+    """Raise the fault that the launch would run into, before any byte is written."""
     output = _checked(kernel, kernel.output, tensors)
     start, stop = span(kernel.output, tensors)
     for operand in kernel.inputs:
@@ -29,15 +29,12 @@ def admit(kernel: Kernel, tensors: Tensors) -> bool:
         low, high = span(operand, tensors)
         if tensors[operand.tensor].allocation is not tensors[kernel.output.tensor].allocation:
             continue
-        if kernel.skips_in_place and low == start:
-            return False
         if max(low, start) < min(high, stop) and kernel.races(source, output):
             raise Fault(
                 f"{kernel.name} reads {operand.tensor} and writes {kernel.output.tensor}, which "
                 f"overlap in bytes [{max(low, start)}, {min(high, stop)}) of their allocation: "
                 "the result depends on timing"
             )
-    return True
 
 
 def launch(op: str, kernel: Kernel, tensors: Tensors) -> Sequence[Finding]:

@@ -112,10 +112,15 @@ class Op(ABC):
         known = known | {name: made[name] for name in auto if name in made}
         return Call(self.name, {name: known[name] for name in names if name in known}, settled)
 
-    def prepare(self, call: Call, soc: Soc, strict: bool = False) -> Plan:
-        """`plan`, with what holds for every op: bounds, strict mode, and errors as values."""
+    def prepare(
+        self, call: Call, soc: Soc, strict: bool = False, addresses: Mapping[str, int] | None = None
+    ) -> Plan:
+        """`plan`, with what holds for every op: bounds, strict mode, and errors as values.
+
+        Where `addresses` show a copy onto itself, it is left out as the host leaves it out.
+        """
         try:
-            plan = self.plan(call, soc).bounded(call)
+            plan = self.plan(call, soc).at(addresses or {}).bounded(call)
         except NotModelled as error:
             return Plan(not_modelled=str(error))
         except Fault as error:

@@ -120,6 +120,18 @@ class Plan:
         refusal = Violation(PARAM_INVALID, self.defects[0])
         return replace(self, refusal=refusal, fault=None, not_modelled=None, launches=())
 
+    def at(self, addresses: Mapping[str, int]) -> "Plan":
+        """The same plan for tensors at these addresses: without the flat copies in place."""
+
+        def in_place(kernel: Kernel) -> bool:
+            source, target = (addresses.get(o.tensor) for o in (kernel.inputs[0], kernel.output))
+            if source is None or target is None:
+                return False
+            return source + kernel.inputs[0].start == target + kernel.output.start
+
+        kept = tuple(k for k in self.launches if not (k.skips_in_place and in_place(k)))
+        return self if len(kept) == len(self.launches) else replace(self, launches=kept)
+
     def bounded(self, call: Call) -> "Plan":
         """The same plan, but faulted if a launch leaves a tensor's storage."""
         storages = {**call.tensors, **self.workspace}

@@ -1,6 +1,5 @@
 """`npu_weight_quant_preprocess`: picks the outputs' formats, makes them, and calls aclnn."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -144,19 +143,6 @@ def _outputs(
     return stored_weight.transpose(-2, -1), stored_scale.transpose(-3, -2)
 
 
-def _onto_itself(tensor: Tensor) -> Tensor:
-    """A contiguous slice as a storage of its own.
-
-    Upstream skips a flat copy onto the same address. Planning knows no addresses, and would take
-    it for a copy of the whole storage from the slice's offset.
-    """
-    view = tensor.descriptor
-    if view.dtype.bits < 8 or view.format.private or not view.dense:
-        return tensor
-    own = view.replace(offset=0, storage_shape=(view.numel,))
-    return replace(tensor, start=view.byte_offset, descriptor=own)
-
-
 def weight_quant_preprocess(
     weight: torch.Tensor,
     weight_scale: torch.Tensor,
@@ -193,7 +179,7 @@ def weight_quant_preprocess(
         if source is None or output is None:
             continue
         if output is inputs[at]:
-            tensors[op.inputs[at]] = tensors[op.outputs[at]] = _onto_itself(source)
+            tensors[op.inputs[at]] = tensors[op.outputs[at]] = source
         else:
             tensors[op.inputs[at]] = source
             tensors[op.outputs[at]] = acl_tensor(names[at], output, named[at])

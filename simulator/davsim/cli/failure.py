@@ -1,0 +1,53 @@
+"""How the program ends when a command raises: one line on standard error, and a status."""
+
+import os
+import signal
+import sys
+
+import click
+
+from davsim.jobs import ExitStatus
+from davsim.model import DavsimError, Fault, Refused
+
+from .output import echo
+
+_INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + 13  # As a shell reports those signals.
+
+
+def exit_status_of(error: BaseException) -> int:
+    match error:
+        case click.exceptions.NoArgsIsHelpError():
+            error.show()
+            return ExitStatus.UNJUDGED
+        case click.UsageError(ctx=click.Context(command_path=command)):
+            return _fail(f"{error.format_message()} See {command} --help.")
+        case click.ClickException():
+            return _fail(error.format_message())
+        case Refused() | Fault():
+            return _fail(str(error), ExitStatus.FINDING)
+        case DavsimError():
+            return _fail(str(error))
+        case KeyboardInterrupt():
+            return _fail("interrupted", _INTERRUPTED)
+        case MemoryError():
+            return _fail("this machine is out of memory")
+        case BrokenPipeError():
+            _silence_stdout()
+            return _PIPE_CLOSED
+        case OSError():
+            _silence_stdout()
+            return _fail(f"{error.filename or 'standard output'}: {error.strerror or error}")
+    # Python would end with 1, which here means a finding.
+    sys.excepthook(type(error), error, error.__traceback__)
+    return _fail("this is a bug in davsim or in a plugin; nothing was judged")
+
+
+def _silence_stdout() -> None:
+    """Otherwise Python fails once more, when it flushes at exit."""
+    if sys.stdout is sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _fail(message: str, status: int = ExitStatus.UNJUDGED) -> int:
+    echo([f"davsim: error: {message}"], err=True)
+    return status
