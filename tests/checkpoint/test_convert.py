@@ -2,6 +2,7 @@
 
 import json
 from itertools import product
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from support.checkpoints import digests, files_of, layers, mx_weight, save
 from support.cli import davsim, error_of
 
 HALVES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
+V1_WEIGHT = (np.arange(48 * 64) % 13).astype(np.uint8).reshape(48, 64), np.full((48, 2), 127, "u1")
 FAMILIES = [made.msmodelslim, made.compressed_tensors, made.deepseek, made.gpt_oss]
 
 
@@ -203,6 +205,17 @@ def test_a_manifest_is_read_past_what_later_releases_add(convert, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             rewritten(*records)
+
+
+def test_version_1_of_the_manifest_stays_readable():
+    """The file is as the first release wrote it. Never write it again."""
+    manifest = read_manifest(Path(__file__).with_name("manifest_v1.jsonl"))
+    (weight,) = manifest.weights
+    expected = {}
+    for rank in range(2):
+        outputs = made.mx_outputs(*(shard(each, 0, rank) for each in V1_WEIGHT))
+        expected |= digests(outputs, f"rank{rank}/")
+    assert (manifest.header.tp, weight.flow, weight.sha256) == (2, "MM_MX_A8W4", expected)
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):

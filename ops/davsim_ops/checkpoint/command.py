@@ -65,7 +65,8 @@ def command(
       davsim checkpoint model/ --tp 4
       davsim checkpoint model/ --flow tcg --layout nz -o prepared/ --save-tensors
     """
-    with open_executor(jobs, scheduler) if output else nullcontext() as executor:
+    chosen = output is not None and (jobs, scheduler) != (None, None)
+    with open_executor(jobs, scheduler) if chosen else nullcontext() as executor:
         result = checkpoint(path, output, executor=executor, progress=byte_progress, **choices)
     left_out = result.left_out if list_left_out else ()
     if as_json:

@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from davsim import Bytes, Descriptor, Device, InputError, Tensor, digest
+from davsim import Bytes, Descriptor, Device, InputError, digest, map_blocks
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS as OP
 
 from .calls import Calls, Piece, case_of
@@ -99,14 +99,17 @@ def _call(
         }
         outcome = device.attempt(OP, {**case.descriptors, **inputs}, case.attrs)
         outcome.raise_unless_run()
+    tensors = {**inputs, **outcome.outputs}
+    storages = {name: tensor.raw() for name, tensor in tensors.items()}
+    digests = map_blocks(digest, list(storages.values()), storages["weight"].size)
+    described = {
+        name: ManifestTensor(tensor.descriptor, found)
+        for (name, tensor), found in zip(tensors.items(), digests, strict=True)
+    }
     call = ManifestCall(
         rank=piece.rank,
         expert=piece.expert,
-        inputs={name: _described(tensor) for name, tensor in inputs.items()},
-        outputs={name: _described(tensor) for name, tensor in outcome.outputs.items()},
+        inputs={name: described[name] for name in inputs},
+        outputs={name: described[name] for name in outcome.outputs},
     )
-    return call, {name: tensor.raw() for name, tensor in outcome.outputs.items()}
-
-
-def _described(tensor: Tensor) -> ManifestTensor:
-    return ManifestTensor(tensor.descriptor, digest(tensor.raw()))
+    return call, {name: storages[name] for name in outcome.outputs}

@@ -1,15 +1,15 @@
 """Checks every weight of a checkpoint and, on request, preprocesses them all."""
 
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Executor
-from contextlib import closing
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from davsim import InputError, Soc, atomic_file, spread
+from davsim import InputError, Soc, atomic_file, spread, thread_count
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS as OP
 
 from .calls import Calls, calls_for
@@ -23,6 +23,8 @@ from .store import Store
 
 Progress = Callable[[Iterable[Any], Sequence[int]], Iterable[Any]]
 """Wraps the results as they come. It is told how many bytes each stands for."""
+
+_BYTES_AT_ONCE = 512 << 20
 
 
 def checkpoint(
@@ -38,6 +40,7 @@ def checkpoint(
 
     With `output`, also preprocess the weights and write a manifest there; a run that was cut off
     goes on where it stopped. `choices` are the fields of `Settings`, such as `tp=4`.
+    Without an `executor`, threads take small weights side by side, and large ones one at a time.
     """
     settings = Settings(**choices)
     if save_tensors and output is None:
@@ -80,9 +83,11 @@ def _preprocess(
     )
     sizes = [sum(tensor.size for tensor in calls.weight.tensors) * calls.runs for calls in every]
     done, resumed = [], 0
+    threads = min(thread_count(), max(1, _BYTES_AT_ONCE // max(1, *sizes)))
     with (
+        nullcontext(executor) if executor else ThreadPoolExecutor(threads) as pool,
         atomic_file(converter.store.manifest) as file,
-        closing(spread(executor, converter, every)) as results,
+        closing(spread(pool, converter, every)) as results,
     ):
         file.write(encoded(header))
         shown = progress(results, sizes) if progress else results
