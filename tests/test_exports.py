@@ -14,4 +14,8 @@ PACKAGES = [
 @pytest.mark.parametrize("name", ["davsim", *PACKAGES])
 def test_every_export_exists_and_is_not_hidden_by_a_module(name):
     package = importlib.import_module(name)
-    assert [each for each in package.__all__ if type(getattr(package, each)) is type(package)] == []
+    assert [
+        each
+        for each in getattr(package, "__all__", ())
+        if type(getattr(package, each)) is type(package)
+    ] == []

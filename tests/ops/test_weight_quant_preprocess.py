@@ -120,9 +120,8 @@ def test_in_place_is_skipped_and_partial_overlap_faults():
     last_rows = Descriptor.of("fp16", [2, 40], offset=40, storage_shape=[3, 40])
     scale = scale_for(device, 3, 40).view(last_rows)
     tensors = {"weight": weight, "weightScale": scale, "outWeight": weight, "outWeightScale": scale}
-    assert device.attempt(WEIGHT_QUANT_PREPROCESS, tensors, {"xDtype": "e4m3"}).outputs
-    tensors["weightScale"] = tensors["outWeightScale"] = scale_for(device, 2, 40)
-    assert device.call(WEIGHT_QUANT_PREPROCESS, tensors, {"xDtype": "e4m3"}).plan.launches == ()
+    plan = device.call(WEIGHT_QUANT_PREPROCESS, tensors, {"xDtype": "e4m3"}).plan
+    assert plan.launches == plan.quirks == ()
     tensors["outWeight"] = type(weight)(device, pool.allocation, 1, weight.descriptor)
     with pytest.raises(Fault, match=r"overlap in bytes \[1, 1280\)"):
         device.call(WEIGHT_QUANT_PREPROCESS, tensors, {"xDtype": "e4m3"})

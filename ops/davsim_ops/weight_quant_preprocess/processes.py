@@ -59,7 +59,11 @@ class Copy(Process):
         else:
             found = quirks.of_plain_copy(request, self.role)
         kept_axis = {target: x.c0_axis} if x.c0_axis else {}
-        return Plan(quirks=found, c0_axes=kept_axis).then(route_copy(source, x, target, y, soc))
+        moved = route_copy(source, x, target, y, soc)
+        if overwrites := tuple(each for each in found if each.rule == "whole-storage-copy"):
+            launches = tuple(replace(kernel, quirks=overwrites) for kernel in moved.launches)
+            moved = replace(moved, launches=launches)
+        return Plan(quirks=found, c0_axes=kept_axis).then(moved)
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,13 @@ def _commands() -> dict[str, EntryPoint]:
 
 def _docstring(entry: EntryPoint) -> str | None:
     """That of a command's function, read from its source without running any of it."""
-    spec = None
+    source, folders = "", None
     for name in accumulate(entry.module.split("."), "{}.{}".format):
-        if not (spec := PathFinder.find_spec(name, spec and spec.submodule_search_locations)):
+        if not (spec := PathFinder.find_spec(name, folders)):
             return None
+        source, folders = spec.origin or "", spec.submodule_search_locations
     try:
-        body = ast.parse(Path(spec.origin or "").read_bytes()).body if spec else []
+        body = ast.parse(Path(source).read_bytes()).body
     except (OSError, SyntaxError, ValueError):
         return None
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}

@@ -62,6 +62,8 @@ class Kernel(ABC):
     tiling: Tiling | None = None
     via: str | None = None
     """The host function that chose this kernel, when that is not the op itself."""
+    quirks: tuple[Finding, ...] = ()
+    """Those of the plan's quirks that go away if this launch is left out."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> Sequence[Finding] | None:

@@ -129,8 +129,13 @@ class Plan:
                 return False
             return source + kernel.inputs[0].start == target + kernel.output.start
 
-        kept = tuple(k for k in self.launches if not (k.skips_in_place and in_place(k)))
-        return self if len(kept) == len(self.launches) else replace(self, launches=kept)
+        if not (skipped := [k for k in self.launches if k.skips_in_place and in_place(k)]):
+            return self
+        return replace(
+            self,
+            launches=tuple(kernel for kernel in self.launches if kernel not in skipped),
+            quirks=tuple(q for q in self.quirks if not any(q in k.quirks for k in skipped)),
+        )
 
     def bounded(self, call: Call) -> "Plan":
         """The same plan, but faulted if a launch leaves a tensor's storage."""
