@@ -1,5 +1,6 @@
 """What a file holds, as text."""
 
+from functools import lru_cache
 from typing import Any
 
 from davsim.jobs import Inspected, InspectedTensor
@@ -34,10 +35,11 @@ def _tensor_lines(tensors: tuple[InspectedTensor, ...]) -> Lines:
     apart = any(len(tensor.name) > _LONGEST_NAME for tensor in tensors)
     notes = {tensor.note for tensor in tensors}
     common = notes.pop() if len(notes) == 1 and len(tensors) > 1 else None
-    rows = [[tensor.name, *_cells(tensor)][apart:] for tensor in tensors]
-    for tensor, line in zip(tensors, table(rows, indent=2 + 2 * apart), strict=True):
+    rows = tuple((tensor.name, *_cells(tensor))[apart:] for tensor in tensors)
+    for tensor, line in zip(tensors, _aligned(rows, 2 + 2 * apart), strict=True):
+        checksum = (tensor.sha256 or "")[:_DIGEST_DIGITS] or tensor.details.get("md5") or "-"
         yield from wrap(tensor.name, 2) if apart else ()
-        yield line
+        yield f"{line}  {checksum}"
         yield from wrap(tensor.note, 4) if tensor.note and not common else ()
     yield from wrap(common or "", 2)
 
@@ -49,8 +51,15 @@ def _cells(tensor: InspectedTensor) -> list[str]:
     format = None if unlabelled and tensor.format == "NCHW" else tensor.format
     shape = None if tensor.shape is None else "x".join(map(str, tensor.shape))
     described = ["?" if unlabelled else str(tensor.dtype), format or "-", shape or "-"]
-    checksum = (tensor.sha256 or "")[:_DIGEST_DIGITS] or tensor.details.get("md5") or "-"
-    return [*(described if is_tensor else "---"), f"{tensor.size:,} B", str(checksum)]
+    return [*(described if is_tensor else "---"), f"{tensor.size:,} B"]
+
+
+@lru_cache(maxsize=1024)
+def _aligned(rows: tuple[tuple[str, ...], ...], indent: int) -> list[str]:
+    """Laying a table out takes longer than reading a dump, and the files of one are much alike."""
+    lines = list(table(rows, indent=indent))
+    width = max(map(len, lines), default=0)
+    return [line.ljust(width) for line in lines]
 
 
 def _call_lines(call: dict[str, Any]) -> Lines:
