@@ -91,7 +91,7 @@ def _by_status(plan: Plan, saved: SavedCall, result: VerifiedCall) -> VerifiedCa
     if plan.status != saved.status:
         rule = f" ({plan.rule}: {plan.why_not})" if plan.rule else ""
         reason = f"the status is {saved.status}, and the model gives {plan.status}{rule}"
-        return result.replace(verdict="mismatch", reason=reason, notes=(reason,))
+        return result.replace(verdict="mismatch", reason=reason)
     if plan.status:
         return result.replace(verdict="match", reason=f"both refuse it with status {plan.status}")
     if not plan.runs:
@@ -100,5 +100,5 @@ def _by_status(plan: Plan, saved: SavedCall, result: VerifiedCall) -> VerifiedCa
         return result.replace(reason="the program did not launch it")
     if saved.run_status:
         reason = f"the launch fails with status {saved.run_status}, and the model runs it"
-        return result.replace(verdict="mismatch", reason=reason, notes=(reason,))
+        return result.replace(verdict="mismatch", reason=reason)
     return None

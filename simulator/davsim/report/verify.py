@@ -63,7 +63,8 @@ def verification_lines(result: Verification, every: bool = False) -> Lines:
 
 def _call_lines(call: VerifiedCall) -> Lines:
     yield from wrap(f"{call.verdict}: {call.op or 'a kernel'} in {call.path}", 2)
-    yield from wrap((call.reason or "").replace(call.path, "...") * (call.verdict == "skipped"), 4)
+    if call.verdict == "skipped" or not call.tensors:
+        yield from wrap((call.reason or "").replace(call.path, "..."), 4)
     for tensor in call.tensors:
         if tensor.verdict == "not_compared":
             yield from wrap(f"{tensor.name}: not compared ({tensor.notes[0]})", 4)
