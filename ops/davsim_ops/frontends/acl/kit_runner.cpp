@@ -119,7 +119,8 @@ private:
         if (!allocate(t.bytes > 0 ? t.bytes : 64)) return false;
         if (t.before) {
             std::vector<char> host(t.bytes);
-            if (!require(load(t.before, host), std::string("cannot read ") + t.before)) return false;
+            const bool loaded = load(t.before, host);
+            if (!require(loaded, std::string("cannot read ") + t.before)) return false;
             const aclError code = aclrtMemcpy(memory_.back(), t.bytes, host.data(), t.bytes,
                                               ACL_MEMCPY_HOST_TO_DEVICE);
             if (!succeeds(code, "aclrtMemcpy")) return false;
