@@ -32,6 +32,7 @@ test-all:
 
 # After a deliberate change to an op's bytes, its rules or the trace format.
 golden: $(VENV)/.has-test
+	"$(BIN)/davsim" rules > docs/rules.md
 	DAVSIM_UPDATE_GOLDEN=1 "$(BIN)/python" -m pytest -q -k golden
 
 EXTRAS_test = [test$(EXTRAS:%=$(comma)%)]
