@@ -1,13 +1,14 @@
 """Comparison and diagnosis of an FP4 weight of [7168, 36864] in FRACTAL_NZ_C0_32."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from harness import peak_bytes, ratio, report
 
 import davsim
-from davsim.jobs import compare
+from davsim.jobs import History, compare
 from davsim_ops.weight_quant_preprocess import preprocess
 
 K, N = 7168, 36864
@@ -66,6 +67,11 @@ def main(folder):
         report("  peak memory of the command / the tensor", peak / good.size, "x", at_most=6)
         if faults == "unexplained":
             ratio("  against a trace / copy", lambda: diagnoses(trace, {}), good.copy, 100, 2)
+    side = History(trace).expected(History(trace).find("outWeight"))
+    cores = side.writers(np.arange(0, good.size, 16)).core
+    (good.reshape(-1, 16) * (cores != 5)[:, None]).tofile(got)
+    missing = partial(diagnoses, trace, {}, "core-share-missing")
+    ratio("diagnose core-share-missing, against a trace / copy", missing, good.copy, 100, 2)
 
 
 if __name__ == "__main__":

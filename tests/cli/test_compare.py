@@ -1,8 +1,10 @@
 import shutil
+import zlib
 
 import numpy as np
 import pytest
-from support import dump_files
+
+from support import dump_files, pt_files
 from support.cli import davsim, error_of
 from support.formulas import nibbles, random_bytes, tcg_case, tcg_nz, write_cases
 
@@ -144,6 +146,44 @@ def test_two_dump_folders_pair_by_call(folder):
     status, result = compare("a", "c")
     (wrong,) = (tensor for tensor in result["tensors"] if not tensor["equal"])
     assert (status, wrong["first"]["byte"]) == (1, 9)
+
+
+def test_two_dumps_are_diagnosed_by_their_storage_shape(folder):
+    inputs, (weight, *rest), *_ = dump_files.tcg()
+    turned = np.frombuffer(weight.data, np.uint8).reshape(3, 4, 256).swapaxes(0, 1).tobytes()
+    dump_files.write_call(folder / "a", inputs, [weight, *rest])
+    dump_files.write_call(folder / "b", inputs, [weight.but(data=turned), *rest])
+    (wrong,) = (tensor for tensor in compare("a", "b")[1]["tensors"] if not tensor["equal"])
+    assert (wrong["faults"], wrong["first"]["index"]) == (["blocks-swapped"], None)
+
+
+def test_a_dump_that_is_cut_short_is_no_match(folder):
+    inputs, outputs, *_ = dump_files.tcg()
+    dump_files.write_call(folder / "a", inputs, outputs)
+    last = dump_files.write_call(folder / "b", inputs, outputs)[-1]
+    last.write_bytes(last.read_bytes()[:-9])
+    assert (compare("a", "b")[0], compare("b", "a")[0]) == (2, 2)
+
+
+def test_checksums_on_the_expected_side(folder):
+    def checksums(name, data):
+        item = pt_files.msprobe_item("float16", (2, N), md5=f"{zlib.crc32(data):08x}")
+        pt_files.write_msprobe(folder / name, {"copy.0.forward": ([], [item])})
+        return name
+
+    np.save("scale.npy", SCALE.view(np.float16).reshape(2, N))
+    right, wrong = checksums("right", SCALE), checksums("wrong", ~SCALE)
+    pairs = [(right, right), (right, wrong), (right, "scale.npy"), (wrong, "scale.npy")]
+    assert [compare(*pair)[0] for pair in pairs] == [0, 1, 0, 1]
+
+
+def test_what_msaccucmp_converted_equals_its_dump(shared):
+    samples = shared / "samples/synthetic"
+    converted = sorted((samples / "msaccucmp_out").iterdir())
+    for file in converted:
+        (dump,) = (samples / "graph").rglob(".".join(file.name.split(".")[:5]))
+        assert (compare(dump, file)[0], compare(file, dump)[0]) == (0, 0), file.name
+    assert len(converted) == 8
 
 
 @pytest.mark.parametrize(

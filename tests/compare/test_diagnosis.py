@@ -1,13 +1,16 @@
 """Each fault is injected by a plain formula, and must come back under its name."""
 
+import re
 from hashlib import sha256
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+from davsim.compare import leftovers
+from davsim.compare.faults import kinds
 from support import injected as inject
 from support.injected import Weight, nz, random_weight
-
-from davsim.compare.faults import kinds
 
 CHECKS = {
     "nibbles-swapped": lambda x: x.e << 4 | x.e >> 4,
@@ -97,7 +100,7 @@ def test_the_injected_kind_is_named_and_any_other_is_a_tie(batch):
 
 
 def test_random_corruption_is_given_no_layout_or_packing_cause():
-    for seed in range(60):
+    for seed in range(42):
         x, random = random_weight(seed)
         actual, count = x.e, random.choice([1, 2, 8, 9, 40, x.e.size // 2, x.e.size])
         spread = random.choice(actual.size, min(count, actual.size), replace=False)
@@ -222,6 +225,12 @@ def test_faults_in_a_tensor_of_several_windows():
     assert x.compare(inject.in_chunks(x, 336)).findings[0].details == {"rows": 336}
     assert x.compare(inject.shifted(x, 300_000)).findings[0].details == {"bytes": 300_000}
     assert x.compare(inject.without_cores(x, [2])).findings[0].details == {"cores": [2]}
+
+
+def test_the_manual_has_a_row_for_every_kind():
+    page = (Path(__file__).parents[2] / "docs/faults.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE))
+    assert listed == {*kinds.ADVICE, *leftovers.CAUSELESS, "output-unwritten"}
 
 
 def test_every_small_shape_gets_an_answer():

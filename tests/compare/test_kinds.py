@@ -5,11 +5,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support import injected as inject
-from support.injected import Weight, noise, packed, stored
 
 from davsim.compare import Content, Expected, compare_tensor
 from davsim.model import Descriptor, DType, Format, Ranges
+from support import injected as inject
+from support.injected import Weight, noise, packed, stored
 
 RANDOM = np.random.default_rng(0)
 VALUES = RANDOM.normal(size=(12, 40)).astype(np.float32)

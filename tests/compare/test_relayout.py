@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from support.injected import noise, unpacked
 
 from davsim.compare import relayout as module
 from davsim.compare.streams import Moved, Stored
 from davsim.model import Axis, DType, Layout, row_major
+from support.injected import noise, unpacked
 
 
 def some_layout(shape, random):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from support import injected as inject
-from support.injected import Weight, nz, stored
 
 from davsim.compare import Expected, compare_tensor
 from davsim.files import Digest
 from davsim.model import Descriptor, DType, Format, Ranges
 from davsim.trace import BlockDigests
+from support import injected as inject
+from support.injected import Weight, nz, stored
 
 X = Weight.random((40, 72))
 VALUES = X.w.view(ml_dtypes.float4_e2m1fn).astype(np.float32)

@@ -9,11 +9,11 @@ import subprocess
 
 import numpy as np
 import pytest
+
+from davsim import Descriptor, Format
 from support import dump_files
 from support.cli import davsim
 from support.formulas import nibbles, random_bytes, tcg_case, tcg_nz, write_cases
-
-from davsim import Descriptor, Format
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "<img src=x onerror=document.title='run'>&\"<!--<script>"

@@ -21,7 +21,7 @@ def revealing_shape(pair: Pair) -> Shape:
 
 def blind_spots(pair: Pair) -> tuple[BlindSpot, ...]:
     subject = Subject.of(pair)
-    spots = [*_of_shape(subject), *_of_data(subject)]
+    spots = [*(_of_shape(subject) if pair.layout else ()), *_of_data(subject)]
     return tuple(
         BlindSpot(tuple(faults.split()), reason) for holds, faults, reason in spots if holds
     )
@@ -33,8 +33,9 @@ def _of_shape(subject: Subject) -> list[tuple[bool, str, str]]:
         faults = "source-transposed" + " scale-transposed" * subject.is_scale
         return [(line, faults, "one row or column is its own transpose")]
     (rows, columns), (k, n) = subject.shape[-2:], "NK" if subject.turned else "KN"
-    whole_rows, prior = rows % FRACTAL_ROWS == 0, subject.pair.prior
+    whole_rows = rows % FRACTAL_ROWS == 0
     padded = not whole_rows or columns % c0 != 0
+    prior = subject.pair.prior if padded else None
     return [
         (
             columns == c0 and whole_rows,
@@ -53,7 +54,7 @@ def _of_shape(subject: Subject) -> list[tuple[bool, str, str]]:
         ),
         (not padded, "padding-garbage", "there is no padding"),
         (
-            padded and prior is not None and not prior.any(),
+            prior is not None and not prior.any(),
             "padding-garbage",
             "the output held zeros before, so unwritten padding looks right",
         ),

@@ -25,6 +25,8 @@ from .expected import Expected
 from .reading import LAYOUT_UNSEEN, holds_values
 from .results import Block, TensorComparison, not_compared
 
+_UNKNOWN = "neither its bytes nor a digest of them is known"
+
 
 def _xor(data: Bytes) -> int:
     words = np.pad(data, (0, -data.size % 8)).view("<u8")
@@ -40,10 +42,12 @@ _CHECKSUMS: dict[str, tuple[str, Callable[[Bytes], int]]] = {
 def compare_checksum(expected: Expected, actual: Digest) -> TensorComparison:
     """Compare with a checksum of the logical tensor."""
     name, (title, checksum) = expected.name, _CHECKSUMS[actual.kind]
-    if expected.load is None:
+    own = expected.checksum
+    if expected.load is None and (own is None or own.kind != actual.kind):
         return not_compared(name, f"its bytes are not stored, so its {title} is not known")
     try:
-        agrees = actual.value in map(checksum, _logical_forms(expected))
+        forms = _logical_forms(expected)
+        agrees = own == actual if expected.load is None else actual.value in map(checksum, forms)
     except (InputError, NotModelled) as error:
         return not_compared(name, str(error))
     if agrees and actual.kind == "xor":
@@ -57,6 +61,11 @@ def compare_checksum(expected: Expected, actual: Digest) -> TensorComparison:
 def compare_hashed(expected: Expected, actual: StoredTensor) -> TensorComparison:
     """Compare bytes with a tensor of which only digests were kept."""
     tensor, payload = expected.descriptor, actual.payload()
+    if expected.checksum is not None:
+        found = replace(expected, load=lambda: storage_for(actual, tensor))
+        return compare_checksum(found, expected.checksum)
+    if expected.sha256 is None and expected.blocks is None:
+        return not_compared(expected.name, _UNKNOWN)
     if holds_values(tensor, actual):
         try:
             result = _compare_bytes(expected, storage_for(actual, tensor))
@@ -90,7 +99,7 @@ def compare_digests(expected: Expected, actual: Expected) -> TensorComparison:
         or expected.unwritten != actual.unwritten
     ):
         if expected.sha256 is None or actual.sha256 is None:
-            return not_compared(expected.name, "neither its bytes nor a digest of them is known")
+            return not_compared(expected.name, _UNKNOWN)
         agrees = expected.sha256 == actual.sha256
         return _judged(expected, agrees, "SHA-256", sure=not expected.unwritten)
     wrong = Ranges()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from davsim.files import Digest
 from davsim.model import Array, Bytes, Descriptor, Ranges
 from davsim.trace import BlockDigests
 
@@ -40,6 +41,8 @@ class Expected:
     """Gives the whole storage. None when only digests are known."""
     unwritten: Ranges = field(default_factory=Ranges)
     sha256: str | None = None
+    checksum: Digest | None = None
+    """Of the logical tensor, where a tool kept that in place of the bytes."""
     exact: bool = True
     """False for a reference value, such as a matmul's, which is held to a tolerance."""
     prior: Callable[[], Bytes | None] | None = None

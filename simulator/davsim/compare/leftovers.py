@@ -10,14 +10,13 @@ import numpy as np
 from davsim.model import Array, Bytes, align, codes_at, unpack
 
 from .faults import kinds
-from .faults.coverage import holding
 from .pair import Pair, spelled, windows
 from .relayout import relayout
 from .remainder import Remainder
 from .results import Diagnosis
 from .screen import STRAY_BYTES
 from .subject import dense
-from .wording import counted, spans
+from .wording import holding, spans
 
 CAUSELESS = ("dtype-mislabelled", "size-mismatch", "isolated-bits", "unexplained")
 """Kinds that state a fact and so cannot be weak."""
@@ -55,7 +54,7 @@ def size_mismatch(pair: Pair, size: int) -> Diagnosis:
     meaning = f", which is {meanings[found]}" if found in meanings else ""
     return Diagnosis(
         id="size-mismatch",
-        observation=f"Expected {counted(size, 'byte')} and found {found:,}{meaning}.",
+        observation=f"Expected {size:,} bytes and found {found:,}{meaning}.",
         advice="The dump was cut short."
         if found < size
         else "The dump probably includes the allocator's padding. Save only the tensor's bytes.",
@@ -74,7 +73,7 @@ def output_unwritten(pair: Pair) -> Diagnosis | None:
         if all(holds(fill, window) for window in windows(pair.common)):
             return Diagnosis(
                 id="output-unwritten",
-                observation=f"Nothing was written: all of it holds {holding(fill)}.",
+                observation=f"Nothing was written: all of it holds {holding(fill, pair)}.",
                 advice="Check the launch, the synchronisation before the dump, and its address.",
                 explained_bytes=pair.differing,
             )
@@ -119,13 +118,13 @@ def unexplained(
         "cores": _per_core(left),
         "ruled_out": sorted({kind.id for stage in stages for kind in stage.kinds} - named),
     }
-    seen = [f"No known fault reproduces {'the other ' * bool(before)}{counted(remaining, 'byte')}."]
+    seen = [f"No known fault reproduces {'the other ' * bool(before)}{remaining:,} bytes."]
     if box := details["box"]:
         seen.append(f"The differing elements lie between {box[0]} and {box[1]}.")
     if fractals := details["fractals"]:
         worst = fractals["worst"][0]
         seen.append(
-            f"{fractals['differing']:,} of {counted(fractals['total'], 'fractal')} differ, most "
+            f"{fractals['differing']:,} of {fractals['total']:,} fractals differ, most "
             f"of all {worst['fractal']} ({worst['share']:.0%} of its bytes)."
         )
     if cores := details["cores"]:

@@ -62,6 +62,10 @@ class Pair:
     def common(self) -> int:
         return min(self.expected.size, self.actual.size)
 
+    @property
+    def ends_in_half_a_byte(self) -> bool:
+        return self.dtype.bits == 4 and self.tensor.storage_numel % 2 == 1
+
     @cached_property
     def prior(self) -> Bytes | None:
         prior = self.source.prior and self.source.prior()
@@ -74,6 +78,8 @@ class Pair:
     @cached_property
     def layout(self) -> Layout | None:
         """None where the descriptor does not say where the elements lie."""
+        if self.tensor.format.is_nz and self.tensor.shape == self.tensor.storage_shape:
+            return None  # A dump gives the storage shape alone.
         try:
             layout = Layout.of(self.tensor)
         except DavsimError:
@@ -116,7 +122,7 @@ class Pair:
         flips = (self.expected if predicted is None else predicted)[window] ^ self.actual[window]
         if holes := self.source.unwritten.within(window.start, window.stop):
             flips[holes.mask(flips.size)] = 0
-        if window.stop == self.expected.size and self.tensor.storage_numel * self.dtype.bits % 8:
+        if window.stop == self.expected.size and self.ends_in_half_a_byte:
             flips[-1:] &= 0x0F  # The last half byte is no part of the tensor.
         return flips
 

@@ -14,7 +14,7 @@ from .subject import dense
 
 MOST_PICTURES = 4
 """About as many as fit a page."""
-_MOST_CELLS = 8192
+_MOST_CELLS = 9216
 """Fewer where long codes or indices make each take more room in a page."""
 _MOST_COLUMNS = 256
 

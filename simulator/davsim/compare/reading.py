@@ -56,6 +56,8 @@ def readings(source: Expected, expected: Bytes, stored: StoredTensor) -> Iterato
     # An array in the view's shape may be the values, or the storage under that shape.
     as_view = stored if tensor.dense else replace(stored, strided=True)
     is_view = holds_view(as_view, tensor)
+    if is_view and raw.pair.layout is None and tensor.format.is_nz:
+        Layout.of(tensor)  # Says what it needs to know.
     found = [_as_values(raw.pair, as_view, is_view)] if converted or is_view else []
     certain = stored.logical or stored.strided
     if is_view and not certain and converted and tensor.numel == tensor.storage_numel:

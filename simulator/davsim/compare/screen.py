@@ -69,7 +69,7 @@ class Screen:
             return None
         found = pair.actual[offsets]
         misses = predicted.at(offsets) != found
-        if pair.tensor.storage_numel * pair.dtype.bits % 8:
+        if pair.ends_in_half_a_byte:
             misses &= offsets != pair.expected.size - 1  # Half of that byte is arbitrary.
         suspect = misses & ~_as_before(pair, offsets)
         suspect &= found != np.bincount(found[suspect], minlength=1).argmax()

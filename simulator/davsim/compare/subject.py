@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 
-from davsim.model import Bytes, DType, Layout, Shape, fractal_width, row_major
+from davsim.model import FRACTAL_ROWS, Bytes, DType, Layout, Shape, fractal_width, row_major
 
 from .pair import Pair
 from .streams import Moved, Stored, Stream
@@ -43,6 +43,11 @@ class Subject:
     @classmethod
     def of(cls, pair: Pair) -> "Subject":
         dtype, layout, tensor = pair.dtype, pair.layout, pair.tensor
+        stored = tensor.storage_shape
+        if layout is None and tensor.format.is_nz and dtype is tensor.dtype and len(stored) >= 4:
+            *batch, across, down, height, width = stored  # K and N are unknown, so padded.
+            if height == FRACTAL_ROWS and width > 1 and all(stored):
+                layout = Layout.nz((*batch, down * height, across * width), width)
         if layout is None or not layout.nested or not layout.axes:
             layout = dense((pair.expected.size * 8 // dtype.bits,))
         axes, c0, turned = layout.axes, None, False

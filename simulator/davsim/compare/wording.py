@@ -3,6 +3,10 @@
 from collections.abc import Iterable
 from itertools import groupby
 
+from davsim.model import Bytes
+
+from .pair import Pair
+
 
 def spans(numbers: Iterable[int], most: int = 12) -> str:
     """`0-3, 7` for 0, 1, 2, 3 and 7."""
@@ -12,5 +16,8 @@ def spans(numbers: Iterable[int], most: int = 12) -> str:
     return ", ".join(parts[:most] + ["..."] * (len(parts) > most))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def holding(fill: Bytes | int, pair: Pair) -> str:
+    """What unwritten bytes hold."""
+    if not isinstance(fill, int):
+        return "the prior contents"
+    return f"the byte {fill:#04x}" + " (the prior contents are unknown)" * (pair.prior is None)

@@ -1,6 +1,7 @@
 """Compares what was expected with what was found: traces, dumps and tensor files."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,7 @@ from .sides import (
     trace_reference,
 )
 
+_ARGUMENT = re.compile(r"\.((?:in|out)put\.\d+)\b")
 _STATUS = {"different": ExitStatus.FINDING, "not_compared": ExitStatus.UNJUDGED}
 
 
@@ -226,6 +228,10 @@ def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paire
         return [Match(reference.expected(actual.partner, stored), stored)]
     if by_name := list(_by_name(reference, tensors)):
         return (Match(reference.expected(name, stored), stored) for name, stored in by_name)
+    if len(tensors) > 1 and len(reference.sizes) == 1:
+        (name,) = reference.sizes
+        stored = _the_one(reference, name, tensors, actual.path)
+        return [Match(reference.expected(name, stored), stored)]
     if len(tensors) > 1:
         raise InputError(
             f"no tensor of {actual.path} ({_listed(tensors)}) has the name of one in "
@@ -243,7 +249,7 @@ def _the_one(
     outputs = [tensor for tensor in tensors.values() if tensor.role == "output"]
     for among in (
         list(tensors.values()),
-        [tensor for name, tensor in tensors.items() if _key(name) == _key(partner)],
+        [tensor for name, tensor in tensors.items() if _key(name) in _keys(partner)],
         outputs,
         [tensor for tensor in outputs if tensor.size == size],
     ):
@@ -256,6 +262,11 @@ def _key(name: str) -> str:
     return "".join(char for char in name.casefold() if char not in "_- ").replace(":", ".")
 
 
+def _keys(name: str) -> list[str]:
+    """A name, that without its folder, and the `output.0` in a file that msaccucmp converted."""
+    return list(map(_key, (name, name.rpartition("/")[2], *_ARGUMENT.findall(name))))
+
+
 def _by_name(
     reference: Reference, tensors: dict[str, StoredTensor]
 ) -> Iterator[tuple[str, StoredTensor]]:
@@ -263,7 +274,7 @@ def _by_name(
     for name, stored in tensors.items():
         if name in reference.sizes:
             yield name, stored
-        elif found := names.get(_key(name)) or names.get(_key(name.rpartition("/")[2])):
+        elif found := next(filter(None, map(names.get, _keys(name))), None):
             yield found, stored
 
 
@@ -276,15 +287,12 @@ def _by_size(reference: Reference, stored: StoredTensor) -> str:
         tensors = (reference.expected(name, None) for name in sizes)
         alike = [t.name for t in tensors if stored.element_shape == t.descriptor.shape]
         sizes = {name: sizes[name] for name in alike} or sizes
-    for slack in (1, 2.5, float("inf")):
-        near = [name for name, own in sizes.items() if max(own, size) <= slack * min(own, size)]
-        if len(near) == 1:
-            return near[0]
-        if near:
-            break
+    exact = [name for name, own in sizes.items() if own == size]
+    similar = [name for name, own in sizes.items() if max(own, size) <= 2.5 * min(own, size)]
+    if len(near := exact or similar or list(sizes)) == 1:
+        return near[0]
     raise InputError(
-        f"{stored.label} could be any of {_listed(near or sizes)}; "
-        f"say which with NAME={stored.path}"
+        f"{stored.label} could be any of {_listed(near)}; say which with NAME={stored.path}"
     )
 
 

@@ -1,9 +1,9 @@
 """The two sides of a comparison: what EXPECTED holds, and which actual tensor goes with each."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -21,7 +21,7 @@ from davsim.files import (
     read_tree,
     storage_for,
 )
-from davsim.model import DavsimError, Descriptor, DType, InputError, Layout, respell
+from davsim.model import Bytes, Descriptor, DType, Format, InputError, respell
 from davsim.trace import is_trace
 
 from .history import History
@@ -29,6 +29,7 @@ from .kernel_check import KernelComparison
 from .tiling_check import TilingField
 
 _TENSOR_ROLES = ("input", "output", "tensor")
+_PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.
 _NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
 
 
@@ -133,12 +134,19 @@ def file_reference(path: Path, description: Description, remarks: Remarks) -> Re
         name = named(name, tensors, path)
         stored = tensors[name]
         tensor = _described(stored, partner, description)
-        as_is = tensor.dtype is stored.dtype and tensor.nbytes == stored.size
-        load = stored.load if as_is and stored.address else partial(storage_for, stored, tensor)
-        return Expected(name=name, descriptor=tensor, load=stored.load and load)
+        load = stored.load and partial(_storage, stored, tensor)
+        return Expected(name=name, descriptor=tensor, load=load, checksum=stored.digest)
 
     sizes = {name: tensor.size for name, tensor in tensors.items()}
     return Reference(path=path, sizes=sizes, expected=expected)
+
+
+def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
+    """A dump's payload is the storage, whatever its label, and may be longer than that."""
+    dumped = stored.format is not None and not stored.logical and stored.widened_from is None
+    if dumped and stored.size >= tensor.nbytes and tensor.format is stored.format:
+        return stored.payload()[: tensor.nbytes]
+    return storage_for(stored, tensor)
 
 
 def tensors_in(path: Path, remarks: Remarks) -> dict[str, StoredTensor]:
@@ -160,27 +168,31 @@ def named(name: str, names: Iterable[str], path: Path) -> str:
 
 def _in_file(file: TensorFile, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
     remarks.note(file)
+    remarks.incomplete |= file.damage is not None
     return ((tensor.name, tensor) for tensor in file.tensors if tensor.role in _TENSOR_ROLES)
 
 
 def _in_folder(folder: Path, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
     (calls, others, problems), seen = read_tree(folder), Counter[str | None]()
     remarks.warnings += problems
+    remarks.incomplete |= any(call.unreadable for call in calls)
+    listed = {file.path.parent for file in others if file.kind == "msprobe"}
     for file in others:
-        if file.path.suffix not in _NOT_TENSORS:
+        if file.path.suffix not in _NOT_TENSORS and file.path.parent.parent not in listed:
             yield from _by_path(folder, file, list(_in_file(file, remarks)))
     # A dump's file names hold a time and task numbers, so its calls go by their order.
     for call in sorted(calls, key=lambda call: call.origin.time):
         seen[call.name] += 1
         for file in call.files:
             for name, tensor in _in_file(file, remarks):
-                yield f"{call.name}_{seen[call.name] - 1}/{name}", tensor
+                yield f"{call.name or 'kernel'}_{seen[call.name] - 1}/{name}", tensor
 
 
 def _by_path(
     folder: Path, file: TensorFile, tensors: Sequence[tuple[str, StoredTensor]]
 ) -> Iterator[tuple[str, StoredTensor]]:
-    inside = file.path.parent.relative_to(folder)
+    parts = file.path.parent.relative_to(folder).parts
+    inside = Path(*(part for part in parts if not _PROCESS.fullmatch(part)))
     return (((inside / name).as_posix(), tensor) for name, tensor in tensors)
 
 
@@ -189,26 +201,44 @@ def _described(stored: StoredTensor, partner: StoredTensor | None, said: Descrip
     dtype: DType | str | None = said.dtype or stored.widened_from or stored.dtype
     shape, format = said.shape, said.format
     if partner and partner.dtype and not said.dtype:
-        carried = stored.dtype is not partner.dtype and labels_agree(partner.dtype, stored)
-        if carried and partner.dtype.native is None:
-            dtype = partner.dtype
-        elif dtype is None and stored.size == partner.size:
+        if dtype is None and stored.size == partner.size:
             stored = replace(partner, path=stored.path, name=stored.name, load=stored.load)
             dtype = partner.dtype
-    if dtype is None and shape is None and format is None:
-        dtype = DType.UINT8
+        elif partner.dtype.native is None and _may_hold(stored, partner.dtype):
+            dtype = partner.dtype
+    unsaid = (said.dtype, shape, format) == (None, None, None)
+    if unsaid and (dtype is None or not DType.parse(dtype).bits):
+        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format or Format.ND)
     if dtype is not None and shape is None and stored.shape is None:
-        if format is not None and format.upper() != "ND":
+        if format is not None and Format.parse(format).private:
             raise InputError(f"{stored.label} does not record its shape: give --shape")
         shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
     tensor = stored.descriptor(dtype, shape, format)
-    dumped = partner and not partner.logical and partner.format
-    if dumped and dumped.is_nz and format is None and 2 <= tensor.rank < 4 and partner:
-        with suppress(DavsimError):  # Values, to be held against the device's NZ storage.
-            nz = partner.descriptor(tensor.dtype, tensor.shape).replace(c0_axis=said.c0_axis)
-            tensor = nz if Layout.of(nz) and not tensor.format.private else tensor
-    if said.c0_axis and tensor.format.is_nz:
-        from_file = len(stored.shape or ()) >= 4
-        tensor = tensor.replace(c0_axis=said.c0_axis)
-        tensor = tensor if from_file else tensor.as_nz(tensor.format, said.c0_axis)
-    return tensor
+    if unsaid and stored.format is not None and tensor.nbytes > stored.size:
+        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format)
+    if format is None and partner and _is_storage_of(partner, tensor):
+        tensor = partner.descriptor(tensor.dtype, tensor.shape)  # Values against a device's NZ.
+        return _with_axis(tensor, said.c0_axis, True)
+    return _with_axis(tensor, said.c0_axis, len(stored.shape or ()) >= 4)
+
+
+def _may_hold(stored: StoredTensor, dtype: DType) -> bool:
+    """Whether a file has another label only because NumPy lacks this dtype."""
+    converted = stored.role != "tensor" and stored.format is None and not stored.logical
+    return labels_agree(dtype, stored) or (
+        converted and stored.dtype in (DType.FLOAT, DType.DOUBLE)
+    )
+
+
+def _is_storage_of(dumped: StoredTensor, values: Descriptor) -> bool:
+    is_nz = dumped.format is not None and dumped.format.is_nz and not dumped.logical
+    return is_nz and not values.format.private and len(dumped.shape or ()) == values.rank + 2
+
+
+def _with_axis(tensor: Descriptor, axis: int | None, keep_storage: bool) -> Descriptor:
+    """Only tags with a width in their name are used both ways round, so only they need asking."""
+    known = tensor.c0_axis or tensor.shape == tensor.storage_shape
+    axis = axis or (-1 if tensor.format is Format.FRACTAL_NZ and not known else None)
+    if axis is None or not tensor.format.is_nz:
+        return tensor
+    return tensor.replace(c0_axis=axis) if keep_storage else tensor.as_nz(tensor.format, axis)

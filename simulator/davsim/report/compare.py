@@ -48,8 +48,9 @@ def summary(result: Comparison) -> str:
         which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
         return which + f" ({faults})" * bool(faults)
     if result.verdict == "not_compared":
-        cut_short = result.tensors and result.calls
-        return "the dump is incomplete" if cut_short else "no output could be compared"
+        if not result.tensors:
+            return "no output could be compared"
+        return "the dump is incomplete" if result.calls else f"{count} agreed, but see below"
     compared = plural(sum(tensor.compared_bytes for tensor in result.tensors), "byte")
     return f"{count}, {compared}" + f"; {skipped:,} not compared" * bool(skipped)
 
@@ -140,7 +141,7 @@ def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
         yield "first difference", _place(first)
         expected = held(first.expected_code, first.expected_value)
         both = f"expected {expected}, found {held(first.actual_code, first.actual_value)}"
-        yield "there", "; ".join(filter(None, [both, _writer(first)]))
+        yield "codes", "; ".join(filter(None, [both, _writer(first)]))
     yield from (("differs", _block(block)) for block in tensor.blocks[:_MOST_BLOCKS])
     if len(tensor.blocks) > _MOST_BLOCKS:
         yield "differs", f"{len(tensor.blocks) - _MOST_BLOCKS:,} more runs, which --json lists"

@@ -22,10 +22,11 @@ _MOST_PLACEMENTS = 400
 
 
 def pictures(picture: Picture) -> Html:
-    tiles = ", a line of tiles for each fractal column" * bool(picture.storage.fractal)
+    tiles = ", one fractal column to a line" * bool(picture.storage.fractal)
     figures = [_figure("Storage order", tiles, picture.storage)]
     if picture.logical:
-        figures.insert(0, _figure("Logical order", "", picture.logical))
+        padded = ", with any padding" * bool(picture.logical.fractal)
+        figures.insert(0, _figure("Logical order", padded, picture.logical))
     keys = (part for name, text in _LEGEND.items() for part in (_swatch(name), text))
     legend = tag("p", "Point at a cell. Lines are fractal borders.", *keys, class_="legend faint")
     return Html(tag("div", *figures, class_="pictures") + legend)
@@ -66,7 +67,7 @@ def _figure(title: str, remark: str, grid: Grid) -> Html:
     script = Html(json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))
     return tag(
         "figure",
-        tag("figcaption", tag("b", title), tag("span", f": {size}{scale}{remark}", class_="faint")),
+        tag("figcaption", tag("b", title + remark), tag("span", size + scale, class_="faint")),
         tag("canvas", role="img", aria_label=f"{title} of the mismatch"),
         tag("script", script, type="application/json"),
     )

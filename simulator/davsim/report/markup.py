@@ -35,7 +35,7 @@ def tag(name: str, *parts: object, **attributes: str) -> Html:
 
 def within(budget: int, parts: Iterable[Html]) -> tuple[list[Html], bool]:
     """The first parts that fit so many bytes, and whether that is all of them."""
-    kept = []
+    kept: list[Html] = []
     for part in parts:
         if (budget := budget - len(part.encode())) < 0:
             return kept, False

@@ -1,5 +1,5 @@
 "use strict";
-const SIDE = 520;
+const SIDE = 580;
 const tip = document.getElementById("tip");
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 const spelled = (number) => number.toLocaleString("en-US");
@@ -27,9 +27,11 @@ function describe(grid, number, across) {
 
 function draw(canvas, grid) {
   const [down, across] = grid.shape.map((size, axis) => Math.ceil(size / grid.cell[axis]));
-  const side = Math.max(2, Math.min(24, Math.floor(SIDE / Math.max(down, across))));
-  // A long, thin grid is stretched, so that it can still be pointed at.
-  const [high, wide] = [down, across].map((count) => Math.max(side, Math.min(24, Math.floor(96 / count))));
+  // True to the shape, but no cell is too small to see and no picture too thin to point at.
+  const [high, wide] = [down, across].map((count, axis) => {
+    const length = Math.max(96, (SIDE * grid.shape[axis]) / Math.max(...grid.shape));
+    return Math.max(2, Math.min(24, Math.floor(length / count)));
+  });
   [canvas.width, canvas.height] = [across * wide, down * high];
   const pen = canvas.getContext("2d");
   const colours = {};

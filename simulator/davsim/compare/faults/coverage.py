@@ -12,7 +12,7 @@ from davsim.model import FRACTAL_ROWS, Array, Axis, Bytes, Layout, Ranges, align
 from ..expected import Writers
 from ..pair import windows
 from ..remainder import Remainder
-from ..wording import spans
+from ..wording import holding, spans
 from .kinds import Cover, coverage
 
 _PROBES = 1 << 18
@@ -21,12 +21,6 @@ _EXACT_CORES_BYTES = 1 << 20
 _CORE_GRAIN_BYTES = 64
 
 Bits = Callable[[slice], Bytes]
-
-
-def holding(fill: Bytes | int) -> str:
-    if isinstance(fill, int):
-        return f"the repeated byte {fill:#04x} (the prior contents are unknown, or were not that)"
-    return "the prior contents"
 
 
 def _within(ranges: Ranges) -> Bits:
@@ -92,7 +86,7 @@ def tail_unwritten(left: Remainder) -> Iterator[Cover]:
             if left.in_place and left.pair.layout is not None:
                 index, real = left.pair.layout.indices(start * 8 // left.subject.dtype.bits)
                 where = f", from element {index.tolist()} on," if real else ""
-            seen = f"The last {size - start:,} bytes{where} hold {holding(fill)}."
+            seen = f"The last {size - start:,} bytes{where} hold {holding(fill, left.pair)}."
             yield Cover(_within(Ranges.span(start, size)), seen, {"from_byte": start}, fill)
 
 
@@ -112,7 +106,7 @@ def _logical_tails(left: Remainder, fill: Bytes | int) -> Iterator[Cover]:
         axis = 2 * rank - 3 - dim if subject.turned and dim >= rank - 2 else dim
         tile = next((t for t in (512, 256, 128, 64, 32, 16, 8) if size % t == size - start), 0)
         seen = (
-            f"Indices {start} to {size - 1} of axis {axis} hold {holding(fill)}"
+            f"Indices {start} to {size - 1} of axis {axis} hold {holding(fill, left.pair)}"
             + f": that is {size} mod {tile}" * bool(tile)
         )
         for whole in dict.fromkeys((layout, padded)):
@@ -131,7 +125,7 @@ def last_group_unwritten(left: Remainder) -> Iterator[Cover]:
     for fill in left.fills:
         if groups > 1 and _blank_tail(left, fill, dim) == groups - 1:
             bits = left.mask_of(*_from(subject.layout, dim, groups - 1, groups))
-            seen = f"Of {groups} groups, {groups - 1} are there; the last holds {holding(fill)}."
+            seen = f"The last of {groups} groups holds {holding(fill, left.pair)}."
             yield Cover(bits, seen, {"needed": groups, "found": groups - 1}, fill)
 
 
@@ -179,7 +173,7 @@ def core_share_missing(left: Remainder) -> Iterator[Cover]:
                 low, high = index[real].min(axis=0).tolist(), index[real].max(axis=0).tolist()
                 where = f", {'about ' * (size > left.probes.size)}between elements {low} and {high}"
         who = f"core{'s' * (cores.size > 1)} {spans(cores.tolist())}"
-        seen = f"All that {who} should write holds {holding(fill)}{where}."
+        seen = f"All that {who} should write holds {holding(fill, left.pair)}{where}."
         yield Cover(_written_by(writers, cores, size), seen, {"cores": cores.tolist()}, fill)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from davsim.model import FRACTAL_ROWS, Array, Bytes, map_blocks
 from davsim.trace import digest
 
+from ..pair import same, windows
 from ..streams import Shifted, Stored
 from ..subject import Subject
 from .kinds import Guess, last_resort, layout, values
@@ -101,50 +102,56 @@ def blocks_permuted(subject: Subject) -> Iterator[Guess]:
     expected = subject.storage.build()
     if np.bitwise_xor.reduce(expected) != np.bitwise_xor.reduce(actual):
         return
+    unequal = (w for w in windows(size) if not same(expected[w], actual[w]))
+    if (window := next(unequal, None)) is None:
+        return
+    first = window.start + int(np.argmax(expected[window] != actual[window]))
     for name, elements in _lengths(subject).items():
         width, odd = divmod(elements * subject.dtype.bits, 8)
         if odd or width < _SMALLEST_UNIT_BYTES or size % width or width == size:
             continue
         units = expected.reshape(-1, width)
-        if (origins := _matched(units, actual.reshape(-1, width))) is None:
+        if (origins := _matched(units, actual.reshape(-1, width), first // width)) is None:
             continue
-        moved = np.flatnonzero(origins != np.arange(origins.size, dtype=origins.dtype))
-        moves = [(int(origins[to]), int(to)) for to in moved[:_MOVES_SHOWN]]
+        moved = origins != np.arange(origins.size, dtype=np.uint32)
+        moves = [(int(origins[to]), int(to)) for to in np.flatnonzero(moved)[:_MOVES_SHOWN]]
+        count = np.count_nonzero(moved)
         listed = ", ".join(f"{origin} to {to}" for origin, to in moves)
         yield Guess(
             Stored(units.take(origins, axis=0).reshape(-1)),
-            f"Every {name} is intact, but {moved.size:,} of {origins.size:,} have moved: {listed}"
-            + (", ..." if moved.size > len(moves) else "."),
+            f"Every {name} is intact, but {count:,} of {origins.size:,} have moved: {listed}"
+            + (", ..." if count > len(moves) else "."),
             {"unit": name, "moves": moves},
         )
         return
 
 
-def _matched(expected: Bytes, actual: Bytes) -> Array | None:
+def _matched(expected: Bytes, actual: Bytes, moved_row: int) -> Array | None:
     """For each actual row, an expected row with its hash; None unless that pairs them all."""
+    alike = expected[expected[:, 0] == actual[moved_row, 0]]
+    if not (alike == actual[moved_row]).all(axis=1).any():
+        return None
     left, right = _hashes(expected), _hashes(actual)
     if left.sum() != right.sum():
         return None
-    moved = np.flatnonzero(left != right).astype(np.uint32)
-    left = left.take(moved)
-    right = right.take(moved)
-    left = moved.take(_sorting_order(left))
-    right = moved.take(_sorting_order(right))
-    origins = np.arange(len(actual), dtype=np.uint32)
+    moved = left != right
+    left = _sorting_order(left, moved)
+    right = _sorting_order(right, moved)
+    origins = np.arange(len(actual))
     origins[right] = left
     return origins
 
 
-def _sorting_order(hashes: Array) -> Array:
-    """A stable argsort, several times faster: sort by the high bits with the index below them."""
+def _sorting_order(hashes: Array, among: Array) -> Array:
+    """An argsort, several times faster: sort by the high bits, with the index below them."""
     low = np.uint64((1 << hashes.size.bit_length()) - 1)
     keys = hashes & ~low
     keys |= np.arange(hashes.size, dtype=np.uint32)
+    keys = keys if among.all() else keys[among]
     keys.sort()
     alike = np.flatnonzero(keys[1:] - keys[:-1] <= low)
     keys &= low
-    order = keys.astype(np.uint32)
-    unsure = np.union1d(alike, alike + 1)
+    order, unsure = keys.view(np.int64), np.union1d(alike, alike + 1)
     order[unsure] = order[unsure][np.argsort(hashes[order[unsure]], kind="stable")]
     return order
 
