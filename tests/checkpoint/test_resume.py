@@ -156,17 +156,35 @@ def test_flags_that_name_no_executor(model, out, monkeypatch):
         pass
 
 
-@pytest.fixture(scope="module")
-def cluster():
+def start_cluster(workers):
     distributed = pytest.importorskip("distributed", reason="the dask extra is not installed")
-    with distributed.LocalCluster(
-        n_workers=2,
+    return distributed.LocalCluster(
+        n_workers=workers,
         threads_per_worker=1,
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-    ) as running:
+    )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    dask = pytest.importorskip("dask", reason="the dask extra is not installed")
+    # The scheduler would otherwise wait half a minute for a killed worker's results.
+    patience = {"distributed.comm.timeouts.connect": "3s"}
+    with dask.config.set(patience), start_cluster(2) as running:
         yield running
+
+
+def test_a_cluster_that_goes_away_is_one_clear_error():
+    with (
+        start_cluster(0) as idle,
+        pytest.raises(DavsimError, match="cluster is gone"),
+        open_executor(scheduler=idle.scheduler_address) as executor,
+    ):
+        waiting = executor.submit(abs, -1)
+        idle.close()
+        waiting.result(timeout=60)
 
 
 @pytest.mark.parametrize("how", ["jobs", "scheduler"])

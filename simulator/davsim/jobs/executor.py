@@ -5,9 +5,11 @@ import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from threading import Thread
-from typing import TypeVar
+from typing import Any, TypeVar
+from uuid import uuid4
 
 from davsim.model import DavsimError, InputError, thread_count
 
@@ -100,12 +102,38 @@ def _cluster(address: str) -> Iterator[Executor]:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler {address}: cannot connect: {error}") from None
-    with client:
-        try:
-            yield client.get_executor(pure=False)  # Tasks read files, so none may be cached.
-        except KilledWorker:
-            raise DavsimError(
-                f"--scheduler {address}: one task killed several workers; give them more memory"
-            ) from None
-        except CancelledError:
-            raise DavsimError(f"--scheduler {address}: the cluster dropped the work") from None
+    try:
+        yield _Cluster(client)
+    except KilledWorker:
+        raise DavsimError(
+            f"--scheduler {address}: one task killed several workers; give them more memory"
+        ) from None
+    except Exception as error:
+        if client.status == "running" and not isinstance(error, CancelledError):
+            raise
+        raise DavsimError(f"--scheduler {address}: the cluster is gone; run again") from None
+    finally:
+        with suppress(RuntimeError, OSError):  # From a client that is still trying to reconnect.
+            client.close()
+
+
+class _Cluster(Executor):
+    """Dask has one too, but its futures never end if the scheduler goes while results arrive."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        future = Future[_Result]()
+        future.set_running_or_notify_cancel()  # Closing the client is what cancels.
+
+        def relay(remote: Any) -> None:
+            try:
+                future.set_result(remote.result())
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Tasks read files, so no result may stand in for another.
+        task = self.client.submit(partial(fn, *args, **kwargs), key=f"davsim-{uuid4()}")
+        task.add_done_callback(relay)
+        return future
