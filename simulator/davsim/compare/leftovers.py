@@ -129,11 +129,8 @@ def unexplained(
         )
     if cores := details["cores"]:
         worst = max(cores, key=lambda core: core["share"])
-        seen.append(
-            f"They are the work of core{'s' * (len(cores) > 1)} "
-            f"{spans(core['core'] for core in cores)}, most of all core {worst['core']} "
-            f"({worst['share']:.0%} of its bytes)."
-        )
+        who = f"cores {spans(core['core'] for core in cores)}, most of all " * (len(cores) > 1)
+        seen.append(f"They fall to {who}core {worst['core']} ({worst['share']:.0%} of its bytes).")
     if nearest and nearest[0] < remaining / 2:
         details["nearest"] = {"fault": nearest[1], "remaining_bytes": nearest[0]}
         seen.append(f"The nearest miss is {nearest[1]}, which leaves {nearest[0]:,} bytes wrong.")

@@ -11,6 +11,7 @@ from davsim.jobs import ExitStatus
 from .text import printable
 
 _LONGEST_TEXT = 1000
+_LONGEST_UNBROKEN = 40
 
 
 class Html(str):
@@ -47,11 +48,16 @@ def cut_short(complete: bool) -> Html:
     return Html() if complete else tag("p", "There is more; --json lists it all.", class_="faint")
 
 
+def _cell(content: object) -> Html:
+    is_long = not isinstance(content, Html) and len(str(content)) > _LONGEST_UNBROKEN
+    return tag("td", content, class_="long") if is_long else tag("td", content)
+
+
 def table_section(
     title: str, headers: Sequence[str], rows: Iterable[Sequence[object]], budget: int
 ) -> Html:
     """Nothing, if there are no rows."""
-    kept, complete = within(budget, (tag("tr", *(tag("td", c) for c in row)) for row in rows))
+    kept, complete = within(budget, (tag("tr", *map(_cell, row)) for row in rows))
     head = tag("tr", *(tag("th", header) for header in headers))
     section = tag("section", tag("h2", title), tag("table", head, *kept), cut_short(complete))
     return section if kept else Html()

@@ -4,7 +4,15 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from davsim.compare import Diagnosis, TensorComparison
-from davsim.jobs import Comparison, ExitStatus, Inspected, Placement, Verification, VerifiedCall
+from davsim.jobs import (
+    Comparison,
+    ExitStatus,
+    Inspected,
+    InspectedTensor,
+    Placement,
+    Verification,
+    VerifiedCall,
+)
 from davsim.trace import Tiling
 
 from .compare import (
@@ -75,29 +83,15 @@ def verification_page(result: Verification) -> str:
 
 def inspection_page(files: Sequence[Inspected]) -> str:
     status = ExitStatus.of_all(file.exit_status for file in files)
-    tensors = [(file, tensor) for file in files for tensor in file.tensors]
-    rows = (
-        (
-            t.name,
-            t.role,
-            t.dtype,
-            t.format,
-            t.shape and list(t.shape),
-            f"{t.size:,}",
-            (t.sha256 or "")[:12],
-            t.note,
-        )
-        for _, t in tensors
-    )
-    headers = ("name", "role", "dtype", "format", "shape", "bytes", "SHA-256", "")
+    rows = [_tensor_row(n, tensor) for n, file in enumerate(files, 1) for tensor in file.tensors]
+    headers = ("file", "name", "role", "dtype", "format", "shape", "bytes", "SHA-256", "")
+    listed = ((number, *_file_row(file)) for number, file in enumerate(files, 1))
     return page(
         "DAMAGED" if status else "READ",
-        f"{plural(len(files), 'file')}, {plural(len(tensors), 'tensor')}",
+        f"{plural(len(files), 'file')}, {plural(len(rows), 'tensor')}",
         status,
         labelled([("note", SYNTHETIC)] * any(file.synthetic for file in files)),
-        table_section(
-            "Files", ("path", "kind", "tensors", "remarks"), map(_file_row, files), _TEXT_BYTES
-        ),
+        table_section("Files", ("", "path", "kind", "tensors", "remarks"), listed, _TEXT_BYTES),
         table_section("Tensors", headers, rows, _PICTURES_BYTES),
         _launches(row for file in files for row in _launches_in(file)),
         _memory(_placements(files), ()),
@@ -131,7 +125,8 @@ def _about(tensor: TensorComparison, origin: str | None) -> Html:
 
 def _diagnosis(finding: Diagnosis) -> Html:
     cores = ", ".join(
-        f"{each['core']}: {each['share']:.0%}" for each in _shares(finding.details.get("cores"))
+        f"{each['share']:.0%} on core {each['core']}"
+        for each in _shares(finding.details.get("cores"))
     )
     return tag(
         "div",
@@ -140,7 +135,7 @@ def _diagnosis(finding: Diagnosis) -> Html:
         tag(
             "p",
             evidence(finding),
-            cores and f"Share of each core's bytes: {cores}.",
+            cores and f"Bytes that differ: {cores}.",
             class_="faint",
         ),
         class_="diagnosis",
@@ -161,6 +156,12 @@ def _file_row(file: Inspected) -> Row:
     facts = (f"{k} {v}" for k, v in file.details.items() if not isinstance(v, list | dict))
     said = "; ".join(filter(None, (file.error, *file.warnings, *facts)))
     return file.path, file.kind or "unreadable", len(file.tensors), said
+
+
+def _tensor_row(file: int, tensor: InspectedTensor) -> Row:
+    shape = None if tensor.shape is None else list(tensor.shape)
+    labels = (tensor.name, tensor.role, tensor.dtype, tensor.format, shape)
+    return file, *labels, f"{tensor.size:,}", (tensor.sha256 or "")[:12], tensor.note
 
 
 def _launches(rows: Iterable[Row]) -> Html:
