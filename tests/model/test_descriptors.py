@@ -38,7 +38,8 @@ def test_no_spelling_means_two_things():
 
 
 @pytest.mark.parametrize(
-    "text", ["64x40", "64, 40", "[64 40]", "(64,40,)", "64\u00d740", "torch.Size([64, 40])"]
+    "text",
+    ["64x40", [64.0, "40"], "64, 40", "[64 40]", "(64,40,)", "64\u00d740", "torch.Size([64, 40])"],
 )
 def test_shape_spellings(text):
     assert parse_shape(text) == (64, 40)

@@ -67,3 +67,18 @@ def test_a_pool_larger_than_this_machine_is_usable():
     pool = GlobalMemory(128 << 30).allocate(120 << 30)
     pool.host_write(100 << 30, np.array([7], np.uint8))
     assert pool.read(100 << 30, (100 << 30) + 2).tolist() == [7, NEVER_WRITTEN]
+
+
+def test_a_buffer_is_reused_only_when_nobody_can_see_it():
+    memory, size = GlobalMemory(1 << 30), 8 << 20
+    first = memory.allocate(size)
+    first.host_view(0, size)[:] = 1
+    held = first.read(0, size)[:4].view(np.int8)
+    place = held.ctypes.data
+    memory.free(first)
+    second = memory.allocate(size)
+    second.host_view(0, size)[:] = 2
+    assert held.tolist() == [1] * 4
+    del held
+    reused = memory.allocate(size).read(0, size)
+    assert (reused.ctypes.data, np.unique(reused).tolist()) == (place, [NEVER_WRITTEN])

@@ -2,7 +2,7 @@
 
 from .arith import Array, Bytes, Shape, align, ceil_div, row_major, swap_last
 from .codecs import codes_at, decode, encode, pack, to_numpy, unpack, value_table, widen
-from .descriptor import MAX_RANK, Descriptor, parse_shape
+from .descriptor import MAX_RANK, Descriptor, parse_shape, whole_number
 from .dtypes import DType
 from .errors import DavsimError, Fault, InputError, NotModelled, QuirkWarning, Refused, unknown
 from .finding import Finding
@@ -62,5 +62,6 @@ __all__ = [
     "unknown",
     "unpack",
     "value_table",
+    "whole_number",
     "widen",
 ]

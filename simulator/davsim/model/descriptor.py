@@ -176,14 +176,20 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True):
         return " ".join(parts)
 
 
+def whole_number(value: Any) -> int:
+    """An integer, also when it was saved as `32.0`, `"32"` or `"0x20"`."""
+    if isinstance(value, str):
+        return int(value, 16 if "x" in value.lower() else 10)
+    if isinstance(value, bool):
+        raise TypeError(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+
+
 def parse_shape(sizes: Iterable[int] | str) -> Shape:
     """Integers from a sequence, or from text such as `64x40`, `64, 40` or `[64 40]`."""
     try:
         if not isinstance(sizes, str):
-            numbers = tuple(sizes)
-            if bool in map(type, numbers):
-                raise TypeError
-            return tuple(map(operator.index, numbers))
+            return tuple([size if type(size) is int else whole_number(size) for size in sizes])
         # With two kinds of separator, a comma may be a thousands mark.
         inner = sizes.strip().removeprefix("torch.Size").strip("[](), ")
         separator = _TIMES if _TIMES.search(inner) else _COMMA

@@ -17,12 +17,13 @@ _FIRST_ADDRESS = 0x1000_0000_0000
 _ADDRESS_ALIGNMENT = 512
 _SIZE_GRANULE = 32
 _POOL_BYTES = 1 << 32
+_RECYCLED_SIZES = range(4 << 20, 256 << 20)
 
 
 class Allocation:
     """One block of GM. Its pages cost nothing until they are touched."""
 
-    def __init__(self, id: int, address: int, size: int) -> None:
+    def __init__(self, id: int, address: int, size: int, buffer: Bytes | None = None) -> None:
         self.id, self.address, self.size = id, address, size
         self.unwritten = Ranges.span(0, size)
         """The bytes that nobody wrote, or that were copied from such bytes."""
@@ -30,7 +31,7 @@ class Allocation:
         """The part of `unwritten` that has no content of its own, and reads as the pattern."""
         self.host_written = Ranges()
         """The bytes changed outside a launch, until a trace records them."""
-        self._buffer: Bytes | None = _reserve(size)
+        self._buffer: Bytes | None = _reserve(size) if buffer is None else buffer
 
     @property
     def freed(self) -> bool:
@@ -97,6 +98,7 @@ class GlobalMemory:
         self._next_id, self._next_address = 0, _FIRST_ADDRESS
         self._live: weakref.WeakValueDictionary[int, Allocation] = weakref.WeakValueDictionary()
         self._used_at_most = 0
+        self._spares: dict[int, Bytes] = {}
 
     @property
     def allocations(self) -> list[Allocation]:
@@ -116,7 +118,7 @@ class GlobalMemory:
                 raise InputError(
                     f"out of GM: {size} bytes wanted, and {left} of {self.capacity} are left"
                 )
-        allocation = Allocation(self._next_id, self._next_address, size)
+        allocation = Allocation(self._next_id, self._next_address, size, self._recycled(size))
         self._live[allocation.id] = allocation
         self._used_at_most += reserved
         self._next_id += 1
@@ -130,8 +132,19 @@ class GlobalMemory:
         allocation.release()
         self._live.pop(allocation.id, None)
 
-    def owns(self, allocation: Allocation) -> bool:
-        return self._live.get(allocation.id) is allocation
+    def _recycled(self, size: int) -> Bytes | None:
+        """Fresh pages cost as much as a copy into them, and a model's weights repeat in size."""
+        if size < _RECYCLED_SIZES.start:
+            return None
+        if (buffer := self._spares.pop(size, None)) is None:
+            self._spares.clear()  # So spares never add to the peak.
+            if size not in _RECYCLED_SIZES:
+                return None
+            buffer = _reserve(size)
+        # Every view keeps the lease alive, so bytes that a caller still holds are never reused.
+        lease = np.frombuffer(buffer.data, np.uint8)
+        weakref.finalize(lease, self._spares.__setitem__, size, buffer)
+        return lease
 
 
 def _reserve(size: int) -> Bytes:

@@ -1,13 +1,22 @@
 """An op declares itself once. Case files, traces and the front doors work from that."""
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from davsim.model import Descriptor, DType, Fault, Finding, InputError, NotModelled, Soc, respell
+from davsim.model import (
+    Descriptor,
+    DType,
+    Fault,
+    Finding,
+    InputError,
+    NotModelled,
+    Soc,
+    respell,
+    whole_number,
+)
 
 from .plan import AttributeValue, Call, Chain, Plan
 from .rebuild import CannotRebuild, Evidence, Rebuilt
@@ -152,12 +161,9 @@ _BOTH_PRESENT = Rule[Call](
 
 
 def _whole(value: Any) -> int:
-    if isinstance(value, str):
-        value = int(value, 16 if "x" in value.lower() else 10)
-    number = int(value) if isinstance(value, float) and value.is_integer() else value
-    if isinstance(number, bool) or not -(2**63) <= operator.index(number) < 2**63:
-        raise ValueError
-    return operator.index(number)
+    if not -(2**63) <= (number := whole_number(value)) < 2**63:
+        raise ValueError(value)
+    return number
 
 
 def _truth(value: Any) -> bool:
