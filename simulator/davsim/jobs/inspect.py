@@ -148,6 +148,7 @@ def _trace(path: Path) -> Inspected:
             "vector_cores": header.vector_cores,
             "digest_only": header.digest_only,
             "steps": steps,
+            "outcome": trace.outcome,
             "calls": [_call(call) for call in trace.calls],
         },
         error=trace.damage and f"{trace.path} is damaged at step {steps}: {trace.damage}",

@@ -57,6 +57,8 @@ class ReplayResult(msgspec.Struct, frozen=True, kw_only=True):
     exit_status: ExitStatus
     steps: int
     """How many records were checked."""
+    outcome: str | None
+    """How the recorded run ended."""
     first_divergent_step: int | None
     cause: Cause | None
     message: str | None
@@ -261,6 +263,7 @@ class _Player(Observer):
             equal=equal,
             exit_status=ExitStatus.of_comparison(equal),
             steps=steps,
+            outcome=self.trace.outcome,
             first_divergent_step=divergent,
             cause=cause,
             message=message,

@@ -22,6 +22,8 @@ def replay_lines(result: ReplayResult) -> Lines:
     else:
         headline = _HEADLINES[result.cause]
         yield from wrap(f"{headline} at step {result.first_divergent_step}: {result.message}")
+    if result.outcome not in (None, "completed"):
+        yield from wrap(f"the recorded run did not complete: its outcome is {result.outcome}", 2)
     others = [change for change in result.changes if change.what not in (result.message or "")]
     for change in others[:_MOST_CHANGES]:
         yield from wrap(f"step {change.step}: {change.what}", 2)

@@ -65,6 +65,11 @@ class Trace:
     def soc(self) -> Soc:
         return Soc.named(self.header.soc, self.header.vector_cores)
 
+    @property
+    def outcome(self) -> str | None:
+        """How the run ended, such as `completed` or `crashed`. None without an end record."""
+        return last.outcome if isinstance(last := self.records[-1], End) else None
+
     @cached_property
     def calls(self) -> tuple[TracedCall, ...]:
         calls: list[TracedCall] = []
