@@ -210,6 +210,22 @@ SCENARIO(executors) {
     EXPECT(aclDestroyAclOpExecutor(executor) == 0 && aclDestroyAclOpExecutor(executor) != 0);
 }
 
+SCENARIO(reuse) {
+    const Card card;
+    const Tensor weight(ACL_FLOAT4_E2M1, {64, 16}, {1, 64});
+    const Tensor scale(ACL_FLOAT8_E8M0, {1, 16, 2}, {2, 2, 1});
+    const Tensor out(ACL_FLOAT4_E2M1, {64, 16}, {}, ACL_FORMAT_FRACTAL_NZ_C0_32, {2, 1, 16, 32});
+    const auto plan = [&](uint64_t *workspaceSize, aclOpExecutor **planned) {
+        return aclnnWeightQuantPreprocessGetWorkspaceSize(
+            weight, scale, nullptr, nullptr, ACL_FLOAT8_E4M3FN, ACL_FLOAT8_E8M0, 32, out, scale,
+            nullptr, nullptr, workspaceSize, planned);
+    };
+    EXPECT(plan(nullptr, nullptr) == 561103 && errorSays("workspaceSize is null"));
+    EXPECT(plan(&size, nullptr) == 561103 && errorSays("executor is null"));
+    CHECK(plan(&size, &executor));
+    EXPECT(plan(&size, &executor) == 161002 && errorSays("transposed the aclTensor weight"));
+}
+
 SCENARIO(pool) {
     const Card card;
     char *pool = allocate(8ull << 30), *far = pool + (7ull << 30);
@@ -275,6 +291,21 @@ SCENARIO(copy_overrun) {
     const Card card;
     char host[65] = {};
     EXPECT(copy(allocate(64), host, 65) == 107000 && errorSays("64 bytes"));
+}
+
+SCENARIO(copy_underrun) {
+    const Card card;
+    char host[16];
+    EXPECT(copy(host, allocate(64) - 8, 16) == 107000);
+}
+
+SCENARIO(storage_overrun) {
+    const Pair p;
+    const int64_t view = 8, storage = 4;
+    const aclTensor *src =
+        aclCreateTensor(&view, 1, ACL_FLOAT, nullptr, 0, ACL_FORMAT_ND, &storage, 1, p.src.data);
+    CHECK(launchCopy(p.dst, src, p.stream));
+    EXPECT(aclrtSynchronizeStream(p.stream) == 507035);
 }
 
 SCENARIO(padding_overrun) {

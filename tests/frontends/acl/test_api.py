@@ -1,6 +1,5 @@
 """The runtime, tensors and executors, as a C++ program sees them."""
 
-import json
 import re
 import signal
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from davsim import DType, Format, find_op, op_names, read_trace, replay
+from support.cli import davsim
 from support.cpp import EXAMPLES, build, run, unwrapped
 
 
@@ -16,12 +16,8 @@ def passes(ran):
     return ran.stderr
 
 
-def ending(trace):
-    return json.loads((trace / "trace.jsonl").read_text().splitlines()[-1])["outcome"]
-
-
 @pytest.mark.parametrize(
-    "name", ["lifecycle", "copies", "descriptors", "executors", "threads", "forks"]
+    "name", ["lifecycle", "copies", "descriptors", "executors", "reuse", "threads", "forks"]
 )
 def test_statuses_and_values(scenarios, name, tmp_path):
     passes(run(scenarios, name, DAVSIM_TRACE=tmp_path / "trace"))
@@ -32,6 +28,8 @@ def test_statuses_and_values(scenarios, name, tmp_path):
     ("name", "function", "rule", "words"),
     [
         ("copy_overrun", "aclrtMemcpy", "overrun", "dst covers bytes [0, 65) of allocation 0"),
+        ("copy_underrun", "aclrtMemcpy", "overrun", "src covers bytes [-8, 8) of allocation 0"),
+        ("storage_overrun", "aclnnInplaceCopy", "overrun", "fix: make storageDims hold"),
         ("padding_overrun", "aclrtMemcpy", "overrun", "[0, 64) of allocation 0 (40 bytes"),
         ("kernel_overrun", "aclnnInplaceCopy", "overrun", "selfRef in"),
         ("copy_after_free", "aclrtMemcpy", "use-after-free", "freed by aclrtFree"),
@@ -74,14 +72,17 @@ def test_a_refusal_gives_the_rule_and_the_fix_and_is_traced(scenarios, tmp_path)
 
 def test_a_host_dereference_crashes_and_the_trace_is_still_written(scenarios, tmp_path):
     assert run(scenarios, "crash", DAVSIM_TRACE=tmp_path / "t").returncode == -signal.SIGSEGV
-    assert (len(read_trace(tmp_path / "t").calls), ending(tmp_path / "t")) == (1, "crashed")
-    assert replay(tmp_path / "t").result.equal
+    assert len(read_trace(tmp_path / "t").calls) == 1
+    result = replay(tmp_path / "t").result
+    assert (result.equal, result.outcome) == (True, "crashed")
+    for command in ("inspect", "replay"):
+        assert "crashed" in davsim(command, tmp_path / "t").out.splitlines()[1]
 
 
 def test_one_trace_spans_a_second_init_in_a_static_destructor(scenarios, tmp_path):
     passes(run(scenarios, "two_sessions", cwd=tmp_path, DAVSIM_TRACE="a 痕迹"))
-    trace = tmp_path / "a 痕迹"
-    assert (len(read_trace(trace).calls), ending(trace)) == (3, "completed")
+    trace = read_trace(tmp_path / "a 痕迹")
+    assert (len(trace.calls), trace.outcome) == (3, "completed")
 
 
 def test_a_folder_of_the_users_is_not_replaced_by_a_trace(scenarios, tmp_path):
@@ -142,6 +143,13 @@ def test_the_headers_are_c_and_every_function_links(home, tmp_path):
             home, source, tmp_path / "all", *flags, compiler="gcc", libraries=[f"-l{library}"]
         )
         passes(run(built))
+
+
+def test_the_runtime_header_alone_is_enough(home, tmp_path):
+    source = tmp_path / "rt.c"
+    body = "return aclInit(NULL) || aclGetRecentErrMsg() || aclFinalize();"
+    source.write_text(f'#include "acl/acl_rt.h"\nint main(void) {{ {body} }}\n')
+    passes(run(build(home, source, tmp_path / "rt", compiler="gcc", libraries=["-lacl_rt"])))
 
 
 def test_the_headers_agree_with_the_model(home):

@@ -24,7 +24,8 @@ def python(*args, cwd):
 
 
 @needs_torch
-def test_the_checks_on_the_npu_pass_and_their_trace_replays(tmp_path):
+def test_the_checks_on_the_npu_pass_and_their_trace_replays(tmp_path, monkeypatch):
+    monkeypatch.setenv("DAVSIM_PYTHON", "/the/users/python")
     checks = sorted(Path(__file__).with_name("on_npu").glob("check_*.py"))
     options = ("-q", "-W", "error", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}")
     ran = python(*LAUNCHER, "-o", "all.trace", "-m", "pytest", *options, *checks, cwd=tmp_path)
@@ -52,7 +53,7 @@ torch.ops.npu.npu_trans_quant_param(torch.ones(4).half().npu())
     assert (ran.returncode, ran.stdout) == (1, "['-o', '--help'] Ascend950PR_9579\n")
     assert ran.stderr.endswith("ERR00100\n")
     trace, (of_child,) = davsim.read_trace(tmp_path / "t"), tmp_path.glob("t.*")
-    assert (len(trace.calls), trace.records[-1].outcome) == (2, "refused")
+    assert (len(trace.calls), trace.outcome) == (2, "refused")
     assert davsim.replay(trace).result.equal
     assert len(davsim.read_trace(of_child).calls) == 1
 

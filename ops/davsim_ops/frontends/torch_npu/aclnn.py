@@ -114,7 +114,7 @@ def acl_input(name: str, tensor: torch.Tensor, named: DType = DType.UNDEFINED) -
         warn(
             f"{name} is a 4-bit slice with a storage offset of {offset} bytes. davsim reads it "
             "from there, but some torch_npu versions read the wrong bytes, from half that offset; "
-            "pass a .clone() of the slice",
+            "take a .clone() of the slice while it is ND",
             PackingWarning,
         )
     # Transposed back, the bytes have their old shape, and may well have been packed along K.

@@ -211,7 +211,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "_copy_from": _copy_from,
     "_to_copy": _to_copy,
     "_local_scalar_dense": lambda tensor: on_host(tensor).item(),
-    "record_stream": lambda tensor, stream: None,
     "convolution_overrideable": _convolution,
 }
 

@@ -135,6 +135,8 @@ def apply() -> None:
         (UntypedStorage, "__new__", staticmethod(_new)),
         (UntypedStorage, "copy_", _copy),
         (torch.Tensor, "pin_memory", _pin_memory),
+        (torch.Tensor, "record_stream", lambda tensor, stream: None),
+        (torch.accelerator, "synchronize", lambda device=None, /: require_first_card(device)),
         (torch._tensor_str, "_tensor_str", _printing_from_cpu(torch._tensor_str._tensor_str)),
     ]
     for owner, name, value in replacements:

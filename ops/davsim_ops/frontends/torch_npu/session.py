@@ -13,7 +13,7 @@ from davsim import DavsimError, Device, Observer, Outcome
 
 from .errors import AclnnError, FaultError, NotModelledError, warn
 
-LAUNCH_VARIABLE = "DAVSIM_PYTHON"
+LAUNCH_VARIABLE = "_DAVSIM_LAUNCH"
 """How `davsim python` hands over its process id and the arguments of `Device`, as JSON."""
 
 

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import json
+import os
 import pickle
 import runpy
 import unittest
@@ -190,6 +192,41 @@ def test_a_write_between_calls_reaches_the_next_call(write):
     before = raw_bytes(torch_npu.npu_format_cast(tensor, 29)).tobytes()
     write(tensor)
     assert before != raw_bytes(torch_npu.npu_format_cast(tensor, 29)).tobytes() == tiled(tensor, 16)
+
+
+def test_the_launcher_leaves_the_c_shims_variable_alone():
+    assert os.environ.get("DAVSIM_PYTHON") == "/the/users/python"
+
+
+def test_stream_calls_have_nothing_to_wait_for():
+    assert ones(2).record_stream(torch.npu.current_stream()) is None
+    assert torch.accelerator.synchronize() is None
+
+
+@pytest.mark.parametrize(("format", "tag"), [(-1, 2), (0, 0), (29, 29)])
+def test_create_common_tensor(format, tag):
+    on_cpu, on_npu = common_utils.create_common_tensor([np.float16, format, (3, 20)], 2, 5)
+    assert on_cpu.dtype == torch.float16 and 2 <= on_cpu.min() < on_cpu.max() <= 5
+    assert torch_npu.get_npu_format(on_npu) == tag and torch.equal(on_npu.cpu(), on_cpu)
+
+
+def test_the_calls_between_the_dump_switches_are_dumped(tmp_path):
+    def preprocess():
+        weight, scale = noise(64, 20), ones(2, 40)
+        fp4 = torch_npu.float4_e2m1fn_x2
+        torch_npu.npu_weight_quant_preprocess(weight, scale, E4M3, fp4, torch.float16)
+
+    config, dump = tmp_path / "acl.json", {"dump_op_switch": "on", "dump_mode": "all"}
+    torch.npu.init_dump()
+    config.write_text(json.dumps({"dump": dump}))
+    with fails("ERR00100", "100009"):
+        torch.npu.set_dump(config)
+    config.write_text(json.dumps({"dump": dump | {"dump_path": str(tmp_path)}}))
+    torch.npu.set_dump(str(config))
+    preprocess()
+    torch.npu.finalize_dump()
+    preprocess()
+    assert [call.verdict for call in davsim.verify(tmp_path).calls] == ["match"]
 
 
 def test_the_module_surface():

@@ -16,8 +16,8 @@ class Block:
     address: int
     size: int
     """As the program asked for it."""
-    span: int
-    """The addresses that count as this block's, a guard after it included."""
+    reserved: range
+    """The addresses that count as this block's, a guard on each side included."""
     allocation: Allocation | None = None
     """None for host memory."""
     freed_by: str | None = None
@@ -35,7 +35,7 @@ class Block:
             message = f"use after free: {what}, which was freed by {self.freed_by}"
             hint = "free the memory only after its last use"
             return Failure(RT_PARAM_INVALID, "use-after-free", message, hint)
-        if stop > (self.allocation.size if self.allocation else self.size):
+        if start < 0 or stop > (self.allocation.size if self.allocation else self.size):
             hint = "allocate at least as many bytes as are used"
             return Failure(RT_PARAM_INVALID, "overrun", f"overrun: {what}", hint)
         return None
@@ -50,15 +50,15 @@ class Blocks:
         return iter(list(self._blocks.values()))
 
     def add(self, block: Block) -> None:
-        insort(self._addresses, block.address)
-        self._blocks[block.address] = block
+        insort(self._addresses, block.reserved.start)
+        self._blocks[block.reserved.start] = block
 
     def remove(self, block: Block) -> None:
-        del self._addresses[bisect_left(self._addresses, block.address)]
-        del self._blocks[block.address]
+        del self._addresses[bisect_left(self._addresses, block.reserved.start)]
+        del self._blocks[block.reserved.start]
 
     def find(self, pointer: int) -> Block | None:
         if not (after := bisect_right(self._addresses, pointer)):
             return None
         block = self._blocks[self._addresses[after - 1]]
-        return block if pointer < block.address + block.span else None
+        return block if pointer in block.reserved else None

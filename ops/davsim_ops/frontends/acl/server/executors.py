@@ -12,14 +12,13 @@ from davsim import (
     InputError,
     Observer,
     Op,
-    Refused,
     find_op,
 )
 from davsim_ops.frontends.callers import as_callers_mean
+from davsim_ops.frontends.dumping import Dumping
 from davsim_ops.npu_format_cast import calculate_size_and_format
 
 from .diagnostics import ACLNN_INNER, Failure, Handlers, Log, null_argument
-from .dumping import Dumping
 from .launcher import Launcher
 from .streams import new_handle
 from .tensors import AclTensor, Tensors
@@ -70,14 +69,20 @@ class Executors:
             raise Failure(PARAM_INVALID, "attribute-invalid", str(error)) from None
         call = as_callers_mean(call)
         plan = op.prepare(call, soc, self._device.strict)
+        history = "".join(
+            f"; note that an earlier {tensor.turned_by} transposed the aclTensor {key} in place, "
+            "so create it again for each call"
+            for key, tensor in tensors.items()
+            if tensor.turned_by
+        )
         for key, descriptor in plan.rewrites.items():
-            tensors[key].rewrite(descriptor)
+            tensors[key].rewrite(descriptor, self._log.function)
         if plan.status != 0:
             self._device.attempt(op, call.tensors, call.attrs)  # For the trace.
             if plan.status is None:
                 raise Failure(ACLNN_INNER, "not-modelled", f"not modelled: {plan.not_modelled}")
             refusal = op.violations(call, plan, soc)[0]
-            raise Failure(plan.status, refusal.rule, refusal.message, refusal.hint)
+            raise Failure(plan.status, refusal.rule, refusal.message + history, refusal.hint)
         self._live[handle := new_handle()] = Executor(op, call, tensors, self._dumping.writer)
         return handle
 
@@ -111,8 +116,6 @@ class Executors:
         source = self._tensors.get(handle, "srcTensor").descriptor("srcTensor")
         try:
             shape, actual = calculate_size_and_format(source, format, activation)
-        except Refused as error:
-            raise Failure(error.status, error.rule, error.message) from None
         except InputError as error:
             raise Failure(PARAM_INVALID, "attribute-invalid", str(error)) from None
         if actual is None:

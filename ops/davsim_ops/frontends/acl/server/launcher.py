@@ -104,3 +104,12 @@ def _bad_pointers(
             message = f"{who} is at {pointers[operand.tensor]:#x}, which is not device memory"
             hint = "give aclCreateTensor a pointer from aclrtMalloc"
             yield Failure(RT_VECTOR_CORE_EXCEPTION, "not-device-memory", message, hint)
+    for who, operand, _ in _operands(outcome.plan):
+        stated = outcome.call.tensors.get(operand.tensor)
+        if stated and not 0 <= operand.start <= operand.stop <= stated.nbytes:
+            message = (
+                f"overrun: {who} covers bytes [{operand.start}, {operand.stop}) of a storage of "
+                f"{stated.nbytes} ({stated})"
+            )
+            hint = "make storageDims hold the offset and the view; a 4-bit value is one element"
+            yield Failure(RT_VECTOR_CORE_EXCEPTION, "overrun", message, hint)

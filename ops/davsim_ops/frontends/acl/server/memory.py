@@ -53,7 +53,9 @@ class Memory:
 
     def on_device(self, pointer: int) -> tuple[Block, Allocation] | None:
         block = self._blocks.find(pointer)
-        return (block, block.allocation) if block and block.allocation else None
+        if block and block.allocation and pointer >= block.address:
+            return block, block.allocation
+        return None
 
     def warn_of_padding(self, block: Block, start: int, stop: int, who: str) -> None:
         if stop > block.size:
@@ -64,7 +66,7 @@ class Memory:
                 "allocate at least as many bytes as are used",
             )
 
-    def _malloc(self, address: int, size: int, span: int) -> None:
+    def _malloc(self, address: int, size: int, guard: int) -> None:
         _require_size(size)
         self._streams.context()
         _require_room(address, size)
@@ -72,12 +74,13 @@ class Memory:
             allocation = self._device.allocate(align(size, _SIZE_GRANULE))
         except InputError as error:
             raise Failure(RT_MEMORY_ALLOCATION, "out-of-memory", str(error)) from None
-        self._blocks.add(Block(address, size, span, allocation))
+        reserved = range(address - guard, address + size + guard)
+        self._blocks.add(Block(address, size, reserved, allocation))
 
     def _malloc_host(self, address: int, size: int) -> None:
         _require_size(size)
         _require_room(address, size)
-        self._blocks.add(Block(address, size, size))
+        self._blocks.add(Block(address, size, range(address, address + size)))
 
     def _free(self, pointer: int) -> None:
         block = self._to_free(pointer, on_device=True)
@@ -97,10 +100,10 @@ class Memory:
             message = f"{pointer:#x} is not live memory from {source}"
             raise Failure(RT_PARAM_INVALID, "invalid-free", message)
         if pointer != block.address:
-            message = f"{pointer:#x} lies {pointer - block.address} bytes into {block}"
+            message = f"{pointer:#x} is byte {pointer - block.address} of {block}"
             raise Failure(RT_PARAM_INVALID, "invalid-free", message, "free the whole allocation")
         if not block.freed_by:
-            self._streams.perform(None, Access(block, 0, block.span, writes=True))
+            self._streams.perform(None, Access(block, 0, block.size, writes=True))
         return block
 
     def _release(self, block: Block, function: str) -> None:
@@ -117,7 +120,7 @@ class Memory:
         freed = [block for block in self._blocks if block.freed_by]
         for block in freed:
             self._blocks.remove(block)
-        return [number for block in freed for number in (block.address, block.span)]
+        return [n for block in freed for n in (block.reserved.start, len(block.reserved))]
 
     def _copy(
         self, dst: int, limit: int, src: int, size: int, kind: int, stream: int | None = None

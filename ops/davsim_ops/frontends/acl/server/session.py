@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from davsim import Bytes, DavsimError, Device, Finding
+from davsim import Bytes, DavsimError, Device, Finding, Refused
+from davsim_ops.frontends.dumping import Dumping
 
-from .diagnostics import INTERNAL_ERROR, Failure, Handlers, Log, error_text
-from .dumping import Dumping
+from .diagnostics import INTERNAL_ERROR, Failure, Handlers, Log, error_text, null_argument
 from .executors import Executors
 from .launcher import Launcher
+from .lifetime import Lifetime
 from .memory import Memory
 from .streams import Streams
 from .tensors import Tensors
@@ -27,9 +28,10 @@ class Reply(NamedTuple):
 class Session:
     def __init__(self, window: Bytes) -> None:
         self._window, self._log = window, Log()
-        self._streams, self._dumping = Streams(self._log), Dumping(self._log)
+        self._streams, self._dumping = Streams(self._log), Dumping(self._log.warn)
+        self._lifetime = Lifetime(self._dumping)
         self._device: Device | None = None
-        self._handlers: Handlers = {"exit": lambda: self._close("completed")}
+        self._handlers: Handlers = {"exit": lambda: self._close("completed"), "null": self._null}
 
     def answer(self, function: str, thread: int, *arguments: object) -> Reply:
         self._log.function, self._streams.thread = function, thread
@@ -39,6 +41,8 @@ class Session:
             result = self._handlers[function](*arguments)
         except Failure as failure:
             return self._failed(failure)
+        except Refused as error:
+            return self._failed(Failure(error.status, error.rule, error.message))
         except (DavsimError, MemoryError) as error:
             message = str(error) or "this machine is out of memory"
             return self._failed(Failure(INTERNAL_ERROR, "simulator", message))
@@ -47,7 +51,7 @@ class Session:
 
     def hang_up(self) -> None:
         """The program is gone. If it did not say goodbye, this is when its trace is wanted most."""
-        self._close("completed" if self._dumping.finalized else "crashed")
+        self._close("completed" if self._lifetime.finalized else "crashed")
 
     def _open(self) -> Handlers:
         device = self._device = Device(
@@ -61,12 +65,16 @@ class Session:
         executors = Executors(device, tensors, launcher, self._dumping, log)
         return {
             "aclrtGetSocName": device.soc.name.encode,
-            **self._dumping.handlers(),
+            **self._lifetime.handlers(),
             **streams.handlers(),
             **memory.handlers(),
             **tensors.handlers(),
             **executors.handlers(),
         }
+
+    def _null(self, function: str, name: str, status: int) -> None:
+        self._log.function = function
+        raise null_argument(name, status)
 
     def _close(self, ending: str) -> None:
         if self._device:

@@ -23,6 +23,8 @@ class AclTensor:
     storage_shape: Sequence[int]
     data: int
     destroyed: bool = False
+    turned_by: str | None = None
+    """The function that transposed this descriptor, after which it no longer fits that call."""
 
     def descriptor(self, name: str) -> Descriptor:
         try:
@@ -32,7 +34,9 @@ class AclTensor:
         except InputError as error:
             raise Failure(PARAM_INVALID, "tensor-invalid", f"{name}: {error}") from None
 
-    def rewrite(self, new: Descriptor) -> None:
+    def rewrite(self, new: Descriptor, function: str) -> None:
+        if tuple(self.strides[-2:-1]) == (1,) != new.strides[-2:-1]:
+            self.turned_by = function
         self.shape, self.strides, self.storage_shape = new.shape, new.strides, new.storage_shape
         self.dtype, self.format, self.offset = new.dtype.number, new.format.number, new.offset
 

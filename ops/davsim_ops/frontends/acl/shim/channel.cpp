@@ -119,6 +119,13 @@ void remember(const std::string &error) {
     snprintf(error_text + used, kErrorBytes - used, "%s", error.c_str());
 }
 
+Reply broken(const char *function) {
+    const std::string error = function + (": " + std::string(why_broken)) + "\n";
+    remember(error);
+    fprintf(stderr, "davsim: error: %s", error.c_str());
+    return {ACL_ERROR_INTERNAL_ERROR, {}};
+}
+
 // Runs after the program's own static destructors. Once it returns, the trace is in place.
 __attribute__((destructor)) void at_exit() {
     Turn turn;
@@ -160,22 +167,11 @@ std::string encode(Text text) {
     return "[" + list + "]";
 }
 
-int fail(const char *function, int status, const std::string &why) {
-    const std::string error = function + (": " + why) + "\n";
-    remember(error);
-    fprintf(stderr, "davsim: error: %s", error.c_str());
-    return status;
-}
-
-int null_argument(const char *function, int status) {
-    return fail(function, status, "null-argument: a pointer that must not be null is null");
-}
-
 // A request is one line of JSON. A reply is a head, and then the three parts that it measures.
 Reply exchange(const char *function, const std::string &arguments) {
     Turn turn;
     if (!why_broken[0] && socket_to_child < 0) start();
-    if (why_broken[0]) return {fail(function, ACL_ERROR_INTERNAL_ERROR, why_broken), {}};
+    if (why_broken[0]) return broken(function);
     if (!thread_number) thread_number = ++threads_seen;
 
     std::string line = "[" + encode(Name{function}) + "," + encode(thread_number) + arguments;
@@ -193,7 +189,7 @@ Reply exchange(const char *function, const std::string &arguments) {
     in_exchange = false;
     if (!alive) {
         break_off("the simulator's process has ended; anything it said is above");
-        return {fail(function, ACL_ERROR_INTERNAL_ERROR, why_broken), {}};
+        return broken(function);
     }
     if (!error.empty()) remember(error);
     if (!diagnostics.empty()) fputs(diagnostics.c_str(), stderr);

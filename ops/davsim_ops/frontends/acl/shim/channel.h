@@ -76,8 +76,12 @@ Reply ask(const char *function, Arguments... arguments) {
     return exchange(function, list);
 }
 
-// Fails a call without asking: says why, and returns `status`.
-int fail(const char *function, int status, const std::string &why);
-int null_argument(const char *function, int status = ACL_ERROR_INVALID_PARAM);
+constexpr char kResult[] = "a pointer for the result";
+
+// Has the simulator fail a call whose pointer is null, and returns `status`.
+inline int null_argument(const char *function, const char *name,
+                         int status = ACL_ERROR_INVALID_PARAM) {
+    return ask("null", Name{function}, Name{name}, status).status;
+}
 
 }  // namespace davsim

@@ -10,15 +10,16 @@ using namespace davsim;
 
 namespace {
 
-// After each allocation, so that a pointer which runs past the end is still known as its own.
+// On each side of an allocation, so that a pointer which leaves it is still known as its own.
 constexpr size_t kGuardBytes = 64 << 10;
 constexpr size_t kHostAlignment = 64;
 
 // What the simulator leaves for this side to do, once it has approved a copy or a fill.
 enum Work { kNothing, kOnHost, kUpload, kDownload };
 
-void *reserve(size_t span) {
-    return mmap(nullptr, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+char *reserve(size_t span) {
+    void *got = mmap(nullptr, span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return got == MAP_FAILED ? nullptr : static_cast<char *>(got);
 }
 
 // Freed addresses stay reserved, so that a later use is recognised, until room runs out.
@@ -59,20 +60,20 @@ aclError finish_fill(const Reply &approval, void *dst, int32_t value, size_t cou
 }  // namespace
 
 aclError aclrtMalloc(void **devPtr, size_t size, aclrtMemMallocPolicy) {
-    if (!devPtr) return null_argument(__func__);
-    const size_t span = size > SIZE_MAX - kGuardBytes ? SIZE_MAX : size + kGuardBytes;
+    if (!devPtr) return null_argument(__func__, "devPtr");
+    const size_t span = size > SIZE_MAX - 2 * kGuardBytes ? SIZE_MAX : size + 2 * kGuardBytes;
     Turn turn;
-    void *address = reserve(span);
-    if (address == MAP_FAILED) {
+    char *reserved = reserve(span);
+    if (!reserved) {
         release_freed_addresses();
-        address = reserve(span);
+        reserved = reserve(span);
     }
-    const bool reserved = address != MAP_FAILED;
-    const aclError status = ask(__func__, reserved ? address : nullptr, size, span).status;
+    char *address = reserved ? reserved + kGuardBytes : nullptr;
+    const aclError status = ask(__func__, address, size, kGuardBytes).status;
     if (status == ACL_SUCCESS) {
         *devPtr = address;
     } else if (reserved) {
-        munmap(address, span);
+        munmap(reserved, span);
     }
     return status;
 }
@@ -80,7 +81,7 @@ aclError aclrtMalloc(void **devPtr, size_t size, aclrtMemMallocPolicy) {
 aclError aclrtFree(void *devPtr) { return ask(__func__, devPtr).status; }
 
 aclError aclrtMallocHost(void **hostPtr, size_t size) {
-    if (!hostPtr) return null_argument(__func__);
+    if (!hostPtr) return null_argument(__func__, "hostPtr");
     void *address = nullptr;
     if (size && posix_memalign(&address, kHostAlignment, size) != 0) address = nullptr;
     const aclError status = ask(__func__, address, size).status;

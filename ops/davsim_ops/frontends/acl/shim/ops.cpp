@@ -5,10 +5,11 @@ using namespace davsim;
 
 namespace {
 
-template <class... Arguments>
+template <aclnnStatus kStatusForNull = ACLNN_ERR_PARAM_NULLPTR, class... Arguments>
 aclnnStatus plan(const char *op, uint64_t *workspaceSize, aclOpExecutor **executor,
                  Arguments... arguments) {
-    if (!workspaceSize || !executor) return null_argument(op, ACLNN_ERR_PARAM_NULLPTR);
+    if (!workspaceSize) return null_argument(op, "workspaceSize", kStatusForNull);
+    if (!executor) return null_argument(op, "executor", kStatusForNull);
     const Reply reply = ask("GetWorkspaceSize", Name{op}, arguments...);
     *workspaceSize = 0;  // Intermediate tensors live in the simulator.
     *executor = nullptr;
@@ -37,9 +38,10 @@ aclnnStatus aclnnWeightQuantPreprocessGetWorkspaceSize(
     int64_t kGroupSize, aclTensor *outWeight, aclTensor *outWeightScale,
     aclTensor *outWeightOffsetOptional, aclTensor *outBiasOptional, uint64_t *workspaceSize,
     aclOpExecutor **executor) {
-    return plan("aclnnWeightQuantPreprocess", workspaceSize, executor, weight, weightScale,
-                weightOffsetOptional, biasOptional, xDtype, xScaleDtype, kGroupSize, outWeight,
-                outWeightScale, outWeightOffsetOptional, outBiasOptional);
+    return plan<ACLNN_ERR_INNER_NULLPTR>(
+        "aclnnWeightQuantPreprocess", workspaceSize, executor, weight, weightScale,
+        weightOffsetOptional, biasOptional, xDtype, xScaleDtype, kGroupSize, outWeight,
+        outWeightScale, outWeightOffsetOptional, outBiasOptional);
 }
 
 aclnnStatus aclnnNpuFormatCastGetWorkspaceSize(
@@ -88,7 +90,7 @@ aclnnStatus aclnnNpuFormatCastCalculateSizeAndFormat(
     const aclTensor *srcTensor, int dstFormat, int additionalDtype, int64_t **dstShape,
     uint64_t *dstShapeSize, int *actualFormat) {
     if (!dstShape || !dstShapeSize || !actualFormat) {
-        return null_argument(__func__, ACLNN_ERR_PARAM_NULLPTR);
+        return null_argument(__func__, kResult, ACLNN_ERR_PARAM_NULLPTR);
     }
     Reply reply = ask(__func__, srcTensor, dstFormat, additionalDtype);
     if (reply.status == OK) {

@@ -18,7 +18,7 @@ aclError configure(const char *function, const char *path) {
 
 template <class Value, class... Arguments>
 aclError fetch(const char *function, Value *out, Arguments... arguments) {
-    return out ? ask(function, arguments...).into(out) : null_argument(function);
+    return out ? ask(function, arguments...).into(out) : null_argument(function, kResult);
 }
 
 }  // namespace

@@ -7,12 +7,12 @@ namespace {
 
 template <class Value>
 aclnnStatus field(const char *function, const aclTensor *tensor, Value *out) {
-    if (!out) return null_argument(function, ACLNN_ERR_PARAM_NULLPTR);
+    if (!out) return null_argument(function, kResult, ACLNN_ERR_PARAM_NULLPTR);
     return ask(function, tensor).into(out);
 }
 
 aclnnStatus dims(const char *function, const aclTensor *tensor, int64_t **out, uint64_t *count) {
-    if (!out || !count) return null_argument(function, ACLNN_ERR_PARAM_NULLPTR);
+    if (!out || !count) return null_argument(function, kResult, ACLNN_ERR_PARAM_NULLPTR);
     return ask(function, tensor).into_array(out, count);
 }
 
@@ -26,7 +26,7 @@ aclTensor *aclCreateTensor(const int64_t *viewDims, uint64_t viewDimsNum, aclDat
                            const int64_t *storageDims, uint64_t storageDimsNum, void *tensorData) {
     aclTensor *tensor = nullptr;
     if ((!viewDims && viewDimsNum) || (!storageDims && storageDimsNum)) {
-        null_argument(__func__);
+        null_argument(__func__, !viewDims && viewDimsNum ? "viewDims" : "storageDims");
         return tensor;
     }
     ask(__func__, Dims{viewDims, viewDimsNum}, dataType, Dims{stride, viewDimsNum}, offset, format,

@@ -5,18 +5,4 @@
 #include "acl_mdl.h"
 #include "acl_rt.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
-aclError aclInit(const char *configPath);
-aclError aclFinalize(void);
-
-/* Returns and clears this thread's error text; NULL if there is none. */
-const char *aclGetRecentErrMsg(void);
-
-#ifdef __cplusplus
-}
-#endif
-
 #endif

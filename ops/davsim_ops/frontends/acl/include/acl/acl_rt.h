@@ -1,4 +1,4 @@
-/* Devices, contexts, streams and memory. */
+/* Set-up, devices, contexts, streams and memory. */
 #ifndef DAVSIM_ACL_ACL_RT_H
 #define DAVSIM_ACL_ACL_RT_H
 
@@ -37,6 +37,12 @@ typedef enum aclrtMemMallocPolicy {
     ACL_MEM_TYPE_HIGH_BAND_WIDTH = 0x1000,
     ACL_MEM_ACCESS_USER_SPACE_READONLY = 0x100000
 } aclrtMemMallocPolicy;
+
+aclError aclInit(const char *configPath);
+aclError aclFinalize(void);
+
+/* Returns and clears this thread's error text; NULL if there is none. */
+const char *aclGetRecentErrMsg(void);
 
 aclError aclrtSetDevice(int32_t deviceId);
 aclError aclrtResetDevice(int32_t deviceId);

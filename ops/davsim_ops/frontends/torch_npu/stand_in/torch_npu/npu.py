@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import torch
 
+from davsim_ops.frontends.torch_npu import dumps as _dumps
 from davsim_ops.frontends.torch_npu import errors, memory, session
 from davsim_ops.frontends.torch_npu.aten import require_first_card
 
@@ -23,6 +24,7 @@ def _nothing_to_do(*args: object, **kwargs: object) -> None:
 
 is_initialized = is_bf16_supported = is_available
 init = _lazy_init = empty_cache = set_compile_mode = set_option = set_stream = _nothing_to_do
+init_dump, set_dump, finalize_dump = _dumps.init_dump, _dumps.set_dump, _dumps.finalize_dump
 
 
 def _is_in_bad_fork() -> bool:
