@@ -117,7 +117,12 @@ def test_quantize_gives_the_y_scale(tmp_path):
         [1, 16],
         "0x000040003F800000",
     )
-    fitted, _ = quantised_product(tmp_path, x, "--fit-fp8")
+    fitted, fitted_result = quantised_product(tmp_path, x, "--fit-fp8")
+    assert [rules(each["warnings"]) for each in (result, fitted_result)] == [
+        ["weights-flushed"],
+        [],
+    ]
+    assert "in 64 of 64 groups" in result["warnings"][0]["message"]
     # FP4 alone loses about a tenth. Without fitting, FP8's subnormals lose far more.
     errors = [np.linalg.norm(each - weight) / np.linalg.norm(weight) for each in (fitted, plain)]
     assert errors[0] < 0.13 and errors[1] > 0.4

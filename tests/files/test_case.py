@@ -117,6 +117,15 @@ def test_a_tensor_past_the_capacity_is_refused_at_once(tmp_path):
     assert list(tmp_path.iterdir()) == [case]
 
 
+def test_tensors_that_fit_only_one_by_one_are_refused_before_any_is_filled(tmp_path):
+    case = write_cases(tmp_path / "c.json", tcg_case(1 << 18, 3 << 18))
+    assert "out of GM: the call's tensors take" in error_of("run", case)
+
+
+def test_a_folder_is_no_case_file(tmp_path):
+    assert "davsim replay" in error_of("run", tmp_path)
+
+
 REFUSED = tcg_case(n=41)
 NOT_MODELLED = tcg_case(
     weightScale={"dtype": "BF16", "shape": [2, 40], "strides": [1, 2], "format": "NCHW"}

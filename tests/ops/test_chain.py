@@ -152,6 +152,23 @@ def test_a_refusal_lists_the_later_checks_and_the_matmuls_too():
     assert f"{C0_32} storage [2, 5, 16, 32]" in result.violations[1].hint
 
 
+def test_a_weight_is_followed_past_a_scale_that_matches_no_flow():
+    result = check(tcg(80, 36, scale=tensor("FLOAT", 3, 36)))
+    assert rules(result.violations) == ["flow-supported", "tcg-k-align", "nz-n-align"]
+
+
+def test_the_fix_for_a_per_channel_scale_names_the_shape():
+    (refusal,) = check(tcg(scale=tensor("BF16", 40))).violations
+    assert "pass weightScale as [4, 40]" in refusal.hint
+
+
+def test_strict_mode_refuses_what_the_matmul_would_get_wrong():
+    case = davsim.parse_case(tcg(n=4, make=turned, scale=tensor("BF16", 4, 4)))
+    lax, strict = (davsim.check_case(case, strict=strict) for strict in (False, True))
+    assert (lax.exit_status, rules(lax.warnings)) == (0, ["scale-transposed"])
+    assert (strict.exit_status, rules(strict.violations)) == (1, ["scale-transposed"])
+
+
 def with_scale(case, scale):
     return case | {"tensors": case["tensors"] | {"weightScale": scale}}
 
@@ -165,6 +182,15 @@ def with_scale(case, scale):
             "allocate 2",
         ),
         (tcg(scale=tensor("BF16", 1, 40), kGroupSize=128), "group-size-unsupported", "of 128"),
+        (tcg(384, scale=tensor("BF16", 4, 40)), "group-size-unsupported", "of 96"),
+        (tcg(80, scale=tensor("BF16", 2, 40), kGroupSize=64), "group-size-unsupported", "of 64"),
+        (tcg(80, scale=tensor("BF16", 2, 40)), "group-count-floored", "allocate 3"),
+        (tcg(scale=tensor("BF16", 1, 40), kGroupSize=256), "group-size-unsupported", "of 256"),
+        (
+            a16(tensor("INT32", 128, 5), tensor("FLOAT16", 4, 40)),
+            "container-dtype",
+            "INT4 [128, 40]",
+        ),
         (tcg(k=720), "shard-splits-group", "704 and 736"),
         (case_of(tensor("UINT8", 128, 20), tensor("BF16", 4, 40)), "container-dtype", "[128, 40]"),
         (case_of(turned("INT32", 16, 40), tensor("BF16", 4, 40)), "container-dtype", "[128, 40]"),

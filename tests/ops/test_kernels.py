@@ -222,3 +222,11 @@ def test_routing_transposes_into_a_dense_permutation(order):
     kernel.run([read], written)
     np.testing.assert_array_equal(view, source)
     np.testing.assert_array_equal(read[kernel.provenance(np.arange(48)).source], written)
+
+
+def test_a_huge_destination_whose_strides_interleave_is_not_listed():
+    side = 1 << 17
+    src = Descriptor.of("int8", (side, side))
+    dst = src.replace(strides=(side + 1, side + 3), storage_shape=(4 * side * side,))
+    with pytest.raises(NotModelled, match="interleave"):
+        Device().call("ViewCopy", {"src": src, "dst": dst})

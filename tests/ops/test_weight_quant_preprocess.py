@@ -47,7 +47,7 @@ def test_a_square_mx_weight_remembers_that_c0_runs_along_k(nd_mx_scale):
     device, data = Device(), random_bytes(64 * 32)
     weight = device.tensor(data, "fp4", (64, 64)).T
     scale = device.tensor(random_bytes(128), "e8m0", (1, 64, 2), strides=(2, 2, 1))
-    out = preprocess(weight, scale, x_scale_dtype="e8m0", nd_mx_scale=nd_mx_scale)
+    out = preprocess(weight, scale, nd_mx_scale=nd_mx_scale)
     np.testing.assert_array_equal(out.weight.raw(), tcg_nz(nibbles(data).reshape(64, 64)))
     np.testing.assert_array_equal(out.weight.codes(), weight.codes())
     np.testing.assert_array_equal(out.scale.codes(), scale.codes())

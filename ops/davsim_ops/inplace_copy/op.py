@@ -115,15 +115,15 @@ class InplaceCopy(Op):
         if dst.format.private and not src.format.private:
             message = f"selfRef is {dst.format}, and src's ND bytes are copied in unconverted"
             warning = Finding(OP, _UNCONVERTED, message, "use aclnnNpuFormatCast", hazard=True)
-            plan = replace(plan, warnings=(warning,))
+            plan = plan.replace(warnings=(warning,))
         if plan.launches and dst.contiguous:  # The last step writes selfRef itself.
             last = replace(plan.launches[-1], output=Operand.flat("selfRef", dst))
             rest = {key: each for key, each in plan.workspace.items() if key != name}
-            return replace(plan, launches=(*plan.launches[:-1], last), workspace=rest)
+            return plan.replace(launches=(*plan.launches[:-1], last), workspace=rest)
         if not src.format.private:  # Contiguous leaves a view whose storage is its own size.
             staged, dst = staged.as_dense(), dst.as_dense() if dst.contiguous else dst
         elif src.c0_axis:
-            plan = replace(plan, c0_axes={"selfRef": src.c0_axis})
+            plan = plan.replace(c0_axes={"selfRef": src.c0_axis})
         return plan.then(route_copy(name, staged, "selfRef", dst, soc))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:

@@ -1,7 +1,6 @@
 """The cast overwrites the ND side's storage shape, and lets TransData write the destination."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from davsim import (
@@ -59,7 +58,7 @@ def _to_nd(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
     if dst.dense:
         return plan_trans_data(_SRC, src, _DST, dst.as_dense(), soc)
     result = Descriptor.of(dst.dtype, dst.shape)
-    plan = replace(plan_trans_data(_SRC, src, "result", result, soc), workspace={"result": result})
+    plan = plan_trans_data(_SRC, src, "result", result, soc).replace(workspace={"result": result})
     return plan.then(route_copy("result", result, _DST, dst, soc))
 
 
@@ -85,7 +84,7 @@ class NpuFormatCast(Op):
         if plan.refusal:
             return plan
         if src.format is dst.format:
-            plan = replace(plan, c0_axes={_DST: src.c0_axis} if src.c0_axis else {})
+            plan = plan.replace(c0_axes={_DST: src.c0_axis} if src.c0_axis else {})
             return plan.then(route_copy(_SRC, src, _DST, dst, soc))
         return plan.then(_to_nd(src, cast.dst, soc) if cast.to_nd else _to_nz(src, dst, soc))
 

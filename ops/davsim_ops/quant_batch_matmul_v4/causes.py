@@ -48,25 +48,34 @@ def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[F
     return tuple(told)
 
 
-def group_causes(k: int, rows: int, per_row: int, explains: Collection[str]) -> Iterator[Cause]:
-    """Why a scale has this many rows along K. A row holds one group, or for MX two."""
+def group_causes(
+    k: int, rows: int, per_row: int, explains: Collection[str], stated: int = 0
+) -> Iterator[Cause]:
+    """Why a scale has this many rows along K. A row holds one group, or for MX two.
+
+    `stated` is the group size that the call gives.
+    """
     needed = ceil_div(k, GROUP * per_row)
     if rows == needed or not k:
         return
-    if rows == k // (GROUP * per_row):
+    exact = k // (rows * per_row) if rows > 1 and k % (8 * rows * per_row) == 0 else 0
+    candidates = (stated, exact, *sorted(_OTHER_GROUPS, key=lambda size: k % size > 0))
+    size = next((s for s in candidates if s > 0 and rows == ceil_div(k, s * per_row)), None)
+    if rows == k // (GROUP * per_row) and size != stated:
         what = "groups" if per_row == 1 else "pairs of groups, an odd count being padded"
         text = f"K = {k} was divided rounding down to {rows}; allocate {needed} {what}"
         yield Cause("group-count-floored", text, explains)
-    elif sizes := [size for size in _OTHER_GROUPS if rows == ceil_div(k, size * per_row)]:
-        size = next((size for size in sizes if k % size == 0), sizes[0])
+    elif size:
         text = f"the scale fits groups of {size}, and only {GROUP} is accepted; quantise again"
         yield Cause("group-size-unsupported", text, explains)
 
 
-def container_cause(name: str, packed: Descriptor, axis: int, explains: Collection[str]) -> Cause:
+def container_cause(
+    name: str, packed: Descriptor, axis: int, explains: Collection[str], held: DType = FP4
+) -> Cause:
     shape = list(packed.shape)
     shape[axis] *= CONTAINERS[packed.dtype]
-    text = f"{name} looks like 4-bit data held as {packed.dtype}; describe it as {FP4} {shape}"
+    text = f"{name} looks like 4-bit data held as {packed.dtype}; describe it as {held} {shape}"
     return Cause("container-dtype", text, explains)
 
 
@@ -83,7 +92,8 @@ def _groups(a: Arguments) -> Iterator[Cause]:
         scale = a["x2Scale"].shape
         rows, columns = scale[:2] if a.k_major else scale[1::-1]
         if columns == a.n:
-            yield from group_causes(a.k2, rows, 1 + a.mx, ("group-size-k", "x2scale-shape"))
+            rules = ("group-size-k", "x2scale-shape")
+            yield from group_causes(a.k2, rows, 1 + a.mx, rules, a.group_k)
 
 
 def _shard(a: Arguments) -> Iterator[Cause]:

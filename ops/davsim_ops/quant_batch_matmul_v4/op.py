@@ -1,7 +1,6 @@
 """The two entries, aclnnQuantMatmulV5 and aclnnQuantMatmulWeightNz."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from davsim import Call, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
@@ -84,7 +83,7 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
     copy = route_copy(_RESULT, result.tensor, "out", out, soc)
     if copy.refusal:  # The entry reports success whatever becomes of this step.
         return plan.then(Plan(fault=f"out cannot be written: {copy.refusal.finding.message}"))
-    return plan.then(replace(copy, workspace={_RESULT: result.tensor}))
+    return plan.then(copy.replace(workspace={_RESULT: result.tensor}))
 
 
 QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ = QuantMatmulOp(V5), QuantMatmulOp(WEIGHT_NZ)

@@ -21,7 +21,7 @@ def _only_a8w4(a: Arguments) -> None:
     x1, x2 = (a[name].dtype if name in a.given else None for name in ("x1", "x2"))
     if a.mode == OTHER:
         name = name_other(a.given, a.group_m)
-        raise _Unmodelled(f"{x1} by {x2} is {name}; davsim has the A8W4 modes, T-CG and MX")
+        raise _Unmodelled(f"{x1} by {x2} is {name}; modes other than A8W4 are not modelled")
     if not in_family(x1 or E4M3, x2 or FP4, a.nz):
         raise _Unmodelled
 

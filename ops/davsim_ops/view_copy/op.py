@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from davsim import (
     Call,
     Descriptor,
@@ -40,7 +38,8 @@ def plan_view_copy(
         )
     if len(views.dst.sizes) > MAX_DIMS:
         return Plan(not_modelled=f"ViewCopy handles {MAX_DIMS} dims, and {target} has more")
-    if _aliases_itself(views.dst):
+    crowded = dst.numel > dst.reach.stop - dst.reach.start
+    if crowded or Layout.strided(dst.shape, dst.strides).overlaps_itself:
         return Plan(
             fault=f"ViewCopy writes some elements of {target} twice, so the result depends on "
             f"timing: shape {list(dst.shape)} has strides {list(dst.strides)}"
@@ -54,17 +53,6 @@ def plan_view_copy(
         )
     kernel = ViewCopyKernel(inputs=(read,), output=written, tiling=cut.tiling(), split=cut)
     return Plan(launches=(kernel,))
-
-
-def _aliases_itself(view: View) -> bool:
-    if 0 in view.strides or view.tensor.numel > view.tensor.reach.stop - view.tensor.reach.start:
-        return True
-    if Layout.strided(view.sizes, view.strides).nested:
-        return False
-    steps = (
-        np.arange(size) * stride for size, stride in zip(view.sizes, view.strides, strict=True)
-    )
-    return bool(np.unique(sum(np.ix_(*steps))).size < view.tensor.numel)
 
 
 class ViewCopy(KernelOp):

@@ -27,7 +27,7 @@ def route_copy(source: str, x: Descriptor, target: str, y: Descriptor, soc: Soc)
         plan = plan_view_copy(source, dense, target, y, soc, src_start=x.byte_offset)
     else:
         plan = plan_view_copy(source, x, target, y, soc)
-    return replace(plan, launches=tuple(replace(kernel, via=_VIA) for kernel in plan.launches))
+    return plan.replace(launches=tuple(replace(kernel, via=_VIA) for kernel in plan.launches))
 
 
 def _flat(source: str, x: Descriptor, target: str, y: Descriptor, soc: Soc) -> Plan:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from davsim import AUTO, DType, Finding, InputError, Outcome, Tensor
 
 from .op import WEIGHT_QUANT_PREPROCESS
-from .request import ROLES
+from .request import ROLES, usual_x_scale_dtype
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ def preprocess(
     k_group_size: int = 32,
     nd_mx_scale: bool = False,
 ) -> Preprocessed:
-    """Preprocess a [K, N] weight into fresh tensors. The defaults are T-CG's.
+    """Preprocess a [K, N] weight into fresh tensors. The defaults are T-CG's, or MX's for E8M0.
 
     Raises `Refused`, with `status` and `rule`, where upstream refuses.
     """
     if not isinstance(weight, Tensor):
         raise InputError(f"weight is a {type(weight).__name__}: make it with device.tensor(...)")
+    if x_scale_dtype is None and isinstance(scale, Tensor):
+        x_scale_dtype = usual_x_scale_dtype(x_dtype, scale.dtype)
     inputs = dict(zip((role.source for role in ROLES), (weight, scale, offset, bias), strict=True))
     attrs = {
         "xDtype": x_dtype,

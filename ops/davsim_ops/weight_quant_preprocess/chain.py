@@ -1,6 +1,6 @@
 """Follows the outputs into the matmul: derives the call that would consume them, and judges it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from davsim import Call, Chain, Descriptor, DType, Finding, Format, Plan, Shape, Soc, ceil_div
@@ -12,7 +12,6 @@ from davsim_ops.quant_batch_matmul_v4 import (
 )
 
 from .documented import A16_RULES, GMM_RULES, ON_DOCUMENTS, documented_chain
-from .judges import PER_GROUP
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, QuantDataFlow
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Request
 
@@ -46,13 +45,15 @@ class Choices:
 def chain(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain | None:
     """`request` has the outputs as they are, or for a refused call as they should be."""
     if plan.flow is None:
-        if not _is_tcg_with_one_group(request):
+        if not _is_tcg_but_for_its_scale(request):
             return None
         flow = QuantDataFlow.MM_A8F4_TCG
+        if request.scale.dtype not in HALVES:  # That is already a violation.
+            request = request.having({SCALE.source: request.scale.replace(dtype=DType.BF16)})
         outputs = {role.target: request[role.source] for role in ROLES if role.source in request}
         if request.row_major:
             outputs[WEIGHT.target] = request.weight.as_nz(Format.FRACTAL_NZ_C0_32)
-        request = replace(request, tensors={**request.tensors, **outputs})
+        request = request.having(outputs)
     else:
         flow = QuantDataFlow[plan.flow]
     mx = flow is QuantDataFlow.MM_MX_A8W4
@@ -85,13 +86,15 @@ def chain(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain | N
     return Chain(op.name, call, op.violations(call, verdict, soc), tuple(warnings))
 
 
-def _is_tcg_with_one_group(request: Request) -> bool:
-    """No flow takes a scale of one row, but it is clear where the weight was going."""
+def _is_tcg_but_for_its_scale(request: Request) -> bool:
+    """A scale of one row, or of another dtype, matches no flow. The weight's goal is clear."""
     if WEIGHT.source not in request or SCALE.source not in request:
         return False
-    judges = (IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS)
-    return request.scale.rank == 2 and any(
-        all(each is PER_GROUP or each.holds(request) for each in judge) for judge in judges
+    if request.scale.rank != 2 or request.scale.dtype is DType.FLOAT8_E8M0:
+        return False
+    return any(
+        all(each.subject.startswith(SCALE.source) or each.holds(request) for each in judge)
+        for judge in (IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS)
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from davsim import Array, DType, InputError, atomic_file, digest, run_case
 from davsim.cli import device_options, emit, finish, json_option
@@ -13,7 +13,7 @@ from davsim.report import run_lines, wrap
 
 from .from_files import Inputs, case_from_files
 from .registry import QuantDataFlow
-from .y_scale import with_y_scale
+from .y_scale import fp8_risks, with_y_scale
 
 _DEVICE_OPTIONS = ("soc", "vector_cores", "strict", "digest_only")
 
@@ -73,6 +73,7 @@ def command(
     if words is None or result.sha256 is None or result.flow != QuantDataFlow.MM_A8F4_TCG.name:
         emit(result, as_json, run_lines)
     else:
+        result = replace(result, warnings=(*result.warnings, *fp8_risks(case)))
         given = _give(words, y_scale)
         text = f"yScale for the matmul: UINT64 {given['shape']}"
         text += f", each word {given['word']}" * (not fit_fp8) + f", in {y_scale}" * bool(y_scale)

@@ -25,7 +25,7 @@ from davsim import (
 )
 
 from .quantize import quantize
-from .request import BIAS, MX_GROUP_PAIR, NAME, OFFSET, SCALE, WEIGHT, Role
+from .request import BIAS, MX_GROUP_PAIR, NAME, OFFSET, SCALE, WEIGHT, Role, usual_x_scale_dtype
 
 File = str | Path
 Axes = Literal["kn", "nk"]
@@ -82,16 +82,11 @@ def case_from_files(inputs: Inputs) -> Case:
         tensors=tensors | {role.target: AUTO for role in specs},
         attrs={
             "xDtype": inputs.x_dtype,
-            "xScaleDtype": inputs.x_scale_dtype
-            or (scale.dtype if _is_mx(inputs, scale.dtype) else None),
+            "xScaleDtype": inputs.x_scale_dtype or usual_x_scale_dtype(inputs.x_dtype, scale.dtype),
             "kGroupSize": inputs.group_size,
             "ndMxScale": inputs.nd_mx_scale,
         },
     )
-
-
-def _is_mx(inputs: Inputs, scale_dtype: DType) -> bool:
-    return scale_dtype is DType.FLOAT8_E8M0 and DType.parse(inputs.x_dtype).bits == 8
 
 
 def _quantized(inputs: Inputs) -> dict[Role, TensorSpec]:
@@ -130,7 +125,7 @@ def _as_given(inputs: Inputs) -> dict[Role, TensorSpec]:
     scale = open_tensor(inputs.scale)
     dtype = _weight_dtype(inputs, weight)
     scale_dtype = _scale_dtype(inputs, scale)
-    mx = _is_mx(inputs, scale_dtype)
+    mx = usual_x_scale_dtype(inputs.x_dtype, scale_dtype) is DType.FLOAT8_E8M0
     shape, axes = _orientation(
         inputs, weight, scale, dtype, "nk" if mx or inputs.layout == "nd" else "kn"
     )

@@ -17,7 +17,7 @@ from davsim_ops.quant_batch_matmul_v4 import (
     with_causes,
 )
 
-from .judges import Condition
+from .judges import PER_GROUP, Condition
 from .registry import DataFlowEntry
 from .request import MX_GROUP_PAIR, NAME, ROLES, SCALE, WEIGHT, Request
 
@@ -96,7 +96,16 @@ def _fix(rule: str, r: Request, as_needed: Request, entries: Sequence[DataFlowEn
             if role.target not in as_needed:
                 return f"pass null for {role.target}"
             return f"describe {role.target} as {as_needed[role.target]}"
-    return " and ".join(f"make {each.subject} {each.needed}" for each in nearest(r, entries)[1])
+    return " and ".join(_meet(each, r) for each in nearest(r, entries)[1])
+
+
+def _meet(condition: Condition, r: Request) -> str:
+    if condition is PER_GROUP and r.weight.rank == 2:
+        free = r.x_dtype.bits == 16 and 0 < r.k_group_size < r.k
+        size = r.k_group_size if free else GROUP
+        if r.k > size:
+            return f"pass weightScale as {[ceil_div(r.k, size), r.n]}, in groups of {size}"
+    return f"make {condition.subject} {condition.needed}"
 
 
 def _failures(r: Request, entry: DataFlowEntry, refused: str) -> Iterator[Finding]:
@@ -116,10 +125,12 @@ def _container(r: Request) -> Iterator[Cause]:
     mx = scale.dtype is DType.FLOAT8_E8M0 and scale.rank > 2
     factor, n = CONTAINERS[weight.dtype], scale.shape[-1 - mx]
     rows = scale.shape[-2 - mx] if scale.rank > 1 else 0
+    integers = weight.dtype is DType.INT32 and r.x_dtype.bits == 16
+    held = DType.INT4 if integers else DType.FLOAT4_E2M1
     if r.n * factor == n:
-        yield container_cause(WEIGHT.source, weight, -1, _NO_FLOW)
+        yield container_cause(WEIGHT.source, weight, -1, _NO_FLOW, held)
     elif rows == ceil_div(r.k * factor, (r.k_group_size or GROUP) * (1 + mx)):
-        yield container_cause(WEIGHT.source, weight, -2, _NO_FLOW)
+        yield container_cause(WEIGHT.source, weight, -2, _NO_FLOW, held)
 
 
 def _scale_dtype(r: Request, entries: Sequence[DataFlowEntry]) -> Iterator[Cause]:
@@ -132,7 +143,7 @@ def _scale_dtype(r: Request, entries: Sequence[DataFlowEntry]) -> Iterator[Cause
 def _extents(r: Request) -> Iterator[Cause]:
     tcg = r.x_dtype is DType.FLOAT8_E4M3FN and r.x_scale_dtype is DType.UNDEFINED
     if tcg and r.weight.dtype is DType.FLOAT4_E2M1 and r.k <= GROUP:
-        text = f"K = {r.k} makes one group, and T-CG needs two; pad K to {2 * GROUP}"
+        text = f"K = {r.k} is too short for the two groups that T-CG needs; pad K to {2 * GROUP}"
         yield Cause("extent-unsupported", text, _NO_FLOW)
     name, size = r.packed_dim
     text = f"the nearest accepted {name} is {size + 1}"
@@ -143,9 +154,10 @@ def _extents(r: Request) -> Iterator[Cause]:
 
 def _groups(r: Request) -> Iterator[Cause]:
     if r.scale.rank == 3 and r.scale.shape[1] == r.n:
-        yield from group_causes(r.k, r.scale.shape[0], 2, ("scale-mx-shape", "group-size-32"))
+        rules = ("scale-mx-shape", "group-size-32")
+        yield from group_causes(r.k, r.scale.shape[0], 2, rules, r.k_group_size)
     elif r.scale.shape == (1, r.n) and r.x_dtype.bits == 8 and r.weight.dtype in _FOUR_BIT:
-        yield from group_causes(r.k, 1, 1, _NO_FLOW)
+        yield from group_causes(r.k, 1, 1, _NO_FLOW, r.k_group_size)
 
 
 def _label(r: Request, as_needed: Request) -> Iterator[Cause]:

@@ -1,6 +1,7 @@
 """A judge is a list of conditions, so that a near miss can say what differs."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from davsim import DType, Format
@@ -23,9 +24,8 @@ class Condition(NamedTuple):
 Judge = tuple[Condition, ...]
 
 
-def _dtype(
-    subject: str, of: Callable[[Request], DType], allowed: tuple[DType, ...], cost: int
-) -> Condition:
+def _dtype(subject: str, field: str, allowed: tuple[DType, ...], cost: int) -> Condition:
+    of = attrgetter(field)
     return Condition(subject, " or ".join(allowed), of, lambda r: of(r) in allowed, cost)
 
 
@@ -39,10 +39,10 @@ def judge(
 ) -> Judge:
     """An empty `scale` takes any dtype."""
     return (
-        _dtype("xDtype", lambda r: r.x_dtype, x, cost=3),
-        _dtype("weight's dtype", lambda r: r.weight.dtype, weight, cost=4),
-        *[_dtype("weightScale's dtype", lambda r: r.scale.dtype, scale, cost=2)] * bool(scale),
-        _dtype("xScaleDtype", lambda r: r.x_scale_dtype, (x_scale,), cost=2),
+        _dtype("xDtype", "x_dtype", x, cost=3),
+        _dtype("weight's dtype", "weight.dtype", weight, cost=4),
+        *[_dtype("weightScale's dtype", "scale.dtype", scale, cost=2)] * bool(scale),
+        _dtype("xScaleDtype", "x_scale_dtype", (x_scale,), cost=2),
         Condition(
             "weight's rank", str(rank), lambda r: r.weight.rank, lambda r: r.weight.rank == rank
         ),

@@ -62,7 +62,7 @@ class Copy(Process):
         moved = route_copy(source, x, target, y, soc)
         if overwrites := tuple(each for each in found if each.rule == "whole-storage-copy"):
             launches = tuple(replace(kernel, quirks=overwrites) for kernel in moved.launches)
-            moved = replace(moved, launches=launches)
+            moved = moved.replace(launches=launches)
         return Plan(quirks=found, c0_axes=kept_axis).then(moved)
 
 
@@ -85,13 +85,13 @@ class ToFractal(Process):
         dense = (request.weight if self.c0_axis == -1 else request.weight.T).as_dense()
         rewritten = Plan(rewrites={WEIGHT.source: dense})
         if refusal := first_violation(NAME, [NCL_RANK], request):
-            return replace(rewritten, refusal=refusal)
+            return rewritten.replace(refusal=refusal)
         tiled = dense.as_nz(self.format).replace(offset=request.out_weight.offset)
         moved = plan_trans_data(WEIGHT.source, dense, WEIGHT.target, tiled, soc)
         found = quirks.of_fractal(request, dense)
         # TransData's own warning on odd rows is among these quirks.
         return rewritten.then(
-            replace(moved, quirks=found, warnings=(), c0_axes={WEIGHT.target: self.c0_axis})
+            moved.replace(quirks=found, warnings=(), c0_axes={WEIGHT.target: self.c0_axis})
         )
 
     def output(self, request: Request) -> Descriptor:

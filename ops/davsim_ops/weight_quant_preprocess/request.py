@@ -1,8 +1,9 @@
 """One call, in the words that the judges, rules and processes use."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from davsim import Call, Descriptor, DType, Finding
 
@@ -27,8 +28,7 @@ MX_GROUP_PAIR = 64
 """The K extent of one pair of MX scales."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     tensors: Mapping[str, Descriptor]
     x_dtype: DType
     x_scale_dtype: DType
@@ -36,8 +36,13 @@ class Request:
 
     @classmethod
     def of(cls, call: Call) -> "Request":
-        x_dtype, x_scale_dtype = (DType.parse(call.attrs[a]) for a in ("xDtype", "xScaleDtype"))
-        return cls(call.tensors, x_dtype, x_scale_dtype, int(call.attrs["kGroupSize"]))
+        attrs = call.attrs
+        x_dtype, x_scale_dtype = DType.parse(attrs["xDtype"]), DType.parse(attrs["xScaleDtype"])
+        return cls(call.tensors, x_dtype, x_scale_dtype, int(attrs["kGroupSize"]))
+
+    def having(self, tensors: Mapping[str, Descriptor]) -> "Request":
+        """The same call, with these tensors added or in place of its own."""
+        return msgspec.structs.replace(self, tensors={**self.tensors, **tensors})
 
     def __getitem__(self, name: str) -> Descriptor:
         return self.tensors[name]
@@ -86,6 +91,12 @@ class Request:
     def packed_dim(self) -> tuple[str, int]:
         """The name and size of the dim along which two 4-bit values share a byte."""
         return ("K", self.k) if self.packs_along_k else ("N", self.n)
+
+
+def usual_x_scale_dtype(x_dtype: DType | str, scale_dtype: DType) -> DType:
+    """An E8M0 scale beside 8-bit activations means MX, in which x has such a scale too."""
+    is_mx = scale_dtype is DType.FLOAT8_E8M0 and DType.parse(x_dtype).bits == 8
+    return scale_dtype if is_mx else DType.UNDEFINED
 
 
 def finding(rule: str, message: str, hint: str | None = None) -> Finding:

@@ -9,6 +9,7 @@ from hashlib import shake_128
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from davsim.model import Bytes, DavsimError, Descriptor, InputError, Soc, respell
@@ -55,8 +56,7 @@ _JSON_NAMES = {
 _SPACE = re.compile(r"\s*")
 
 
-@dataclass(frozen=True)
-class TensorSpec:
+class TensorSpec(msgspec.Struct, frozen=True):
     descriptor: Descriptor
     content: Bytes | StoredTensor | None = None
     """None: generated from the case's id and the tensor's name."""
@@ -96,13 +96,16 @@ class Case:
 
 def read_cases(path: Path | str) -> list[Case]:
     path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder: give a case file, or for a trace use davsim replay")
     cases: list[Case] = []
+    base, stem = path.parent, path.stem
     for line, value in _json_values(path):
         for each in value if isinstance(value, list) else [value]:
             if len(cases) >= MAX_CASES:
                 raise InputError(f"{path}: a file holds at most {MAX_CASES} cases")
-            default_id = f"{path.stem}-{len(cases) + 1}" if cases else path.stem
-            cases.append(parse_case(each, path.parent, default_id, f"{path}:{line}"))
+            default_id = f"{stem}-{len(cases) + 1}" if cases else stem
+            cases.append(parse_case(each, base, default_id, f"{path}:{line}"))
     if not cases:
         raise InputError(f"{path} holds no cases")
     return cases
@@ -151,7 +154,7 @@ def _typed(what: str, value: Any, *types: type) -> Any:
 def _fields(what: str, value: object, types: Mapping[str, tuple[type, ...]]) -> dict[str, Any]:
     fields = respell(_typed(what, value, dict), types, f"{what} key")
     for key, field in fields.items():
-        if field is not None:
+        if field is not None and type(field) not in types[key]:
             _typed(f"{what}.{key}", field, *types[key])
     return fields
 

@@ -1,7 +1,6 @@
 """Holds calls against their contracts, on descriptors alone."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +46,8 @@ def check_case(
         call = op.bind(case.descriptors, case.attrs)
         plan = op.prepare(call, part, strict)
         chain = op.chain(call, plan, part, choices or {})
+    if chain and strict:
+        chain = chain.strictly()
     return _result(case, op.name, plan, op.violations(call, plan, part), chain)
 
 
@@ -101,7 +102,7 @@ def _result(
             chain.consumer, call.tensors if call else {}, call.attrs if call else {}
         )
     if case.expect:  # Such a case passes when it meets what it expects.
-        exit_status = judge(case, replace(plan, fault=None) if plan.fault else plan, unmet)
+        exit_status = judge(case, plan.replace(fault=None), unmet)
     else:
         exit_status = ExitStatus.FINDING if violations else judge(case, plan, unmet)
     return CheckResult(

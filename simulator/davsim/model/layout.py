@@ -15,6 +15,8 @@ from .dtypes import DType
 from .errors import InputError, NotModelled
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 
+_MAX_LISTED = 1 << 25
+
 
 class Axis(NamedTuple):
     """Index `i` lies `i // block * stride + i % block * inner` elements into the storage."""
@@ -113,6 +115,13 @@ class Layout:
         return True
 
     @property
+    def overlaps_itself(self) -> bool:
+        """Whether two indices share a storage element."""
+        if any(axis.size > 1 and not axis.stride for axis in self.axes):
+            return True
+        return not self.nested and np.unique(self._every_element()).size < prod(self.shape)
+
+    @property
     def _steps(self) -> list[tuple[int, int, int, int]]:
         """Two (stride, count, dim, weight in the index) per axis: its blocks, and within one."""
         return [
@@ -144,10 +153,20 @@ class Layout:
         return as_strided(codes[self.offset :], counts, [s * codes.itemsize for s in strides])
 
     def _search(self, wanted: Array) -> tuple[Array, Array]:
-        every_index = np.indices(self.shape).reshape(len(self.axes), -1).T
-        addressed, first = np.unique(self.elements(every_index), return_index=True)
+        addressed, first = np.unique(self._every_element(), return_index=True)
         place = np.minimum(np.searchsorted(addressed, wanted), addressed.size - 1)
-        return every_index[first[place]], np.asarray(addressed[place] == wanted)
+        index = np.stack(np.unravel_index(first[place], self.shape), -1)
+        return index, np.asarray(addressed[place] == wanted)
+
+    def _every_element(self) -> Array:
+        """Where strides interleave there is no formula, and only listing the view helps."""
+        if prod(self.shape) > _MAX_LISTED:
+            raise NotModelled(
+                f"the strides of a view of shape {list(self.shape)} interleave, and it has more "
+                f"than {_MAX_LISTED} elements"
+            )
+        along = (Layout((axis,)).elements(np.arange(axis.size)[:, None]) for axis in self.axes)
+        return np.asarray(sum(np.ix_(*along), self.offset))
 
 
 def fractal_width(tensor: Descriptor) -> int:

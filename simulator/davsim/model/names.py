@@ -52,7 +52,7 @@ def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
 
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
     """`given` under the proper names. Letter case and underscores do not matter."""
-    if not given.keys() - names:
+    if all(map(names.__contains__, given)):
         return dict(given)
     proper = {name.casefold().replace("_", ""): name for name in names}
     respelled: dict[str, Any] = {}

@@ -152,6 +152,8 @@ class Device:
         plan = op.prepare(call, self.soc, self.strict, addresses)
         with self._lock:
             self._require_open()
+            if plan.runs:
+                self._require_room(call.tensors[name] for name in call.tensors.keys() - addresses)
             placed: dict[str, Tensor] = {}
             for name, descriptor in call.tensors.items():
                 if isinstance(argument := arguments[name], Tensor):
@@ -217,7 +219,7 @@ class Device:
                 for kernel in plan.launches:
                     admit(kernel, tensors)
             except Fault as fault:
-                plan = replace(plan, fault=str(fault))
+                plan = plan.replace(fault=str(fault))
         outcome = replace(outcome, plan=plan)
         for observer in self.observers:
             observer.call_started(outcome)
@@ -234,11 +236,19 @@ class Device:
                 name: tensors[name].view(tensors[name].descriptor.replace(c0_axis=axis))
                 for name, axis in plan.c0_axes.items()
             }
-            plan = replace(plan, warnings=tuple(warnings))
+            plan = plan.replace(warnings=tuple(warnings))
             outcome = replace(outcome, plan=plan, tensors={**outcome.tensors, **oriented})
         for observer in self.observers:
             observer.call_ended(outcome)
         return outcome
+
+    def _require_room(self, tensors: Iterable[Descriptor]) -> None:
+        """Otherwise the first of them would be filled before the last is found not to fit."""
+        if (size := sum(tensor.nbytes for tensor in tensors)) > self.soc.gm_bytes:
+            raise InputError(
+                f"out of GM: the call's tensors take {size} bytes, and {self.soc.name} has "
+                f"{self.soc.gm_bytes}"
+            )
 
     def _require_open(self) -> None:
         if self._closed:

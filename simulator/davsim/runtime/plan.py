@@ -1,7 +1,10 @@
 """The first phase of a call: what is asked, and what would be done. No data is involved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
 
 from davsim.model import Descriptor, DType, Finding
 
@@ -19,8 +22,7 @@ class Call:
     attrs: Mapping[str, AttributeValue]
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(msgspec.Struct, frozen=True):
     """What the op that consumes a call's outputs would make of them."""
 
     consumer: str
@@ -31,9 +33,16 @@ class Chain:
     notes: tuple[Finding, ...] = ()
     """What the judgement rests on. They say nothing against the call."""
 
+    def strictly(self) -> "Chain":
+        """The same chain, with each hazard as a violation."""
+        return msgspec.structs.replace(
+            self,
+            violations=self.violations + tuple(each for each in self.warnings if each.hazard),
+            warnings=tuple(each for each in self.warnings if not each.hazard),
+        )
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The launches of a call, or one of three reasons why there are none."""
 
     flow: str | None = None
@@ -46,11 +55,11 @@ class Plan:
     not_modelled: str | None = None
 
     launches: tuple[Kernel, ...] = ()
-    workspace: Mapping[str, Descriptor] = field(default_factory=dict)
+    workspace: Mapping[str, Descriptor] = {}
     """Intermediate tensors, which launches name like arguments."""
-    c0_axes: Mapping[str, int] = field(default_factory=dict)
+    c0_axes: Mapping[str, int] = {}
     """For each NZ output, the axis that its writer lays C0 along."""
-    rewrites: Mapping[str, Descriptor] = field(default_factory=dict)
+    rewrites: Mapping[str, Descriptor] = {}
     """What upstream makes of the caller's descriptors. Only the C front door applies it."""
     quirks: tuple[Finding, ...] = ()
     """The upstream defects that the call meets."""
@@ -92,6 +101,9 @@ class Plan:
         """The quirks, and the warnings that are hazards."""
         return self.quirks + tuple(warning for warning in self.warnings if warning.hazard)
 
+    def replace(self, **fields: Any) -> "Plan":
+        return msgspec.structs.replace(self, **fields)
+
     def then(self, step: "Plan") -> "Plan":
         """This plan followed by another. The first refusal ends the call."""
         if self.refusal:
@@ -118,7 +130,7 @@ class Plan:
         if not self.defects or self.refusal:
             return self
         refusal = Violation(PARAM_INVALID, self.defects[0])
-        return replace(self, refusal=refusal, fault=None, not_modelled=None, launches=())
+        return self.replace(refusal=refusal, fault=None, not_modelled=None, launches=())
 
     def at(self, addresses: Mapping[str, int]) -> "Plan":
         """The same plan for tensors at these addresses: without the flat copies in place."""
@@ -131,8 +143,7 @@ class Plan:
 
         if not (skipped := [k for k in self.launches if k.skips_in_place and in_place(k)]):
             return self
-        return replace(
-            self,
+        return self.replace(
             launches=tuple(kernel for kernel in self.launches if kernel not in skipped),
             quirks=tuple(q for q in self.quirks if not any(q in k.quirks for k in skipped)),
         )
@@ -145,8 +156,7 @@ class Plan:
                 size = storages[operand.tensor].nbytes
                 if operand.size and (operand.start < 0 or operand.stop > size):
                     verb = "writes" if operand is kernel.output else "reads"
-                    return replace(
-                        self,
+                    return self.replace(
                         fault=f"{kernel.name} {verb} bytes [{operand.start}, {operand.stop}) of "
                         f"{operand.tensor}, whose storage has {size} "
                         f"({storages[operand.tensor]})",
