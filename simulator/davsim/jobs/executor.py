@@ -2,14 +2,21 @@
 
 import os
 import signal
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    InvalidStateError,
+    ThreadPoolExecutor,
+)
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from importlib import import_module
 from threading import Thread
 from typing import Any, TypeVar
-from uuid import uuid4
 
 from davsim.model import DavsimError, InputError, thread_count
 
@@ -18,7 +25,7 @@ _Result = TypeVar("_Result")
 
 MAX_JOBS = 1024
 _TASKS_IN_FLIGHT = 2 * MAX_JOBS
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _WATCH_SECONDS = 10, 0.2
 
 
 def open_executor(
@@ -95,16 +102,16 @@ def _cluster(address: str) -> Iterator[Executor]:
     if not address.strip():  # Dask would start a cluster of its own.
         raise InputError("--scheduler needs an address, such as tcp://127.0.0.1:8786")
     try:
-        from distributed import Client, KilledWorker
+        dask = import_module("distributed")
     except ImportError:
         raise InputError("--scheduler needs Dask: pip install 'davsim[dask]'") from None
     try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler {address}: cannot connect: {error}") from None
     try:
-        yield _Cluster(client)
-    except KilledWorker:
+        yield _Watched(client)
+    except dask.KilledWorker:
         raise DavsimError(
             f"--scheduler {address}: one task killed several workers; give them more memory"
         ) from None
@@ -117,23 +124,26 @@ def _cluster(address: str) -> Iterator[Executor]:
             client.close()
 
 
-class _Cluster(Executor):
-    """Dask has one too, but its futures never end if the scheduler goes while results arrive."""
+class _Watched(Executor):
+    """Dask's executor. Unwatched, its futures may never end if the scheduler goes away."""
 
     def __init__(self, client: Any) -> None:
         self.client = client
+        self.executor: Executor = client.get_executor(pure=False)  # Tasks read files.
+        self.waiting: set[Future[Any]] = set()
+        Thread(target=self._watch, daemon=True).start()
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
-        future = Future[_Result]()
-        future.set_running_or_notify_cancel()  # Closing the client is what cancels.
-
-        def relay(remote: Any) -> None:
-            try:
-                future.set_result(remote.result())
-            except BaseException as error:
-                future.set_exception(error)
-
-        # Tasks read files, so no result may stand in for another.
-        task = self.client.submit(partial(fn, *args, **kwargs), key=f"davsim-{uuid4()}")
-        task.add_done_callback(relay)
+        future = self.executor.submit(fn, *args, **kwargs)
+        self.waiting.add(future)
+        future.add_done_callback(self.waiting.discard)
+        if self.client.status != "running":
+            raise CancelledError
         return future
+
+    def _watch(self) -> None:
+        while self.client.status == "running":
+            time.sleep(_WATCH_SECONDS)
+        for future in self.waiting.copy():
+            with suppress(InvalidStateError):
+                future.set_exception(CancelledError())
