@@ -33,7 +33,8 @@ FORMAT_OF_NIBBLES = {
 """A tag counts C0 in bytes, and aclnn counts it in 4-bit values."""
 
 _FORMAT_OF_RANK = {3: Format.NCL, 4: Format.NCHW, 5: Format.NCDHW}
-_ALSO_SHOWN = ("nd-mx-scale",)
+_ONLY_TRACED = ("x2-descriptor-rewritten", "yscale-truncated", "weights-flushed")
+"""A script has no descriptors of its own, and any real model loses these low bits."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +155,7 @@ def call(op: Op, tensors: Mapping[str, Tensor | None], **attrs: object) -> None:
     outcome = session.device().attempt(op, tensors, meant.attrs)
     with as_torch_errors(op.name):
         outcome.raise_unless_run()
-    plan = outcome.plan
-    for found in (*plan.defects, *(each for each in plan.warnings if each.rule in _ALSO_SHOWN)):
-        hint = f"; {found.hint}" if found.hint else ""
-        warn(f"{found.rule}: {found.message}{hint}", QuirkWarning)
+    for found in outcome.plan.quirks + outcome.plan.warnings:
+        if found.rule not in _ONLY_TRACED:
+            hint = f"; {found.hint}" if found.hint else ""
+            warn(f"{found.rule}: {found.message}{hint}", QuirkWarning)

@@ -4,6 +4,7 @@ import torch
 import torch_npu
 from torch_npu import get_npu_format, npu_convert_weight_to_int4pack, npu_format_cast
 
+from davsim import QuirkWarning
 from davsim_ops.frontends.torch_npu import PackingWarning, raw_bytes
 from support.formulas import packed, tcg_nz
 from support.npu import E4M3, E8M0, FP4, FP4_VALUES, HALF, fails, noise, ones, tiled
@@ -96,6 +97,14 @@ def test_the_mx_bias_is_one_row_of_the_outputs_dtype():
     for bias, rule in ((ones(N), "bias-rank"), (ones(1, N).float(), "mx-bias-dtype")):
         with fails("ERR00100", f"aclnnQuantMatmulWeightNz.*161002.*{rule}"):
             mx(weight, mx_scale(), bias=bias)
+
+
+def test_a_result_that_a_card_may_not_give_is_named():
+    weight, scale = bytes_of(CODES.t()).t(), tcg_scale().t().contiguous()
+    with pytest.warns(QuirkWarning, match="fp8-overflow"):
+        assert tcg(weight, scale * 200).cpu().isnan().any()
+    with pytest.warns(QuirkWarning, match="reads-never-written"):
+        tcg(torch.empty_like(weight), scale)
 
 
 def test_matmul_refusals():
