@@ -42,3 +42,11 @@ def test_run_checks_the_expectations_itself():
     ran = davsim("run", HERE / "view_copy.jsonl", "--json")
     assert ran.status == 0
     assert {tuple(result["unmet"]) for result in ran.objects} == {()}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_check_gives_the_same_verdicts_and_a_fix_for_every_violation(name):
+    ran = davsim("check", HERE / name, "--json")
+    violations = [each for result in ran.objects for each in result["violations"]]
+    assert ran.status == 0
+    assert violations and all(each["hint"] for each in violations)

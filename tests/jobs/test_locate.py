@@ -55,6 +55,15 @@ def test_every_layout_leads_back_to_the_same_element(id, name, index, byte, kern
     assert found.origin.elements == found.elements
 
 
+def test_the_generated_fill_of_an_output_has_no_writer(tmp_path):
+    src = {"dtype": "INT8", "shape": [2]}
+    dst = src | {"strides": [2], "storage_shape": [4]}
+    case = write_cases(tmp_path / "c.json", {"op": "ViewCopy", "tensors": {"src": src, "dst": dst}})
+    assert davsim("run", case, "-o", tmp_path / "t").status == 0
+    gap = locate(tmp_path / "t", "dst", byte=1)
+    assert (gap.kernel, gap.step, gap.origin, gap.never_written) == (None, None, None, True)
+
+
 def test_a_gap_belongs_to_whoever_wrote_it_before(tmp_path):
     with Device(trace=tmp_path / "t") as device:
         whole = device.empty(Descriptor.of("INT8", [6]))

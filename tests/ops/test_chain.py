@@ -169,6 +169,23 @@ def test_strict_mode_refuses_what_the_matmul_would_get_wrong():
     assert (strict.exit_status, rules(strict.violations)) == (1, ["scale-transposed"])
 
 
+def test_an_nd_mx_scale_is_refused_only_by_the_newest_cann():
+    case = mx(ndMxScale=False)
+    case["tensors"]["outWeightScale"] = case["tensors"]["weightScale"]
+    result = check(case)
+    assert (result.rule, result.warnings[0].rule) == ("out-scale-nz-format", "cann-version")
+    case["tensors"]["outWeightScale"] = case["tensors"]["weightScale"] | {"dtype": "UINT8"}
+    assert "cann-version" not in rules(check(case).warnings)
+
+
+def test_a_per_channel_consumer_takes_no_group_size():
+    noted = [
+        "a16-group-size" in rules(check(a16(INT4, tensor("FLOAT16", 40), kGroupSize=size)).warnings)
+        for size in (0, 32)
+    ]
+    assert noted == [False, True]
+
+
 def with_scale(case, scale):
     return case | {"tensors": case["tensors"] | {"weightScale": scale}}
 

@@ -3,6 +3,7 @@
 from .arguments import GROUP, restrided
 from .causes import CONTAINERS, Cause, container_cause, group_causes, with_causes
 from .function import quant_matmul
+from .hazards import VERSION_DEPENDENT
 from .kernel import DATA_WARNINGS
 from .modes import HALVES
 from .numerics import weight_table
@@ -15,6 +16,7 @@ __all__ = [
     "HALVES",
     "QUANT_MATMUL_V5",
     "QUANT_MATMUL_WEIGHT_NZ",
+    "VERSION_DEPENDENT",
     "Cause",
     "container_cause",
     "group_causes",

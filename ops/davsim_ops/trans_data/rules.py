@@ -16,9 +16,13 @@ class Pair(NamedTuple):
 
 
 def _rule(
-    id: str, requires: str, holds: Callable[[Pair], object], message: Callable[[Pair], str]
+    id: str,
+    requires: str,
+    holds: Callable[[Pair], object],
+    message: Callable[[Pair], str],
+    fix: str,
 ) -> Rule[Pair]:
-    return Rule(id, requires, holds, message, INNER_NULLPTR)
+    return Rule(id, requires, holds, message, INNER_NULLPTR, lambda _: fix)
 
 
 def _one_of(formats: tuple[Format, ...]) -> str:
@@ -42,6 +46,7 @@ _COMMON = (
         "src and dst have one dtype",
         lambda p: p.src.dtype is p.dst.dtype,
         lambda p: f"dst is {p.dst.dtype}; it must be {p.src.dtype}, like src",
+        "cast the values in a step of their own",
     ),
     _rule(
         "trans-not-empty",
@@ -51,6 +56,7 @@ _COMMON = (
             f"the storages are {list(p.src.storage_shape)} and {list(p.dst.storage_shape)}; "
             "neither may be empty"
         ),
+        "skip the call for an empty tensor",
     ),
 )
 
@@ -61,12 +67,14 @@ TO_NZ_RULES = (
         f"to NZ: src is {_one_of(_PLAIN)}",
         lambda p: p.src.format in _PLAIN,
         lambda p: f"src is {p.src.format}; unless dst is ND, it must be {_one_of(_PLAIN)}",
+        "convert src to ND first",
     ),
     _rule(
         "trans-nz-destination",
         f"to NZ: dst is {_one_of(_WRITABLE)}",
         lambda p: p.dst.format in _WRITABLE,
         lambda p: f"dst is {p.dst.format}; it must be {_one_of(_WRITABLE)}",
+        "give dst one of these formats",
     ),
     _rule(
         "trans-c0",
@@ -80,6 +88,7 @@ TO_NZ_RULES = (
             f"dst's storage is {list(p.dst.storage_shape)}; its last dim must be "
             + (" or ".join(map(str, _widths(p.dst))) or "C0")
         ),
+        "give dst the storage [..., ceil(C/C0), ceil(R/16), 16, C0]",
     ),
 )
 
@@ -90,6 +99,7 @@ FROM_NZ_RULES = (
         f"to ND: src is {_one_of(_READABLE)}",
         lambda p: p.src.format in _READABLE,
         lambda p: f"src is {p.src.format}; with an ND dst it must be {_one_of(_READABLE)}",
+        "label src with the format that it was written in",
     ),
     _rule(
         "trans-nz-storage",
@@ -99,5 +109,6 @@ FROM_NZ_RULES = (
             f"src's storage is {list(p.src.storage_shape)}; for dst "
             f"{list(p.dst.storage_shape)}, of rank 2 or more, it must be {list(_source_storage(p))}"
         ),
+        "give dst the matrix's own shape as its storage, and src the tiled one",
     ),
 )

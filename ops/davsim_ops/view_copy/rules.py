@@ -63,6 +63,7 @@ RULES = (
             f"{list(v.src.tensor.shape)}, like {v.src.name}"
         ),
         INNER_NULLPTR,
+        lambda v: f"give both one shape; to broadcast, give {v.src.name} a stride of 0",
     ),
     Rule[Views](
         "copy-stride-sign",
@@ -73,6 +74,7 @@ RULES = (
             f"{list(v.dst.tensor.strides)}; none may be negative"
         ),
         INNER_NULLPTR,
+        lambda v: "reverse the data first, and pass a view with positive strides",
     ),
     Rule[Views](
         "copy-dim-in-storage",
@@ -84,5 +86,9 @@ RULES = (
             for view in _outside(v)
         ),
         INNER_NULLPTR,
+        lambda v: " and ".join(
+            f"give {view.name} a storage of at least {view.tensor.reach.stop} elements"
+            for view in _outside(v)
+        ),
     ),
 )

@@ -204,5 +204,9 @@ def documented_chain(request: Request, flow: QuantDataFlow, out_dtype: DType | s
     else:
         consumer, rules = _V2, A16_RULES
     broken = (rule.violation(consumer, fed).finding for rule in rules if not rule.holds(fed))
-    notes = (Finding(consumer, ON_DOCUMENTS, f"{consumer} takes these outputs; {note}"),)
-    return Chain(consumer, violations=tuple(broken), notes=notes)
+    notes = [Finding(consumer, ON_DOCUMENTS, f"{consumer} takes these outputs; {note}")]
+    if request.k_group_size and rules is A16_RULES and not (fed.mx or fed.per_group):
+        # No violation: the flow ignores kGroupSize, so it need not reach the consumer.
+        message = f"kGroupSize is {request.k_group_size}, and the scale has no groups"
+        notes.append(Finding(consumer, "a16-group-size", message, "pass it a group size of 0"))
+    return Chain(consumer, violations=tuple(broken), notes=tuple(notes))

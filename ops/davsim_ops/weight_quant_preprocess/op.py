@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from davsim import (
     Call,
     Chain,
@@ -20,6 +22,7 @@ from davsim import (
     first_violation,
     respell,
 )
+from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
 
 from .chain import FINDINGS, Choices, chain
 from .hints import explained, nearest
@@ -34,11 +37,19 @@ _OLDER_CANN = finding(
     "outWeightScale stays ND, as in older CANN; the newest refuses this call with "
     "out-scale-nz-format",
 )
+_NEWER_CANN = finding(
+    VERSION_DEPENDENT,
+    "the verdict depends on the CANN version: older ones keep an MX scale ND, and accept this call",
+    "set ndMxScale to follow them",
+)
 
 
 def entry_for(call: Call, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | None:
     """The entry that takes a call. Its outputs need not be described yet."""
-    request = Request.of(call)
+    return _entry(Request.of(call), arch)
+
+
+def _entry(request: Request, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | None:
     if WEIGHT.source not in request or SCALE.source not in request:
         return None
     for entry in REGISTRY[arch]:
@@ -46,9 +57,35 @@ def entry_for(call: Call, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | N
             if not condition.holds(request):
                 break
         else:
-            older = call.attrs["ndMxScale"] and entry.judge is ND_MX_SCALE.judge
+            older = request.nd_mx_scale and entry.judge is ND_MX_SCALE.judge
             return ND_MX_SCALE if older else entry
     return None
+
+
+def _needed_outputs(request: Request) -> dict[str, Descriptor]:
+    """Each is like its input, unless a process converts it."""
+    entry = _entry(request)
+    made = {process.role: process for process in entry.processes} if entry else {}
+    return {
+        role.target: made[role].output(request) if role in made else request[role.source]
+        for role in ROLES
+        if role.source in request
+    }
+
+
+def _as_needed(request: Request) -> Request:
+    """The call with the outputs that it should have."""
+    given = {role.source: request[role.source] for role in ROLES if role.source in request}
+    inputs = replace(request, tensors=given)
+    return inputs.having(_needed_outputs(inputs))
+
+
+def _version_notes(request: Request, entry: DataFlowEntry, refused: bool) -> tuple[Finding, ...]:
+    if entry is ND_MX_SCALE:
+        return (_OLDER_CANN,)
+    if refused and entry.judge is ND_MX_SCALE.judge:
+        return () if first_violation(NAME, ND_MX_SCALE.checks, request) else (_NEWER_CANN,)
+    return ()
 
 
 def _flow_supported(entries: Iterable[DataFlowEntry]) -> Check:
@@ -78,55 +115,41 @@ class WeightQuantPreprocess(Op):
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         request = Request.of(call)
-        if (entry := entry_for(call, soc.arch)) is None:
-            refusal = first_violation(NAME, NOT_NULL, request)
-            no_flow = _flow_supported(REGISTRY[soc.arch])
-            return Plan(refusal=refusal or no_flow.violation(NAME, request))
         if refusal := first_violation(NAME, NOT_NULL, request):
             return Plan(refusal=refusal)
-        plan = Plan(
-            flow=entry.flow.name,
-            refusal=first_violation(NAME, entry.checks, request),
-            warnings=(_OLDER_CANN,) if entry is ND_MX_SCALE else (),
-        )
+        if (entry := _entry(request, soc.arch)) is None:
+            return Plan(refusal=_flow_supported(REGISTRY[soc.arch]).violation(NAME, request))
+        refusal = first_violation(NAME, entry.checks, request)
+        notes = _version_notes(request, entry, refused=bool(refusal))
+        plan = Plan(flow=entry.flow.name, refusal=refusal, warnings=notes)
         for process in entry.processes:
             if not plan.refusal and process.role.source in request:
                 plan = plan.then(process.plan(request, soc))
         return plan
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        request, entry = Request.of(call), entry_for(call)
-        processes = {process.role: process for process in entry.processes} if entry else {}
-        return {
-            role.target: processes[role].output(request)
-            if role in processes
-            else request[role.source]
-            for role in ROLES
-            if role.source in request
-        }
+        return _needed_outputs(Request.of(call))
 
     def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
         if not plan.refusal:
             return ()
+        request = Request.of(call)
         return explained(
             call,
             plan.refusal.finding,
-            entry_for(call, soc.arch),
+            _entry(request, soc.arch),
             REGISTRY[soc.arch],
-            self._as_needed(call),
+            _as_needed(request),
             lambda trial: not self.prepare(trial, soc).refusal,
         )
 
     def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
         """`choices` are the fields of `Choices`. A refused call is followed as it should be."""
         chosen = Choices(**respell(choices, Choices.__annotations__, "choice of the matmul"))
-        request = self._as_needed(call) if plan.refusal and plan.flow else Request.of(call)
-        return chain(request, plan, soc, chosen)
-
-    def _as_needed(self, call: Call) -> Request:
-        inputs = {name: call.tensors[name] for name in self.inputs if name in call.tensors}
-        outputs = self.auto_outputs(Call(NAME, inputs, call.attrs))
-        return Request.of(Call(NAME, {**inputs, **outputs}, call.attrs))
+        request = Request.of(call)
+        return chain(
+            _as_needed(request) if plan.refusal and plan.flow else request, plan, soc, chosen
+        )
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(self, evidence)
@@ -138,7 +161,8 @@ class WeightQuantPreprocess(Op):
         return {rule.id: rule for rule in every}.values()
 
     def warnings(self) -> Mapping[str, str]:
-        return {**MEANINGS, _OLDER_CANN.rule: _OLDER_CANN.message, **FINDINGS}
+        versions = {each.rule: each.message for each in (_OLDER_CANN, _NEWER_CANN)}
+        return {**MEANINGS, **versions, **FINDINGS}
 
 
 WEIGHT_QUANT_PREPROCESS = WeightQuantPreprocess()

@@ -2,7 +2,7 @@
 
 from davsim import Descriptor, Finding
 
-from .request import SCALE, WEIGHT, Request, Role, finding
+from .request import NAME, SCALE, WEIGHT, Request, Role
 
 Quirks = tuple[Finding, ...]
 
@@ -18,7 +18,7 @@ MEANINGS = {
 
 
 def _when(condition: object, rule: str, message: str, hint: str) -> Quirks:
-    return (finding(rule, message, hint),) if condition else ()
+    return (Finding(NAME, rule, message, hint, hazard=True),) if condition else ()
 
 
 def _moving_strides(tensor: Descriptor) -> list[int]:
@@ -112,4 +112,4 @@ def of_mx_scale(request: Request) -> Quirks:
 
 def of_dropping(role: Role) -> Quirks:
     message = f"this flow validates {role.target} and never writes it"
-    return (finding(f"{role.id}-dropped", message, f"pass no {role.id}"),)
+    return _when(True, f"{role.id}-dropped", message, f"pass no {role.id}")

@@ -33,12 +33,14 @@ class Request(msgspec.Struct, frozen=True):
     x_dtype: DType
     x_scale_dtype: DType
     k_group_size: int
+    nd_mx_scale: bool
 
     @classmethod
     def of(cls, call: Call) -> "Request":
         attrs = call.attrs
         x_dtype, x_scale_dtype = DType.parse(attrs["xDtype"]), DType.parse(attrs["xScaleDtype"])
-        return cls(call.tensors, x_dtype, x_scale_dtype, int(attrs["kGroupSize"]))
+        group_size, nd_mx_scale = int(attrs["kGroupSize"]), bool(attrs["ndMxScale"])
+        return cls(call.tensors, x_dtype, x_scale_dtype, group_size, nd_mx_scale)
 
     def having(self, tensors: Mapping[str, Descriptor]) -> "Request":
         """The same call, with these tensors added or in place of its own."""

@@ -88,10 +88,15 @@ _ASPECTS: dict[str, Callable[[Descriptor], object]] = {
 
 def _like_input(role: Role, aspect: str) -> Check:
     of = _ASPECTS[aspect]
+
+    def holds(r: Request) -> bool:
+        source = r.tensors.get(role.source)
+        return source is None or of(source) == of(r.tensors[role.target])
+
     return Check(
         f"out-{role.id}-{aspect}",
         f"{role.target} has the {aspect} of {role.source}",
-        lambda r: role.source not in r or of(r[role.source]) == of(r[role.target]),
+        holds,
         lambda r: (
             f"{role.target}'s {aspect} is {_shown(of(r[role.target]))}, and must be "
             f"{_shown(of(r[role.source]))}, like {role.source}'s"

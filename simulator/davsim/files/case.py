@@ -56,7 +56,7 @@ _JSON_NAMES = {
 _SPACE = re.compile(r"\s*")
 
 
-class TensorSpec(msgspec.Struct, frozen=True):
+class TensorSpec(msgspec.Struct, frozen=True, gc=False):
     descriptor: Descriptor
     content: Bytes | StoredTensor | None = None
     """None: generated from the case's id and the tensor's name."""

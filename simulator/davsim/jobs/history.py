@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.compare import Content, Expected, Writers
-from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, respell
+from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, respell
 from davsim.runtime import Kernel, MissingPlugin, Provenance, find_op
 from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
 
@@ -53,6 +53,8 @@ class Write(NamedTuple):
     call: TracedCall | None = None
     """None for a host write."""
     launch: int = 0
+    unwritten: tuple[Run, ...] = ()
+    """The bytes of a host write that only stand in for arbitrary ones."""
 
     @property
     def kernel(self) -> str:
@@ -219,8 +221,9 @@ class History:
         writes: dict[Place, list[Write]] = defaultdict(list)
         for record in self.trace.records:
             if isinstance(record, HostWrite):
-                stop = record.offset + record.size
-                writes[record.allocation].append(Write(record.step, record.offset, stop))
+                start, stop = record.offset, record.offset + record.size
+                write = Write(record.step, start, stop, unwritten=record.unwritten)
+                writes[record.allocation].append(write)
         for call in self.trace.calls:
             for index, launch in enumerate(call.launches):
                 for access in launch.writes[:1]:

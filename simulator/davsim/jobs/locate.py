@@ -135,6 +135,8 @@ def _hops(history: History, tensor: TracedTensor, byte: int) -> Iterator[Hop]:
     offset, before = tensor.state.offset + byte, tensor.step
     while found := next(history.last_writes(place, np.array([offset]), before), None):
         write, _, origin = found
+        if Ranges.from_runs(write.unwritten).within(offset - write.start, offset - write.start + 1):
+            break
         core, thread, source = (None if field is None else int(field[0]) for field in origin[1:])
         yield msgspec.structs.replace(
             hop, step=write.step, kernel=write.kernel, core=core, thread=thread

@@ -19,7 +19,7 @@ _TIMES, _COMMA = re.compile(r"[xX*\u00d7]"), re.compile(r"\s*[,\uff0c]\s*|\s+")
 _INT64 = range(-(2**63), 2**63)
 
 
-class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True):
+class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A dtype, a view and a storage, all counted in elements. A 4-bit value is one element."""
 
     dtype: DType
