@@ -86,6 +86,7 @@ if TYPE_CHECKING:
         respell,
         row_major,
         swap_last,
+        thread_count,
         transpose,
         unpack,
         value_table,
@@ -137,7 +138,6 @@ if TYPE_CHECKING:
     )
 else:
     __getattr__ = lazy_exports(__name__, "model", "trace", "files", "runtime", "compare", "jobs")
-from .model import thread_count
 
 __all__ = [
     "AUTO",
