@@ -196,7 +196,7 @@ class Device:
         elif issubclass(kind, InputError | KeyboardInterrupt):
             self.abandon()
         else:  # A failing program is when its trace is wanted most.
-            self.close(_ENDINGS.get(kind, "error"))
+            self.close(next((_ENDINGS[k] for k in kind.__mro__ if k in _ENDINGS), "error"))
 
     def _describe(self, name: str, argument: object) -> Descriptor | Literal["auto"] | None:
         if isinstance(argument, Tensor):

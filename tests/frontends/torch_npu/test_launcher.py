@@ -10,7 +10,7 @@ from unittest.mock import MagicMock
 import pytest
 
 import davsim
-from davsim_ops.frontends.torch_npu import api, install, version
+from davsim_ops.frontends.torch_npu import api, errors, install, version
 from support.cli import error_of
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="the torch extra is not installed")
@@ -93,6 +93,12 @@ def test_a_real_torch_npu_is_never_replaced(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__file__="torch_npu.py"))
     with pytest.raises(davsim.InputError, match="another torch_npu"):
         install()
+
+
+def test_a_refusal_in_torchs_words_ends_a_trace_as_refused(tmp_path):
+    with pytest.raises(RuntimeError), davsim.Device(trace=tmp_path / "t"):
+        raise errors.AclnnError(161002, "a-rule", "a message")
+    assert davsim.read_trace(tmp_path / "t").outcome == "refused"
 
 
 def test_a_missing_torch_names_the_extra(monkeypatch):

@@ -9,6 +9,9 @@ from .errors import require
 ACL_BASE = 256
 """`torch_npu` names a type by this plus its aclDataType."""
 
+VALUES_PER_WORD = 8
+"""The 4-bit values in an int32 or float32 carrier."""
+
 # Each row: the name in torch and in torch_npu, torch's ScalarType number, and the ACL type.
 _TYPES = (
     ("uint8", 0, DType.UINT8),

@@ -28,18 +28,16 @@ def require(holds: object, message: str, code: Code = Code.PARAMETER) -> None:
 class AclnnError(Refused, RuntimeError):
     """An aclnn op refused the call that `torch_npu` made. It has the `status` and the `rule`."""
 
-    ending = "refused"
-
     def __str__(self) -> str:
         return Code.ACLNN.ending(self.message)
 
 
 class FaultError(Fault, RuntimeError):
-    ending = "fault"
+    """The call has no defined result."""
 
 
 class NotModelledError(NotModelled, NotImplementedError):
-    ending = "not-modelled"
+    """davsim lacks the op, or this use of it."""
 
 
 class MissingAttribute(NotModelledError, AttributeError):

@@ -9,7 +9,7 @@ from davsim import Array, DType, Format, pack, value_table
 from davsim_ops.npu_format_cast import NPU_FORMAT_CAST, calculate_size_and_format
 
 from .aclnn import acl_input, acl_tensor, as_torch_errors, call
-from .dtypes import named_dtype
+from .dtypes import VALUES_PER_WORD, named_dtype
 from .errors import Code, PackingWarning, not_modelled, require, warn
 from .memory import BASE_TAGS, block_of, empty, empty_nz, on_host
 
@@ -21,7 +21,6 @@ _TAG_ONCE_PACKED = {
     Format.FRACTAL_NZ_C0_16: Format.FRACTAL_NZ_C0_2,
     Format.FRACTAL_NZ_C0_32: Format.FRACTAL_NZ_C0_4,
 }
-_VALUES_PER_WORD = 8
 _IGNORED_FLOAT_BITS = 22
 _NO_CODE = 0x10
 """Its low nibble is the code that upstream gives to a value that FP4 lacks."""
@@ -115,22 +114,22 @@ def convert_weight_to_int4pack(weight: torch.Tensor, inner_k_tiles: int = 0) -> 
     )
     require(weight.is_contiguous(), "weight must be contiguous")
     require(
-        len(shape) in (2, 3) and weight.numel() and shape[-1] % _VALUES_PER_WORD == 0,
+        len(shape) in (2, 3) and weight.numel() and shape[-1] % VALUES_PER_WORD == 0,
         f"weight is {list(shape)}; it must have rank 2 or 3, not be empty, and have a last dim "
-        f"that is a multiple of {_VALUES_PER_WORD}",
+        f"that is a multiple of {VALUES_PER_WORD}",
     )
     require(
         block.tag in _TAG_ONCE_PACKED,
         f"weight is in {block.tag}; it must be in one of {', '.join(_TAG_ONCE_PACKED)}",
     )
-    packed_shape = (*shape[:-1], shape[-1] // _VALUES_PER_WORD)
+    packed_shape = (*shape[:-1], shape[-1] // VALUES_PER_WORD)
     if block.tiles is None:
         words = on_host(weight).numpy().view(np.uint32)
         out = empty(packed_shape, weight.dtype)
     elif (shape, weight.itemsize) == (block.tiles.shape, block.tiles.dtype.nbytes(1)):
         words = block.allocation.read(0, block.allocation.size).view(np.uint32)
         *tiles, c0 = block.tiles.storage_shape
-        storage = (*tiles, c0 // _VALUES_PER_WORD)
+        storage = (*tiles, c0 // VALUES_PER_WORD)
         out = empty_nz(packed_shape, weight.dtype, _TAG_ONCE_PACKED[block.tag], storage)
     else:
         raise not_modelled("npu_convert_weight_to_int4pack of a slice or reshape of an NZ tensor")

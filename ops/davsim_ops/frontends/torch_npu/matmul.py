@@ -9,13 +9,12 @@ from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGH
 from davsim_ops.trans_quant_param import TRANS_QUANT_PARAM_V3
 
 from .aclnn import acl_input, acl_tensor, call, transposed
-from .dtypes import carrier_of, named_dtype
+from .dtypes import VALUES_PER_WORD, carrier_of, named_dtype
 from .errors import require
 from .memory import block_of, empty
 
 _WEIGHT_NZ_TAGS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_16, Format.FRACTAL_NZ_C0_4)
 _GROUP_BITS = 16
-_VALUES_PER_WORD = 8
 
 
 def _packed_group_sizes(sizes: Sequence[int] | None) -> int:
@@ -79,7 +78,7 @@ def quant_matmul(
 
     columns = tensors["x2"].shape[-1:]
     if x2.dtype == torch.float32 and not transposed(x2, x2.dim() - 2):
-        columns = tuple(size * _VALUES_PER_WORD for size in columns)
+        columns = tuple(size * VALUES_PER_WORD for size in columns)
     dtype = DType.INT8 if output_dtype is None else named_dtype("output_dtype", output_dtype)
     out = empty((*x1.shape[:-1], *columns), carrier_of(dtype))
     tensors["out"] = acl_tensor("the output", out, dtype)

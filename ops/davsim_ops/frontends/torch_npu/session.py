@@ -9,9 +9,9 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from davsim import DavsimError, Device, Observer, Outcome
+from davsim import DavsimError, Device, InputError, Observer, Outcome
 
-from .errors import AclnnError, FaultError, NotModelledError, warn
+from .errors import warn
 
 LAUNCH_VARIABLE = "_DAVSIM_LAUNCH"
 """How `davsim python` hands over its process id and the arguments of `Device`, as JSON."""
@@ -33,12 +33,12 @@ class _Run(Observer):
         self.open = False
 
     def end(self, error: BaseException | None = None) -> None:
-        if not self.worth_keeping or isinstance(error, KeyboardInterrupt):
+        if not self.worth_keeping:
             self.device.abandon()
-        elif isinstance(error, AclnnError | FaultError | NotModelledError):
-            self.device.close(error.ending)
+        elif isinstance(error, InputError):  # The script's earlier calls still count.
+            self.device.close("error")
         else:
-            self.device.close("completed" if error is None else "error")
+            self.device.__exit__(type(error) if error else None, error, None)
 
 
 _lock = RLock()
