@@ -38,8 +38,11 @@ def test_payloads_follow_in_the_order_inputs_outputs_workspaces(tmp_path):
 
 @pytest.mark.parametrize(
     ("code", "dtype"),
-    {1: "FLOAT", 4: "UINT8", 5: "INT16", 7: "INT32", 9: "UINT32", 11: "BOOL", 12: "DOUBLE"}.items()
-    | {16: "COMPLEX64", 27: "BF16", 28: "INT4", 33: "HIFLOAT8", 39: "FLOAT4_E2M1"}.items(),
+    [
+        *{1: "FLOAT", 4: "UINT8", 5: "INT16", 7: "INT32", 9: "UINT32", 11: "BOOL"}.items(),
+        *{12: "DOUBLE", 16: "COMPLEX64", 27: "BF16", 28: "INT4", 33: "HIFLOAT8"}.items(),
+        (39, "FLOAT4_E2M1"),
+    ],
     ids=str,
 )
 def test_dtype_codes_are_the_dumps_own(tmp_path, code, dtype):

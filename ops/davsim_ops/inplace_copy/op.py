@@ -72,7 +72,7 @@ _FORMAT = Rule[tuple[Format, Format]](
     "inplace-format",
     "src is ND, or has selfRef's format",
     lambda formats: formats[0] in (Format.ND, formats[1]),
-    lambda formats: f"src is {formats[0]}; it must be ND, or {formats[1]} like selfRef",
+    lambda formats: f"src is {formats[0]} and selfRef {formats[1]}; src must be ND, or the same",
     INNER_NULLPTR,
     lambda formats: "convert layouts with aclnnNpuFormatCast",
 )
