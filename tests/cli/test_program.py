@@ -54,7 +54,7 @@ def test_help_loads_nothing_heavy():
         ("rnu", "did you mean 'run'"),
         ("run", "Missing argument"),
         ("run none.json", "none.json: No such file"),
-        ("run .", "Is a directory"),
+        ("run .", "is a folder"),
         ("run none.json --sock x", "--sock"),
         ("replay .", "is not a trace"),
         ("locate none x --byte z", "'z' is not a decimal or 0x number"),
