@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from .jobs import (
         CheckResult,
+        Comparison,
         ExitStatus,
         Exported,
         Extracted,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
         VerifiedCall,
         check_case,
         check_file,
+        compare_files,
         dumped_calls,
         export_dump,
         extract,
@@ -159,6 +161,7 @@ __all__ = [
     "Case",
     "Chain",
     "CheckResult",
+    "Comparison",
     "DType",
     "DavsimError",
     "Descriptor",
@@ -222,6 +225,7 @@ __all__ = [
     "check_case",
     "check_file",
     "check_folder",
+    "compare_files",
     "decode",
     "digest",
     "dumped_calls",

@@ -8,10 +8,11 @@ import numpy as np
 from harness import peak_bytes, ratio, report
 
 import davsim
-from davsim.jobs import History, compare
+from davsim import History, compare_files
 from davsim_ops.weight_quant_preprocess import preprocess
 
 K, N = 7168, 36864
+STORAGE = (N // 32, K // 16, 16, 32)
 RAW = {"dtype": "fp4", "shape": (K, N), "format": "NZ_C0_32"}
 FLAGS = ("--dtype", "fp4", "--shape", f"{K}x{N}", "--format", "NZ_C0_32")
 rng = np.random.default_rng(0)
@@ -50,7 +51,7 @@ def main(folder):
     good.tofile(got)
 
     def passes():
-        assert compare(want, got, **RAW).equal
+        assert compare_files(want, got, **RAW).equal
 
     def mapped():
         return np.array_equal(np.memmap(want, mode="r"), np.memmap(got, mode="r"))
@@ -60,7 +61,7 @@ def main(folder):
         dump.tofile(got)
 
         def diagnoses(expected=want, raw=RAW, faults=faults):
-            assert compare(expected, got, **raw).tensors[0].faults == tuple(faults.split())
+            assert compare_files(expected, got, **raw).tensors[0].faults == tuple(faults.split())
 
         ratio(f"diagnose {faults} / copy", diagnoses, good.copy, at_most=100, repeat=2)
         peak = peak_bytes("-m", "davsim", "compare", want, got, *FLAGS)
@@ -74,6 +75,30 @@ def main(folder):
     ratio("diagnose core-share-missing, against a trace / copy", missing, good.copy, 100, 2)
 
 
+def padded_over_old_contents(folder):
+    """The most that a diagnosis has to hold: also the prior contents and a mask of the padding."""
+    k, n, got, trace = K - 8, N - 8, folder / "got.bin", folder / "padded"
+    with davsim.Device(trace=trace) as device:
+        source = device.tensor(rng.integers(0, 256, k * n // 2, np.uint8), "fp4", (k, n))
+        old = rng.integers(0, 256, K * N // 2, np.uint8)
+        target = device.tensor(old, "fp4", (k, n), format="NZ_C0_32", storage_shape=STORAGE)
+        device.call("TransData", {"src": source, "dst": target})
+        good = target.raw().copy()
+    swapped = good.reshape(N // 32, K // 16, 256).swapaxes(0, 1).ravel()
+    dumps = {
+        "unexplained": old[::-1],
+        "nibbles-swapped blocks-swapped": swapped << 4 | swapped >> 4,
+        "tail-unwritten": np.concatenate([good[:-999_999], old[-999_999:]]),
+        "padding-garbage": np.where(np.arange(good.size) % (K * 16) < k * 16, good, old),
+        "blocks-permuted": rng.permutation(good.reshape(-1, 16)).ravel(),
+    }
+    for faults, dump in dumps.items():
+        dump.tofile(got)
+        peak = peak_bytes("-m", "davsim", "compare", trace, f"dst={got}") / good.size
+        report(f"peak, padded trace, {faults}", peak, "x", at_most=6)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         main(Path(name))
+        padded_over_old_contents(Path(name))

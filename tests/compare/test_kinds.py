@@ -92,7 +92,7 @@ def test_scale_groups(actual):
 
 def test_an_unwritten_last_group_ties_with_the_tail():
     actual = HALVES * (np.arange(12) < 11)[:, None] + np.float16(0)
-    assert faults("fp16", HALVES, actual, "scale") == ("tail-unwritten", "scale-groups-wrong")
+    assert faults("fp16", HALVES, actual, "scale") == ("scale-groups-wrong", "tail-unwritten")
 
 
 def test_transposed_scales():
@@ -207,3 +207,80 @@ def test_unpacked_signed_values():
     assert x.compare(signed).faults == ("nibbles-unpacked",)
     assert x.compare(x.w).faults == ("nibbles-unpacked", "nd-not-converted")
     assert x.compare(packed(x.w, 4)).faults == ("nd-not-converted",)
+
+
+GROUPS = noise("groups", 8 * 40).reshape(8, 40) | 1
+SCALE_LAYOUTS = {
+    "transposed": (lambda s: s.T, Descriptor.of("e8m0", (40, 8)).T),
+    "paired": (lambda s: s.T, Descriptor.of("e8m0", (4, 40, 2), strides=(2, 8, 1))),
+    "paired, row-major": (
+        lambda s: s.reshape(-1, 2, 40).swapaxes(1, 2),
+        Descriptor.of("e8m0", (4, 40, 2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", SCALE_LAYOUTS)
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        GROUPS[:-2],
+        GROUPS[np.arange(8) // 2],
+        GROUPS[::2],
+        np.pad(GROUPS[::2], ((0, 4), (0, 0))),
+        np.pad(GROUPS[:-1], ((0, 1), (0, 0))),
+    ],
+    ids=["absent", "repeated", "skipped", "skipped, then zeros", "last unwritten"],
+)
+def test_wrong_groups_are_found_in_every_scale_layout(layout, wrong):
+    lay, tensor = SCALE_LAYOUTS[layout]
+    assert "scale-groups-wrong" in faults("e8m0", lay(GROUPS), lay(wrong), descriptor=tensor)
+
+
+def test_each_matrix_of_a_batch_may_be_converted_twice():
+    x = Weight.random((3, 40, 72))
+    twice = x.lay(inject.nz(x.w, 32).reshape(3, -1)[:, : 40 * 72].reshape(x.w.shape))
+    assert x.compare(twice).faults == ("converted-twice",)
+
+
+def test_a_first_chunk_is_not_taken_for_a_short_pitch():
+    x = Weight.random((128, 256))
+    chunks = np.concatenate([x.lay(x.w[:64]), x.lay(x.w[64:])])
+    chunks[-4096:] = 0
+    assert x.compare(chunks).faults == ("converted-in-chunks", "tail-unwritten")
+
+
+def test_a_packing_fault_may_come_before_an_unwanted_conversion():
+    x = Weight.random((40, 96), c0=None)
+    actual = x.pack(inject.nz(inject.SOURCE_FAULTS["nibbles-split"](x).w, 16))
+    assert x.compare(actual).faults == ("nibbles-split", "nz-not-converted")
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        np.roll(np.arange(40 * 71), 1),
+        np.roll(np.arange(40 * 71), -1),
+        (np.arange(40) * 71 // 2 * 2)[:, None] + np.arange(71),
+    ],
+    ids=["later", "earlier", "row starts rounded down"],
+)
+def test_a_source_read_one_nibble_off_is_one_fault(read):
+    x = Weight.random((40, 71))
+    assert x.compare(x.holding(x.w.ravel()[read]).e).faults == ("odd-nibble-lost",)
+
+
+def test_layout_faults_are_found_in_a_view_with_gaps():
+    values, old = noise("values", 12 * 21).reshape(12, 21), noise("old", 808)
+    tensor = Descriptor.of("int8", (12, 21), strides=(64, 1), offset=5, storage_shape=(808,))
+
+    def written(rows, pitch=64):
+        storage = old.copy()
+        storage[5 + pitch * np.arange(12)[:, None] + np.arange(21)] = rows
+        return storage
+
+    def named(actual):
+        return faults("int8", written(values), actual, descriptor=tensor, prior=lambda: old)
+
+    assert named(written(values, 32)) == ("wrong-pitch",)
+    assert "source-transposed" in named(written(values.T.reshape(12, 21)))

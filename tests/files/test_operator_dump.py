@@ -172,3 +172,20 @@ def test_a_brief_exception_dump_is_labelled_by_the_json_beside_it(tmp_path):
     assert file.tensor("output.0").descriptor(shape=(64, 96)).format is Format.FRACTAL_NZ_C0_32
     write(tmp_path / "k.json", kernel_json("TransData_k", dtype_match_mode="DtypeByte"))
     assert open_file(path).tensor("input.0").dtype is None
+
+
+@pytest.mark.parametrize("row", ["12;{}", "12\t{}", '"12","{}"', "12, {},"])
+def test_mapping_csv_may_have_been_through_a_spreadsheet(tmp_path, row):
+    write(tmp_path / "mapping.csv", row.format(f"Cast.a,b.5.2.{TIME}").encode())
+    file = open_file(write(tmp_path / "12", dump_bytes()))
+    assert file.details["name"] == f"Cast.a,b.5.2.{TIME}"
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_statistics_may_have_been_through_a_spreadsheet(tmp_path, separator, encoding):
+    rows = ["Layer 3", '"INDEX",Input/Output,Data Size,Data Type,Format,Shape', ",,,,,", " "]
+    rows += ["1, Output ,576.0,DT_FLOAT16,ND,3x96", "1,Total,576,,,"]
+    text = "\r\n".join(rows).replace(",", separator)
+    (tensor,) = open_file(write(tmp_path / "stats.CSV", text.encode(encoding))).tensors
+    assert (tensor.name, tensor.size, tensor.shape) == ("output.1", 576, (3, 96))

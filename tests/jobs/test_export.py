@@ -4,8 +4,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from davsim import Device, DumpWriter, export_dump, open_file, parse_case, run_case, verify
-from davsim.jobs import compare
+from davsim import (
+    Device,
+    DumpWriter,
+    compare_files,
+    export_dump,
+    open_file,
+    parse_case,
+    run_case,
+    verify,
+)
 from support.cli import davsim, error_of
 from support.dump_files import noise, tcg, write
 
@@ -59,7 +67,7 @@ def test_a_non_transposed_call_gives_four_files(trace, tmp_path):
     originals = [open_file(path).tensors[0].original_shape for path in paths[2:]]
     assert originals == [(72, 40), (2, 5, 16, 32)]
     assert "synthetic" in davsim("verify", tmp_path / "dump").out
-    assert compare(trace, tmp_path / "dump").synthetic
+    assert compare_files(trace, tmp_path / "dump").synthetic
 
 
 def test_a_live_device_writes_large_and_strided_copies_as_their_kernels(tmp_path):
@@ -98,7 +106,7 @@ def test_accepted_cases_survive_the_round_trip(tmp_path, name):
         trace, dump = tmp_path / case["id"], tmp_path / f"{case['id']}.dump"
         run_case(parse_case(case), trace)
         export_dump(trace, dump)
-        assert compare(trace, dump).equal, case["id"]
+        assert compare_files(trace, dump).equal, case["id"]
         verdicts |= {call.verdict for call in verify(dump).calls}
     assert "mismatch" not in verdicts
     assert ("skipped" if name == "view_copy" else "match") in verdicts

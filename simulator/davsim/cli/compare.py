@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from davsim.jobs import compare, inspect_all, inspectable
+from davsim.jobs import compare_files, inspect_all, inspectable
 from davsim.report import comparison_lines, comparison_page
 
 from .options import c0_axis_option, html_option, json_option, tensor_options
@@ -32,7 +32,7 @@ def command(
       davsim compare tcg.trace outWeight=device_output.bin --html report.html
       davsim compare want.bin got.bin --dtype fp4 --shape 64x128 --format NZ_C0_32
     """
-    result = compare(expected, *actual, pictures=html is not None, **description)
+    result = compare_files(expected, *actual, pictures=html is not None, **description)
     if html:
         files = inspectable([result.reference])[:_MOST_FILES_MAPPED]
         save_page(html, comparison_page(result, list(inspect_all(files, digests=False))))

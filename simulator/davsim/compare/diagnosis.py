@@ -71,12 +71,13 @@ def _cost(explanation: Explanation) -> float:
     return sum(1.5 if tied[0].id == "isolated-bits" else 1 for tied in explanation)
 
 
-def _repacked(subject: Subject) -> Iterator[tuple[Subject, tuple[Kind, str]]]:
+def _repacked(subject: Subject, alone: bool) -> Iterator[tuple[Subject, tuple[Kind, str]]]:
     if subject.dtype.bits == 4:
         for kind, (change, observation, source_only) in kinds.packing.tried_on(subject):
             if not source_only:
                 yield subject.after(change), (kind, observation)
-            if source_only or not subject.plain or subject.pair.actual.size == subject.storage.size:
+            resized = subject.plain and subject.actual.size != subject.storage.size
+            if source_only or not (alone and resized):
                 yield subject.before(change), (kind, observation)
 
 
@@ -85,7 +86,7 @@ def _alone(stage: kinds.Stage[Subject, Guess], subject: Subject) -> Iterator[Sus
 
 
 def _single(subject: Subject) -> Iterator[Suspect]:
-    for faulty, cause in _repacked(subject):
+    for faulty, cause in _repacked(subject, alone=True):
         yield Suspect(Guess(faulty.storage, cause[1]), (cause,))
     yield from chain(_alone(kinds.layout, subject), _alone(kinds.values, subject))
 
@@ -98,7 +99,7 @@ def _combined(
     subject: Subject, stage: kinds.Stage[Subject, Guess] = kinds.layout
 ) -> Iterator[Suspect]:
     if subject.pair.differing >= WEAK_BYTES:
-        for faulty, cause in _repacked(subject):
+        for faulty, cause in _repacked(subject, alone=False):
             for guess, causes in _alone(stage, faulty):
                 yield Suspect(guess, (cause, *causes))
 

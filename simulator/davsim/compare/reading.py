@@ -79,6 +79,8 @@ def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
     label = stored.dtype
     if label is None or label is dtype or DType.UNDEFINED in (label, dtype):
         return True
+    if stored.misshapen:
+        return False  # A container's shape counts its own items.
     for narrow, container in ((dtype, label), (label, dtype)):
         if narrow.bits == 4 and container in _FOUR_BIT_CONTAINERS:
             return True
@@ -102,7 +104,9 @@ def _as_stored(source: Expected, expected: Bytes, stored: StoredTensor) -> Readi
         if payload.size > need == expected.size:
             notes.append(f"{payload.size - need:,} bytes past the file's own shape were left out")
             payload = payload[:need]
-    agrees = labels_agree(tensor.dtype, stored)
+    # UINT8 in the very shape of an INT8 tensor is a label, and not just flat bytes.
+    unsigned = (tensor.dtype, label, stored.shape) == (DType.INT8, DType.UINT8, tensor.shape)
+    agrees = labels_agree(tensor.dtype, stored) and not unsigned
     if agrees and label not in (None, tensor.dtype, DType.UNDEFINED):
         notes.append(f"the file holds the {tensor.dtype} bytes as {label}")
     shapes = (tensor.shape, tensor.storage_shape)

@@ -5,6 +5,7 @@ from .dump_encoding import Payload, write_dump
 from .dump_names import dump_file_name
 from .dump_tree import (
     DumpedCall,
+    DumpTree,
     Unreadable,
     calls_in,
     files_under,
@@ -23,6 +24,7 @@ from .text import read_text
 __all__ = [
     "Case",
     "Digest",
+    "DumpTree",
     "DumpedCall",
     "KitFolder",
     "Origin",

@@ -10,6 +10,7 @@ from .source import file_within
 from .text import read_text
 
 _DUMP_NAME = re.compile(r"[^.]+\..*\.\d+\.(?P<time>\d{16,17})(?:\.4(?:\.\d+){3})?(?:\.csv)?")
+_MAPPING_ROW = re.compile(r'[ "]*(\d+(?:\.csv)?)[ "]*[,;\t](.+)')
 _LOCAL_TIME_DIGITS = 17
 
 
@@ -53,7 +54,7 @@ def dump_file_name(op_type: str, op_name: str, task: int, stream: int, time: int
 @lru_cache(maxsize=16)
 def _mapping(path: Path, *version: int) -> dict[str, str]:
     try:
-        rows = (line.partition(",") for line in read_text(path).splitlines())
+        rows = [_MAPPING_ROW.match(line[:4096]) for line in read_text(path).splitlines()]
     except InputError:
         return {}
-    return {number.strip(): name.strip()[:4096] for number, _, name in rows}
+    return {row[1]: row[2].strip(' \t",;') for row in rows if row}

@@ -79,10 +79,10 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 folders.append(found)
-            elif entry.is_symlink() and not file_within(path, str(found.relative_to(path))):
-                yield Unreadable(found, f"{found}: not followed: it links to no file in {path}")
-            else:
+            elif not entry.is_symlink() or file_within(path, str(found.relative_to(path))):
                 yield found
+            elif not (os.path.isdir(found) and found.resolve().is_relative_to(path.resolve())):  # noqa: PTH112
+                yield Unreadable(found, f"{found}: not followed: it links to no file in {path}")
         pending += reversed(folders)
 
 
@@ -114,8 +114,7 @@ class DumpTree(NamedTuple):
     calls: list[DumpedCall]
     others: list[TensorFile]
     """The files that belong to no call."""
-    problems: list[str]
-    """Why each unreadable file is so."""
+    unreadable: list[Unreadable]
 
 
 def read_tree(path: Path) -> DumpTree:
@@ -126,7 +125,7 @@ def read_tree(path: Path) -> DumpTree:
         tree.calls.extend(calls := calls_in(files))
         used = {each for call in calls for each in call.paths}
         tree.others.extend(f for f in files if isinstance(f, TensorFile) and f.path not in used)
-        tree.problems.extend(file.message for file in files if isinstance(file, Unreadable))
+        tree.unreadable.extend(file for file in files if isinstance(file, Unreadable))
     return tree
 
 
@@ -154,6 +153,8 @@ def calls_in(files: Sequence[TensorFile | Unreadable]) -> list[DumpedCall]:
 def _entry(file: TensorFile | Unreadable) -> _Entry | None:
     name = dump_names.real_name(file.path)
     if isinstance(file, Unreadable):
+        if os.path.isdir(file.path):  # noqa: PTH112 (it may hold calls of any op)
+            return _Entry(0, False, False, "", file)
         is_dump = dump_names.is_dump_name(name) or name.endswith(".core")
         return _Entry(dump_names.time_in(name), False, False, name, file) if is_dump else None
     if file.origin is None or file.kind.startswith("kernel"):

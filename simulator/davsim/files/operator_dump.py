@@ -138,6 +138,7 @@ def _described(entry: Any, after_fault: bool) -> dict[str, Any]:
         "dtype": dtype,
         "format": None if after_fault and not (entry.data_type or entry.format) else format,
         "shape": shape,
+        "misshapen": shape is None and min(dims, default=-1) >= 0,
         "original_shape": original if original and min(original) >= 0 else None,
         "address": entry.address or None,
         "note": note,

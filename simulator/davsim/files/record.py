@@ -63,6 +63,8 @@ class StoredTensor:
     """Why there are no bytes, or what else is odd about this payload."""
     null: bool = False
     """A null pointer that a dump lists all the same."""
+    misshapen: bool = False
+    """The payload is too short for the dtype and shape in its header."""
     placeholder: Callable[[], Bytes] | None = None
     """Maps the zeros that a file holds for memory which its writer could not read."""
     stated: Mapping[str, object] | None = None

@@ -1,7 +1,8 @@
 """The CSV files in a dump folder: statistics in place of tensors, and mapping.csv."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import BinaryIO
 
 import numpy as np
@@ -23,17 +24,26 @@ _FIGURES = (
 
 
 def recognises(source: Source) -> bool:
-    return b"Input/Output,Index," in source.head[:32] or source.path.name == "mapping.csv"
+    if source.path.suffix.lower() != ".csv":
+        return b"Input/Output,Index," in source.head[:32]
+    # UTF-16 has a zero beside each letter.
+    return b"input/output" in source.head.replace(b"\0", b"").lower() or _is_mapping(source)
+
+
+def _is_mapping(source: Source) -> bool:
+    return source.path.name.lower() == "mapping.csv"
 
 
 def read(source: Source) -> TensorFile:
     lines = read_text(source.path).splitlines()
-    if source.path.name == "mapping.csv":
+    if _is_mapping(source):
         details = {"names": len(set(filter(None, lines)))}
         return TensorFile(path=source.path, kind="name mapping", tensors=(), details=details)
     try:
-        tensors = tuple(_tensor(source, row) for row in csv.DictReader(lines, restval=""))
-    except (csv.Error, KeyError, ValueError) as error:
+        tensors = tuple(_tensor(source, row) for row in _rows(lines))
+    except KeyError as error:
+        raise InputError(f"the statistics have no column {error}") from None
+    except (csv.Error, ValueError) as error:
         raise InputError(f"the statistics are damaged: {error!s:.100}") from None
     name = dump_names.real_name(source.path)
     origin = Origin(
@@ -42,6 +52,20 @@ def read(source: Source) -> TensorFile:
         time=dump_names.time_in(name),
     )
     return TensorFile(path=source.path, kind="statistics", tensors=tensors, origin=origin)
+
+
+def _rows(lines: list[str]) -> Iterator[dict[str, str]]:
+    """The rows about tensors, also from a spreadsheet: other separators, titles and totals."""
+    start = next((n for n, line in enumerate(lines) if "input/output" in line.lower()), 0)
+    separator = max(",;\t", key="".join(lines[start : start + 1]).count)
+    table = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    header = [cell.strip().title() for cell in next(table, [])]
+    for cells in table:
+        row = dict(zip_longest(header, map(str.strip, cells[: len(header)]), fillvalue=""))
+        if row[_COLUMNS[0]].lower() in ("input", "output"):
+            yield row
+        elif row[_COLUMNS[1]].isdecimal() and row[_COLUMNS[0]].lower() != "total":
+            raise ValueError(f"{row[_COLUMNS[0]]!r} is neither Input nor Output")
 
 
 def write_statistics(file: BinaryIO, side: str, payloads: Sequence[Payload]) -> None:
@@ -65,13 +89,17 @@ def _figures(payload: Payload) -> Sequence[object]:
     return (*(f"{float(each):g}" for each in spread), values.size, *odd)
 
 
+def _whole(cell: str) -> int:
+    return int(cell.removesuffix(".0"))
+
+
 def _tensor(source: Source, row: dict[str, str]) -> StoredTensor:
     side, index, size, dtype, format, shape = (row[column] for column in _COLUMNS)
     figures = {key: cell for key, cell in row.items() if key and key not in _COLUMNS and cell}
     return StoredTensor(
-        name=f"{side.lower()}.{index}",
+        name=f"{side.lower()}.{_whole(index)}",
         path=source.path,
-        size=int(size),
+        size=_whole(size),
         load=None,
         dtype=known(DType, dtype),
         format=known(Format, format),

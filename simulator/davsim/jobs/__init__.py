@@ -1,7 +1,7 @@
 """What the commands do, as functions that return typed results."""
 
 from .check import CheckResult, Consumer, check_case, check_file
-from .compare import Comparison, compare
+from .compare import Comparison, compare_files
 from .divergence import Change
 from .executor import open_executor, spread
 from .exit_status import ExitStatus
@@ -50,7 +50,7 @@ __all__ = [
     "VerifiedCall",
     "check_case",
     "check_file",
-    "compare",
+    "compare_files",
     "dumped_calls",
     "export_dump",
     "extract",

@@ -85,7 +85,7 @@ Paired = Iterable[Match | TensorComparison]
 """A `TensorComparison` is a verdict that the pairing itself has reached."""
 
 
-def compare(
+def compare_files(
     expected: str | Path,
     *actual: str | Path,
     dtype: str | None = None,
@@ -108,7 +108,7 @@ def compare(
     reference = next(filter(None, (opener(path, said, remarks) for opener in REFERENCES)))
     if name is not None:
         one = reference.expected(name, None)
-        reference = replace(reference, sizes={one.name: one.descriptor.nbytes})
+        reference = replace(reference, sizes={one.name: one.descriptor.nbytes}, inputs=())
         found = [each._replace(partner=each.partner or one.name) for each in found]
     results: list[TensorComparison] = []
     for each in found:
@@ -127,6 +127,7 @@ def compare(
     if verdict != "different" and tensors and not _any_output(reference, tensors):
         verdict = "not_compared"
         remarks.warnings.append("only inputs were compared, which says nothing about a result")
+    remarks.incomplete |= remarks.lost_tensors and bool(reasons)
     if any(field.equal is False for call in remarks.calls for field in call.tiling):
         verdict = "different"
     elif remarks.incomplete and verdict != "different":
@@ -147,7 +148,8 @@ def compare(
 
 
 def _any_output(reference: Reference, tensors: Iterable[TensorComparison]) -> bool:
-    return reference.history is None or any(tensor.name in reference.sizes for tensor in tensors)
+    names = {tensor.name for tensor in tensors}.difference(reference.inputs)
+    return bool(names if reference.history is None else names.intersection(reference.sizes))
 
 
 def _compared(match: Match, said: Description, picture: bool) -> TensorComparison:
@@ -227,6 +229,7 @@ def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paire
         stored = _the_one(reference, actual.partner, tensors, actual.path)
         return [Match(reference.expected(actual.partner, stored), stored)]
     if by_name := list(_by_name(reference, tensors)):
+        _note_spare(reference, tensors, {id(stored) for _, stored in by_name}, remarks)
         return (Match(reference.expected(name, stored), stored) for name, stored in by_name)
     if len(tensors) > 1 and len(reference.sizes) == 1:
         (name,) = reference.sizes
@@ -239,6 +242,17 @@ def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paire
         )
     (stored,) = tensors.values()
     return [Match(reference.expected(_by_size(reference, stored), stored), stored)]
+
+
+def _note_spare(
+    reference: Reference, tensors: dict[str, StoredTensor], paired: set[int], remarks: Remarks
+) -> None:
+    """An actual output with no partner leaves the verdict open; any other tensor is only named."""
+    if spare := [name for name, stored in tensors.items() if id(stored) not in paired]:
+        remarks.warnings.append(f"{reference.path} has no partner for {_listed(spare)}")
+        remarks.incomplete |= bool(reference.inputs) and any(
+            tensors[name].role == "output" for name in spare
+        )
 
 
 def _the_one(

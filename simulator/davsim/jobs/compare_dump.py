@@ -1,6 +1,6 @@
 """A trace against a dump: the inputs first, then the kernels, the tiling and the outputs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,14 +36,14 @@ def pair_with_dump(
     history: History, path: Path, remarks: Remarks
 ) -> list[Match | TensorComparison] | None:
     """None if `path` holds nothing that is dumped by call."""
-    dumped, others, unreadable = read_tree(path)
+    dumped, others, _ = tree = read_tree(path)
     calls = [call for call in history.trace.calls if call.result]
     partners = partners_in(dumped, others)
     pairs = assign(calls, partners)
     keyed = list(_by_keys(calls, others))
     if not (pairs or keyed or (dumped and path.is_dir())):
         return None
-    remarks.warnings += unreadable
+    remarks.note_tree(tree)
     results: list[Match | TensorComparison] = []
     tensors: dict[int, list[TracedTensor]] = defaultdict(list)
     for tensor in history.tensors:
@@ -51,6 +51,9 @@ def pair_with_dump(
     for call, partner in pairs:
         where = (f"from {partner.label}",) if len(pairs) > 1 or not partner.dumped else ()
         results += _compared(history, tensors[call.index], partner, remarks, where)
+    if path.is_dir():  # Files that are named one by one may each hold only a part of a call.
+        for reason in _open_questions(calls, partners, pairs):
+            remarks.leave_open(reason)
     remarks.calls += keyed
     answered = {call.index for call, _ in pairs}
     results += [
@@ -63,6 +66,29 @@ def pair_with_dump(
     if spare := [p for p in partners if p.kind == "call" and p.name in ops and p not in taken]:
         remarks.warnings.append(f"dumped calls that the trace does not have: {len(spare):,}")
     return results
+
+
+def _open_questions(
+    calls: Sequence[TracedCall],
+    partners: Sequence[Partner],
+    pairs: Sequence[tuple[TracedCall, Partner]],
+) -> Iterator[str]:
+    """The calls, on either side, that cannot be judged although others of their op can."""
+    most_outputs = Counter[int]()
+    for call, partner in pairs:
+        most_outputs[call.index] = max(most_outputs[call.index], len(partner.outputs))
+    for call, partner in (pair for pair in pairs if pair[1].kind == "call"):
+        by_kernels = any(kernel.tensors("output") for kernel in partner.kernels)
+        if len(partner.outputs) < max(most_outputs[call.index], not by_kernels):
+            yield f"outputs are missing from {partner.label}"
+    taken = {partner for _, partner in pairs}
+    ops = {partner.name for partner in taken if partner.kind == "call"}
+    for call in calls:
+        if call.record.op in ops and call.index not in most_outputs:
+            yield f"call {call.index} of the trace is not in the dump"
+    for spare in (p for p in partners if p.kind == "call" and p.name in ops and p not in taken):
+        if not spare.fed or (spare.dumped and spare.dumped.damage):
+            yield f"{spare.label} may repeat a call of the trace, but its inputs do not tell"
 
 
 def _compared(

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import entry_points
@@ -15,6 +15,7 @@ import msgspec
 from davsim.compare import Expected, TensorComparison, labels_agree
 from davsim.files import (
     DumpedCall,
+    DumpTree,
     StoredTensor,
     TensorFile,
     open_file,
@@ -30,6 +31,7 @@ from .tiling_check import TilingField
 
 _TENSOR_ROLES = ("input", "output", "tensor")
 _PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.
+_TENSOR_FILES = {".bin", ".npy", ".pt", ".safetensors"}
 _NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
 
 
@@ -64,7 +66,18 @@ class Remarks:
     synthetic: bool = False
     calls: list[PairedCall] = field(default_factory=list)
     incomplete: bool = False
-    """A file of a paired call is damaged, so agreement in the rest is no match."""
+    """Some call or file could not be judged, so agreement in the rest is no match."""
+    lost_tensors: bool = False
+    """A tensor file could not be read. It may have held an output that is missing."""
+
+    def leave_open(self, reason: str) -> None:
+        self.warnings.append(reason)
+        self.incomplete = True
+
+    def note_tree(self, tree: DumpTree) -> None:
+        self.warnings += [each.message for each in tree.unreadable]
+        self.lost_tensors |= any(each.path.suffix in _TENSOR_FILES for each in tree.unreadable)
+        self.incomplete |= any(call.unreadable and not call.name for call in tree.calls)
 
     def note(self, file: TensorFile) -> None:
         problems = (*file.warnings, *filter(None, [file.damage]))
@@ -82,6 +95,8 @@ class Reference:
     expected: Callable[[str, StoredTensor | None], Expected]
     """The tensor of a name as the user spells it. Its partner may fill in its description."""
     history: History | None = None
+    inputs: Collection[str] = ()
+    """Those of `sizes` that a folder's calls were given, which say nothing about a result."""
     pair: "Callable[[Path, Remarks], Iterable[Match | TensorComparison]] | None" = None
     """For a kind that finds its own partners in an ACTUAL."""
 
@@ -122,9 +137,8 @@ def plugin_reference(path: Path, description: Description, remarks: Remarks) -> 
 
 
 def dumped_calls(path: Path, remarks: Remarks) -> Iterator[DumpedCall]:
-    calls, _, problems = read_tree(path)
-    remarks.warnings += problems
-    return iter(calls)
+    remarks.note_tree(tree := read_tree(path))
+    return iter(tree.calls)
 
 
 def file_reference(path: Path, description: Description, remarks: Remarks) -> Reference:
@@ -138,7 +152,9 @@ def file_reference(path: Path, description: Description, remarks: Remarks) -> Re
         return Expected(name=name, descriptor=tensor, load=load, checksum=stored.digest)
 
     sizes = {name: tensor.size for name, tensor in tensors.items()}
-    return Reference(path=path, sizes=sizes, expected=expected)
+    inputs = {name for name, tensor in tensors.items() if tensor.role == "input"}
+    has_more = path.is_dir() and len(inputs) < len(tensors)
+    return Reference(path=path, sizes=sizes, expected=expected, inputs=inputs if has_more else ())
 
 
 def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
@@ -151,7 +167,11 @@ def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
 
 def tensors_in(path: Path, remarks: Remarks) -> dict[str, StoredTensor]:
     """The tensors of a file or a folder, under names that do not change from run to run."""
-    found = dict(_in_folder(path, remarks) if path.is_dir() else _in_file(open_file(path), remarks))
+    every = _in_folder(path, remarks) if path.is_dir() else _in_file(open_file(path), remarks)
+    found, seen = {}, Counter[str]()
+    for name, tensor in every:
+        seen[name] += 1
+        found[name if seen[name] == 1 else f"{name}#{seen[name]}"] = tensor
     if not found:
         raise InputError(f"{path} holds no tensors")
     return found
@@ -173,15 +193,16 @@ def _in_file(file: TensorFile, remarks: Remarks) -> Iterator[tuple[str, StoredTe
 
 
 def _in_folder(folder: Path, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
-    (calls, others, problems), seen = read_tree(folder), Counter[str | None]()
-    remarks.warnings += problems
-    remarks.incomplete |= any(call.unreadable for call in calls)
+    remarks.note_tree(tree := read_tree(folder))
+    (calls, others, _), seen = tree, Counter[str | None]()
+    remarks.incomplete |= remarks.lost_tensors or any(call.unreadable for call in calls)
     listed = {file.path.parent for file in others if file.kind == "msprobe"}
     for file in others:
         if file.path.suffix not in _NOT_TENSORS and file.path.parent.parent not in listed:
             yield from _by_path(folder, file, list(_in_file(file, remarks)))
-    # A dump's file names hold a time and task numbers, so its calls go by their order.
-    for call in sorted(calls, key=lambda call: call.origin.time):
+    # A dump's file names hold a time and task numbers, so calls go by device and order.
+    runs = [run for call in calls for run in ([call] if call.files else call.kernels)]
+    for call in sorted(runs, key=lambda call: (Path(call.label).parent, call.origin.time)):
         seen[call.name] += 1
         for file in call.files:
             for name, tensor in _in_file(file, remarks):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import permutations
 from math import prod
 
+import numpy as np
+
 from davsim.model import (
     FRACTAL_ROWS,
     Axis,
@@ -97,10 +99,12 @@ def converted_twice(subject: Subject) -> Iterator[Guess]:
         once, whole = subject.storage, dense(subject.shape)
         if subject.repacked:
             once = subject.unfinished.reread(subject.source, whole)
-        yield Guess(
-            subject.reread(once, whole),
-            "The NZ bytes were read as a row-major matrix and converted again.",
-        )
+        one_by_one = Layout((*subject.layout.axes[:-2], *whole.axes[-2:]))
+        for read in dict.fromkeys((whole, one_by_one)):
+            yield Guess(
+                subject.reread(once, read),
+                "The NZ bytes were read as a row-major matrix and converted again.",
+            )
 
 
 @layout("blocks-swapped", "Emit the fractals down each column of blocks, not along each row.")
@@ -188,7 +192,8 @@ def source_transposed(subject: Subject) -> Iterator[Guess]:
         )
     elif subject.plain:
         yield Guess(subject.written_as(*_column_major(subject)), "The bytes are the transpose.")
-    if (subject.c0 or subject.plain) and subject.shape[-1] != subject.shape[-2]:
+    has_gaps = subject.pair.gaps == "outside" and not subject.plain
+    if has_gaps or ((subject.c0 or subject.plain) and subject.shape[-1] != subject.shape[-2]):
         rows, columns = subject.shape[-2:]
         transposed = subject.unfinished.written_as(*_column_major(subject))
         yield Guess(
@@ -288,7 +293,18 @@ def wrong_pitch(subject: Subject) -> Iterator[Guess]:
 @last_resort("wrong-pitch")
 def short_pitch(subject: Subject) -> Iterator[Guess]:
     """Each run overwrites the end of the one before. What is left fits other kinds too."""
-    return _pitches(subject, overlapping=True)
+    prior, actual = subject.pair.prior, subject.actual
+    for guess in _pitches(subject, overlapping=True):
+        # Past the last run nothing is written. Data there means that the rest lies elsewhere.
+        rest = slice(guess.predicted.size + _run_bytes(subject), None)
+        as_before = prior is not None and np.array_equal(prior[rest], actual[rest])
+        if as_before or not (actual[rest] != actual[-1]).any():
+            yield guess
+
+
+def _run_bytes(subject: Subject) -> int:
+    rows, columns = subject.shape[-2:]
+    return subject.dtype.nbytes(rows * subject.c0 if subject.c0 else columns)
 
 
 def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
@@ -321,6 +337,12 @@ def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
         seen = f"{what[0]} lie {pitch} {what[1]} apart; {needed} is needed."
         details = {"found": pitch, "needed": needed}
         yield Guess(subject.moved(((read, write),), elements), seen, details)
+        prior = subject.pair.prior
+        if not (c0 or subject.plain) and prior is not None:  # A view, in storage that stays.
+            start, whole = subject.layout.offset, subject.pair.tensor.storage_numel
+            if start + elements - (pitch - kept) <= whole:
+                moves = ((read, replace(write, offset=start)),)
+                yield Guess(subject.moved(moves, whole, prior), seen, details)
         if subject.rank > 2 and c0 and pitch < needed:  # Each matrix may still start in its place.
             write = Layout((*subject.layout.axes[:-2], *axes))
             whole = subject.pair.tensor.storage_numel

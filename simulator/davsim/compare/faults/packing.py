@@ -119,7 +119,7 @@ def sign_bit_flipped(subject: Subject) -> Iterator[Repacking]:
 def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
     for by, way in ((1, "later"), (-1, "earlier")):
         yield Repacking(
-            lambda base, by=by: Shifted(base, by, base.size),  # type: ignore[misc]
+            partial(_displaced, subject, by),
             f"Every element lies one nibble {way}, as after an odd offset.",
         )
     shape = rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
@@ -130,3 +130,24 @@ def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
             f"Rows of {columns} elements were read {columns - 1} apart.",
             source_only=True,
         )
+        floored = Layout((Axis(rows, 2 * columns, 2, columns - 1), Axis(columns, 1)))
+        yield Repacking(
+            _moved(subject, floored, dense(shape)),
+            f"Every other row of {columns} elements was read from one nibble too early.",
+            source_only=True,
+        )
+
+
+def _displaced(subject: Subject, by: int, base: Stream) -> Stream:
+    """One nibble later or earlier. The nibble that comes in at the edge may hold anything."""
+    is_source = base.size == subject.source.size
+    edge = 0 if by > 0 else (subject.numel if is_source else 2 * base.size) - 1
+    index = np.subtract(subject.shape, 1) * (by < 0)
+    stored = int(subject.layout.elements(index)) if is_source else edge
+    found = int(subject.actual[min(stored // 2, subject.actual.size - 1)]) >> stored % 2 * 4 & 15
+
+    def convert(units: Bytes, numbers: Array | slice) -> Bytes:
+        places = np.r_[numbers]
+        return np.asarray(units | (places == edge // 2)[:, None] * np.uint8(found << edge % 2 * 4))
+
+    return Mapped(Shifted(base, by, base.size), convert)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import prod
 
 import numpy as np
 
-from davsim.model import Array, Bytes, DType, ceil_div, decode, encode, pack, unpack
+from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, pack, unpack
 
-from ..streams import Mapped, Stored, Stream
+from ..streams import Mapped, Moved, Stored, Stream
 from ..subject import Subject
 from .kinds import Guess, values
 
@@ -113,29 +112,62 @@ def equal_values(subject: Subject) -> Iterator[Guess]:
     "A scale needs ceil(K / group size) groups. Check the group size and the shard borders.",
 )
 def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
-    shape, size = subject.shape, subject.storage.size
-    if not (subject.may_be_scale and subject.plain and subject.rank >= 2):
+    pair, size, actual = subject.pair, subject.storage.size, subject.actual
+    layout, dtype = pair.layout, subject.dtype
+    if not subject.may_be_scale or subject.c0 or max(size, actual.size) > _LARGEST_SCALE_BYTES:
         return
-    if max(size, subject.actual.size) > _LARGEST_SCALE_BYTES:
+    has_gaps = pair.gaps == "outside" and subject.numel != pair.tensor.storage_numel
+    if layout is None or subject.rank < 2 or has_gaps:
         return
-    paired = subject.rank >= 3 and shape[-1] == 2
-    groups = shape[-2 - paired]
-    width, count = size // prod(shape[: -1 - paired]), prod(shape[: -2 - paired])
-    found, rest = divmod(subject.actual.size, width * count)
-    if rest or not found or width < 2:
+    paired = subject.rank >= 3 and layout.shape[-1] == 2
+    other = _regrouped(layout, -2 - paired, actual.size, size)
+    if other is None or layout.shape[-1 - paired] * dtype.bits < 16:
         return
-    rows, wanted = subject.pair.expected.reshape(-1, width), subject.actual.reshape(-1, width)
-    numbers = {row.tobytes(): number for number, row in reversed(list(enumerate(rows)))}
-    origins = [numbers.get(row.tobytes(), -1) for row in wanted]
-    reordered = found == groups and len(set(origins)) == len(numbers)
-    cut_short = origins == list(range(len(origins))) and found != groups - 1
-    if min(origins) < 0 or reordered or cut_short:
-        return
-    used = len(set(origins[:found]))
-    listed = ", ".join(map(str, origins[:8])) + ", ..." * (len(origins) > 8)
-    yield Guess(
-        Stored(rows[origins].reshape(-1)),
-        f"{groups} groups are needed; the {found} rows found are groups {listed}. {used} groups "
-        f"imply a group size of up to {ceil_div(100 * groups, used)}% of the expected one.",
-        {"needed": groups, "found": found, "distinct": used},
+    rows, wanted = (
+        _group_rows(where.read(storage, dtype), paired)
+        for where, storage in ((layout, pair.expected), (other, actual))
     )
+    groups, found = ((1 + paired) * where.shape[-2 - paired] for where in (layout, other))
+    numbers = {row.tobytes(): number for number, row in reversed(list(enumerate(rows)))}
+    origins = np.array([numbers.get(row.tobytes(), -1) for row in wanted]).reshape(-1, found)
+    # Groups that were never reached may follow, if they hold one repeated byte.
+    used = int(np.argmin(np.append((origins >= 0).all(axis=0), False)))
+    rest = pack(wanted.reshape(len(origins), found, -1)[:, used:], dtype)
+    if not used or (rest != rest[:1]).any():
+        return
+    kept = origins[:, :used]
+    in_order = np.array_equal(kept, np.arange(len(rows)).reshape(-1, groups)[:, :used])
+    permuted = used == groups and np.unique(kept).size == len(numbers)
+    # Other kinds name whole rows of memory that moved, and a longer tail that is missing.
+    by_rows = subject.plain and not subject.turned
+    long_tail = in_order and used not in (groups - 1, groups - 1 - paired)
+    if (permuted and by_rows) or (long_tail and (by_rows or used == groups or rest.size)):
+        return
+    distinct = np.unique(kept[0]).size
+    listed = ", ".join(map(str, kept[0, :8])) + ", ..." * (used > 8)
+    yield Guess(
+        Moved(Stored(actual), dtype, ((other, other),), actual.size),
+        f"{groups} groups are needed; the {used} rows found are groups {listed}. {distinct} groups "
+        f"imply a group size of up to {ceil_div(100 * groups, distinct)}% of the expected one.",
+        {"needed": groups, "found": used, "distinct": distinct},
+    )
+
+
+def _regrouped(layout: Layout, dim: int, size: int, old_size: int) -> Layout | None:
+    """The layout with as many groups, along `dim`, as make a storage of another size."""
+    axes, own = list(layout.axes), layout.axes[dim]
+    count, rest = divmod(own.size * size, old_size)
+    if rest or not count or (own.size == 1 and count > 1 and len(axes) > 2):
+        return None
+    for place, axis in enumerate(axes):
+        if axis.stride >= own.stride * own.size:
+            axes[place] = axis._replace(stride=axis.stride // own.size * count)
+    axes[dim] = own._replace(size=count)
+    other = Layout(tuple(axes))
+    return other if other.nested else None
+
+
+def _group_rows(codes: Array, paired: bool) -> Array:
+    """One row for each group. An MX scale keeps two groups on its last axis."""
+    codes = codes.swapaxes(-1, -2) if paired else codes
+    return np.ascontiguousarray(codes.reshape(-1, codes.shape[-1]))
