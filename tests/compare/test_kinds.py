@@ -1,5 +1,6 @@
 """The kinds that need a special tensor: scales, odd extents, views, casts and stale data."""
 
+import tracemalloc
 from dataclasses import replace
 
 import ml_dtypes
@@ -284,3 +285,17 @@ def test_layout_faults_are_found_in_a_view_with_gaps():
 
     assert named(written(values, 32)) == ("wrong-pitch",)
     assert "source-transposed" in named(written(values.T.reshape(12, 21)))
+
+
+def test_a_large_padded_tensor_is_diagnosed_in_little_memory():
+    x = Weight.random((4090, 4090))
+    actual = x.unwritten_where(x.lay(np.uint8(15) * (np.indices(x.w.shape)[0] >= 4080)) | ~x.data)
+    expected = x.expected(writers=None)
+    tracemalloc.start()
+    try:
+        result = compare_tensor(expected, stored(actual))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.faults == ("tail-unwritten", "padding-garbage")
+    assert peak < 3.5 * actual.size

@@ -304,3 +304,9 @@ def test_folders_lose_no_tensor_to_a_shared_name_or_to_damage(tmp_path):
     assert compare_files(*sides).tensors[0].faults == ("dtype-mislabelled",)
     first.write_bytes(first.read_bytes()[:-3])
     assert compare_files(*sides).verdict == "not_compared"
+
+
+def test_two_traces_agree_only_if_every_call_has_a_partner(tmp_path, trace):
+    longer = traced(tmp_path / "two", INPUTS, INPUTS)
+    assert compare_files(trace, longer).verdict == "not_compared"
+    assert compare_files(longer, trace).verdict == "not_compared"

@@ -96,9 +96,8 @@ class Pair:
         """What the storage is called where no element lies."""
         return "padding" if self.tensor.format.private else "outside"
 
-    @cached_property
     def data_mask(self) -> Bytes | None:
-        """The bits that belong to logical elements. None when all do."""
+        """The bits that belong to logical elements; None when all do. It is too large to keep."""
         layout, tensor = self.layout, self.tensor
         if layout is None or (tensor.numel == tensor.storage_numel and layout.nested):
             return None
@@ -136,7 +135,7 @@ class Pair:
     def counts(self) -> Counts:
         if not self.differing_windows:
             return Counts()
-        mask, unwritten = self.data_mask, self.source.unwritten
+        mask, unwritten = self.data_mask(), self.source.unwritten
 
         def count(window: slice) -> tuple[int, int, int]:
             flips = self.flips(window)

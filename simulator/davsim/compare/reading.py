@@ -149,7 +149,7 @@ def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None
     if _one_item_each(tensor, stored):
         form = f"widened to {label}" if widened else "one to a byte"
         notes.append(f"the file holds the values {form}")
-    if is_view and (mask := raw.data_mask) is not None:
+    if is_view and (mask := raw.data_mask()) is not None:
         storage = storage & mask | raw.expected & ~mask
     if widened and tensor.dtype.bits >= 8:  # Widening need not keep which NaN it was.
         own, found = unpack(raw.expected, tensor.dtype), unpack(storage, tensor.dtype)

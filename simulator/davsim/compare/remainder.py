@@ -8,7 +8,7 @@ import numpy as np
 
 from davsim.model import Array, Bytes, Layout, map_blocks
 
-from .pair import Pair, windows
+from .pair import WINDOW_BYTES, Pair, windows
 from .streams import Stream
 from .subject import Subject
 
@@ -125,4 +125,26 @@ class Remainder:
         return replace(self)
 
     def mask_of(self, *layouts: Layout) -> Callable[[slice], Bytes]:
-        return self.pair.mask_of(*layouts, size=self.room).__getitem__
+        return _as_runs(self.pair.mask_of(*layouts, size=self.room))
+
+
+def _as_runs(mask: Bytes) -> Callable[[slice], Bytes]:
+    """Windows of a mask, kept as its runs of equal bytes: several masks are alive at once."""
+    if mask.size <= WINDOW_BYTES:
+        return mask.__getitem__
+    found = [np.zeros(1, np.int64)]
+    for window in windows(mask.size - 1):
+        changes = np.flatnonzero(mask[1:][window] != mask[window])
+        if changes.size > WINDOW_BYTES // 16:  # Runs this short would save nothing.
+            return mask.__getitem__
+        found.append(changes + window.start + 1)
+    starts, size = np.concatenate(found), mask.size
+    values = mask[starts]
+
+    def bits(window: slice) -> Bytes:
+        start, stop, _ = window.indices(size)
+        first, last = np.searchsorted(starts, (start + 1, max(start + 1, stop)))
+        lengths = np.diff(starts[first:last], prepend=start, append=stop)
+        return np.repeat(values[first - 1 : last], lengths)
+
+    return bits

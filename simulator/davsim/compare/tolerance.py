@@ -20,8 +20,8 @@ def distance(pair: Pair) -> Distance | None:
     if pair.differing != pair.counts.data:
         return None
     counted = pair.written.mask(pair.common)
-    if pair.data_mask is not None:
-        counted &= pair.data_mask != 0
+    if (mask := pair.data_mask()) is not None:
+        counted &= mask != 0
     counted = counted[:: dtype.bits // 8]
     expected, actual = unpack(pair.expected, dtype), unpack(pair.actual, dtype)
     differs = counted & (expected != actual)

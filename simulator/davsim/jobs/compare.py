@@ -184,7 +184,9 @@ def _call_by_call(ours: History, theirs: History, remarks: Remarks) -> Paired:
             partners[call.index] = twin
             waiting.remove(twin)
     if waiting:
-        remarks.warnings.append(f"{len(waiting)} calls of {theirs.trace.path} have no partner")
+        remarks.leave_open(f"{len(waiting)} calls of {theirs.trace.path} have no partner")
+    if alone := len(ours.trace.calls) - len(partners):
+        remarks.leave_open(f"{alone} calls of {ours.trace.path} have no partner")
     for tensor in ours.tensors:
         if (twin := partners.get(tensor.call.index)) is None:
             continue
