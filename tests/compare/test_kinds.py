@@ -245,10 +245,14 @@ def test_each_matrix_of_a_batch_may_be_converted_twice():
 
 
 def test_a_first_chunk_is_not_taken_for_a_short_pitch():
-    x = Weight.random((128, 256))
-    chunks = np.concatenate([x.lay(x.w[:64]), x.lay(x.w[64:])])
-    chunks[-4096:] = 0
+    x = Weight.random((72, 104))
+    chunks = np.concatenate([x.lay(x.w[:48]), x.lay(x.w[48:])])
+    chunks[3424:] = 0
     assert x.compare(chunks).faults == ("converted-in-chunks", "tail-unwritten")
+    overlapping = x.p.copy()
+    for number, column in enumerate(x.e.reshape(4, -1)):
+        overlapping[number * 64 * 16 :][: column.size] = column
+    assert x.compare(overlapping).faults == ("wrong-pitch",)
 
 
 def test_a_packing_fault_may_come_before_an_unwanted_conversion():

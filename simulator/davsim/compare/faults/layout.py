@@ -293,18 +293,22 @@ def wrong_pitch(subject: Subject) -> Iterator[Guess]:
 @last_resort("wrong-pitch")
 def short_pitch(subject: Subject) -> Iterator[Guess]:
     """Each run overwrites the end of the one before. What is left fits other kinds too."""
-    prior, actual = subject.pair.prior, subject.actual
-    for guess in _pitches(subject, overlapping=True):
-        # Past the last run nothing is written. Data there means that the rest lies elsewhere.
-        rest = slice(guess.predicted.size + _run_bytes(subject), None)
-        as_before = prior is not None and np.array_equal(prior[rest], actual[rest])
-        if as_before or not (actual[rest] != actual[-1]).any():
-            yield guess
+    return (one for one in _pitches(subject, overlapping=True) if _ends_cleanly(subject, one))
 
 
-def _run_bytes(subject: Subject) -> int:
-    rows, columns = subject.shape[-2:]
-    return subject.dtype.nbytes(rows * subject.c0 if subject.c0 else columns)
+def _ends_cleanly(subject: Subject, guess: Guess) -> bool:
+    """Whether only the end of the last run follows the runs. Other data means another fault."""
+    prior, actual, end = subject.pair.prior, subject.actual, guess.predicted.size
+    *_, down, across = subject.layout.axes
+    step = subject.dtype.nbytes(across.stride if subject.c0 else down.stride)
+    kept = subject.dtype.nbytes(guess.details["found"] * (subject.c0 or 1))
+    last = np.arange(max(0, subject.storage.size - step + kept), subject.storage.size)
+    last = last[: max(0, actual.size - end)]
+    if last.size:
+        agrees = subject.storage.at(last) == actual[end : end + last.size]
+        end += int(np.argmin(np.append(agrees, False)))
+    as_before = prior is not None and np.array_equal(prior[end:], actual[end:])
+    return as_before or not (actual[end:] != actual[-1]).any()
 
 
 def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
