@@ -102,8 +102,7 @@ def read_cases(path: Path | str) -> list[Case]:
     base, stem = path.parent, path.stem
     for line, value in _json_values(path):
         for each in value if isinstance(value, list) else [value]:
-            if len(cases) >= MAX_CASES:
-                raise InputError(f"{path}: a file holds at most {MAX_CASES} cases")
+            _check_count(path, len(cases) + 1)
             default_id = f"{stem}-{len(cases) + 1}" if cases else stem
             cases.append(parse_case(each, base, default_id, f"{path}:{line}"))
     if not cases:
@@ -200,10 +199,16 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return value
 
 
+def _check_count(path: Path, cases: int) -> None:
+    if cases > MAX_CASES:
+        raise InputError(f"{path}: a file holds at most {MAX_CASES} cases")
+
+
 def _json_values(path: Path) -> Iterator[tuple[int, object]]:
     """Each top-level value with its line, so that JSON and JSON Lines read alike."""
     # Files joined with `cat` keep each part's byte-order mark.
     text = read_text(path).replace("\n\ufeff", "\n")
+    _check_count(path, text.count('"tensors"'))  # Each case has that key; parsing takes minutes.
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line, counted, at = 1, 0, 0
     while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):

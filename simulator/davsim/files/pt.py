@@ -78,7 +78,12 @@ def _loader(source: Source, info: zipfile.ZipInfo, limit: int) -> Callable[[], B
     if info.compress_type == zipfile.ZIP_STORED and info.header_offset >= 0:
         lengths = struct.unpack("<26xHH", source.header(info.header_offset, 30))
         return source.loader(info.header_offset + 30 + sum(lengths), info.file_size)
-    if info.compress_type != zipfile.ZIP_DEFLATED or info.file_size > limit:
+    if info.file_size > limit:
+        raise InputError(
+            f"{info.filename} expands to {info.file_size:,} bytes, and the limit is {limit:,}; "
+            "save the file again with torch.save"
+        )
+    if info.compress_type != zipfile.ZIP_DEFLATED:
         raise InputError(f"{info.filename} is compressed; save the file again with torch.save")
 
     def inflate() -> Bytes:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -119,8 +120,8 @@ def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
     for step, line in enumerate(_lines(folder)):
         if step == 0:
             _check_version(folder, line)
-        if step >= MAX_RECORDS:
-            raise InputError(f"{folder}: a trace holds at most {MAX_RECORDS} records")
+            if any(islice(_lines(folder), MAX_RECORDS, None)):
+                raise InputError(f"{folder}: a trace holds at most {MAX_RECORDS} records")
         try:
             records.append(_record_at(step, line, after_end=damage is None))
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
