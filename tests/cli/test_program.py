@@ -30,6 +30,11 @@ def test_help_has_an_example_and_fits(command):
     assert max(map(len, ran.out.splitlines())) <= 100
 
 
+def test_help_is_a_word_too():
+    assert davsim("help") == davsim("--help")
+    assert davsim("help", "run") == davsim("run", "--help")
+
+
 def test_help_loads_nothing_heavy():
     script = "import sys, davsim.cli\ntry: davsim.cli.main(['-h'])\nfinally: print(*sys.modules)"
     loaded = subprocess.run(
@@ -56,6 +61,7 @@ def test_help_loads_nothing_heavy():
         ("run none.json", "none.json: No such file"),
         ("run .", "is a folder"),
         ("run none.json --sock x", "--sock"),
+        ("replay a b", "(b). See davsim replay --help."),
         ("replay .", "is not a trace"),
         ("locate none x --byte z", "'z' is not a decimal or 0x number"),
         ("extract none.bin -o out.bin", "none.bin: No such file"),
@@ -84,6 +90,33 @@ def test_a_full_standard_output_is_an_error():
     with Path("/dev/full").open("w") as full, start("run", MANY_CASES, stdout=full) as process:
         assert "No space left" in process.stderr.read()
         assert process.wait() == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+def test_a_full_standard_error_keeps_the_status():
+    with Path("/dev/full").open("w") as full, start("rnu", stderr=full) as process:
+        assert process.wait() == 2
+
+
+def test_a_command_needs_no_standard_error(tmp_path):
+    case = write_cases(tmp_path / "c.json", tcg_case())
+    with start("run", case, preexec_fn=lambda: os.close(2)) as process:
+        assert (process.stdout.read()[:2], process.wait()) == ("OK", 0)
+
+
+def test_chinese_names_work_in_an_ascii_locale(tmp_path):
+    cases = write_cases(tmp_path / "用 例.json", *(tcg_case() | {"id": id} for id in "甲乙"))
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    with start("run", cases, "-o", tmp_path / "跟踪", env=env) as process:
+        out, error = process.communicate()
+    assert (process.returncode, error) == (0, "")
+    assert out.startswith("OK: 甲")
+    assert davsim("replay", tmp_path / "跟踪" / "乙").status == 0
+
+
+def test_a_name_that_the_locale_lacks_is_no_bug(monkeypatch):
+    monkeypatch.setattr("davsim.cli.run.read_cases", lambda path: "权重.bin".encode("latin-1"))
+    assert "'权重.bin': set PYTHONUTF8=1" in error_of("run", "any.json")
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])

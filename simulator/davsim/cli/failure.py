@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from typing import TextIO
 
 import click
 
@@ -20,7 +21,9 @@ def exit_status_of(error: BaseException) -> int:
             error.show()
             return ExitStatus.UNJUDGED
         case click.UsageError(ctx=click.Context(command_path=command)):
-            return _fail(f"{error.format_message()} See {command} --help.")
+            message = error.format_message()
+            stop = "" if message.endswith((".", "?", "?)")) else "."
+            return _fail(f"{message}{stop} See {command} --help.")
         case click.ClickException():
             return _fail(error.format_message())
         case Refused() | Fault():
@@ -31,23 +34,29 @@ def exit_status_of(error: BaseException) -> int:
             return _fail("interrupted", _INTERRUPTED)
         case MemoryError():
             return _fail("this machine is out of memory")
+        case UnicodeEncodeError() if error.encoding != "utf-8":
+            return _fail(f"this locale cannot spell {error.object!r:.200}: set PYTHONUTF8=1")
         case BrokenPipeError():
-            _silence_stdout()
+            _silence(sys.stdout)
             return _PIPE_CLOSED
         case OSError():
-            _silence_stdout()
+            _silence(sys.stdout)
             return _fail(f"{error.filename or 'standard output'}: {error.strerror or error}")
     # Python would end with 1, which here means a finding.
     sys.excepthook(type(error), error, error.__traceback__)
     return _fail("this is a bug in davsim or in a plugin; nothing was judged")
 
 
-def _silence_stdout() -> None:
+def _silence(stream: TextIO | None) -> None:
     """Otherwise Python fails once more, when it flushes at exit."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    is_the_real_one = stream in (sys.__stdout__, sys.__stderr__)
+    if is_the_real_one and stream is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _fail(message: str, status: int = ExitStatus.UNJUDGED) -> int:
-    echo([f"davsim: error: {message}"], err=True)
+    try:
+        echo([f"davsim: error: {message}"], err=True)
+    except OSError:  # The status must still come through.
+        _silence(sys.stderr)
     return status

@@ -2,6 +2,7 @@
 
 import ast
 import io
+import os
 import signal
 import sys
 from functools import cache
@@ -87,6 +88,9 @@ def davsim() -> None:
 
 
 def main(args: list[str] | None = None) -> NoReturn:
+    if args is None and sys.getfilesystemencoding() == "ascii":
+        # Python could open no file that a case names in Chinese, and only a new start changes that.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -98,6 +102,8 @@ def main(args: list[str] | None = None) -> NoReturn:
 
 
 def _run(args: list[str]) -> int:
+    if args[:1] == ["help"]:
+        args = [*args[1:2], "--help"]
     # Not click's own main: it ends a closed pipe and Ctrl-C with 1, which here means a finding.
     try:
         with davsim.make_context("davsim", list(args)) as context:

@@ -33,9 +33,13 @@ def save_page(path: Path, page: str) -> None:
         file.write(page.encode())
 
 
+def _on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()  # `2>&-` leaves None.
+
+
 def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable[_Result]:
     """A progress bar on standard error, on a terminal only, once the work has taken a second."""
-    if not sys.stderr.isatty():
+    if not _on_terminal():
         return items
     from tqdm import tqdm
 
@@ -44,7 +48,7 @@ def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable
 
 def byte_progress(items: Iterable[_Result], sizes: Sequence[int]) -> Iterator[_Result]:
     """The same, with a throughput, for items that stand for so many bytes each."""
-    if not sys.stderr.isatty():
+    if not _on_terminal():
         yield from items
         return
     from tqdm import tqdm
