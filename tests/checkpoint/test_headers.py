@@ -248,6 +248,30 @@ def test_a_stale_index_is_ignored(tmp_path):
     assert ran.status == 0 and "index" in ran.out
 
 
+@pytest.mark.parametrize(
+    ("flag", "fitting", "misspelt"),
+    [
+        ("--only", "up_proj", "upproj"),
+        ("--skip", "layers.1", "layer.1"),
+        ("--stored-kn", "up_proj", "c_attn"),
+        ("--split", "up_proj=k", "upproj=k"),
+        ("--pattern", "*_packed=*_scale", "*.qweight=*.scales"),
+    ],
+)
+def test_a_glob_that_matches_nothing_is_named(check, flag, fitting, misspelt):
+    assert check(layers(2), flag, fitting).err == ""
+    assert (
+        f"{flag} '{misspelt.partition('=')[0]}' matches no" in check(layers(2), flag, misspelt).err
+    )
+
+
+def test_a_folder_without_safetensors_gets_advice(tmp_path):
+    (tmp_path / "pytorch_model.bin").touch()
+    assert "again as safetensors" in error_of("checkpoint", tmp_path)
+    model = save(tmp_path / "snapshots/0a1b/model.safetensors", layers(1))
+    assert f"did you mean {model.parent}?" in error_of("checkpoint", tmp_path)
+
+
 def test_folders_that_cannot_be_used(tmp_path):
     assert "No such file" in error_of("checkpoint", tmp_path / "absent")
     assert "no .safetensors" in error_of("checkpoint", tmp_path)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -80,6 +81,14 @@ def test_a_killed_run_redoes_only_the_rest(model, undisturbed, out, jobs, sent):
     assert files_of(out) == undisturbed
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_workers_hold_off_ctrl_c_from_their_start():
+    blocked_signals = partial(signal.pthread_sigmask, signal.SIG_BLOCK, ())
+    with open_executor(2) as pool:
+        assert signal.SIGINT in pool.submit(blocked_signals).result()
+        assert signal.SIGINT not in blocked_signals()
+
+
 def test_finished_work_that_no_longer_stands_is_redone(shards, out, tmp_path):
     model = shards[0].parent
     interrupt(model, out, 4, **CHOICES)
@@ -119,6 +128,7 @@ def test_a_shard_that_goes_during_the_run_is_named(shards, out):
     result = checkpoint(shards[0].parent, out, progress=progress)
     assert [bool(weight.sha256) for weight in result.weights] == [False, False, True, True]
     assert result.exit_status == 2 and shards[0].name in result.weights[0].error
+    assert str(shards[0].parent) not in result.manifest.read_text()
 
 
 def test_progress_shows_throughput_on_a_terminal(monkeypatch, capsys):

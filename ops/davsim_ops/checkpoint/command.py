@@ -74,5 +74,5 @@ def command(
         echo((f"davsim: {line}" for line in problem_lines(result)), err=True)
     else:
         echo(checkpoint_lines(result))
-        echo(table((each.name, each.left_out) for each in left_out) if left_out else ())
+        echo(table((each.name, each.left_out) for each in left_out))
     finish(result.exit_status)

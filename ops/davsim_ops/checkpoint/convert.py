@@ -1,5 +1,6 @@
 """Preprocesses one weight. This is the task that a worker gets; it returns no tensor bytes."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
 from hashlib import sha256
@@ -37,7 +38,9 @@ class Converter:
         except Unconvertible as refusal:
             entry = replace(entry, violations=(*entry.violations, refusal.violation))
         except InputError as error:
-            return replace(entry, error=str(error)), False
+            # The manifest holds no absolute path.
+            folder = f"{calls.weight.data.path.parent}{os.sep}"
+            return replace(entry, error=str(error).replace(folder, "")), False
         self.store.keep(entry, stamp, outputs)
         return entry, False
 

@@ -42,7 +42,7 @@ def read_headers(path: Path) -> Headers:
     else:
         listed = _files_in(headers, [path.name]) if path.match(_INDEX) else {path.name: set()}
     if not listed:
-        raise InputError(f"{path} holds no .safetensors file")
+        raise InputError(f"{path} holds no .safetensors file{_what_to_do(path)}")
     for name, promised in sorted(listed.items()):
         try:
             tensors = _tensors_of(headers.folder / name, promised)
@@ -61,6 +61,16 @@ def read_headers(path: Path) -> Headers:
     if len(headers.damaged) == len(listed):
         raise InputError(next(iter(headers.damaged.values())))
     return headers
+
+
+def _what_to_do(folder: Path) -> str:
+    """A download cache keeps a model two folders down, and an old model has only pickles."""
+    for pattern in ("*/*.safetensors", "*/*/*.safetensors"):
+        if below := min(folder.glob(pattern), default=None):
+            return f"; did you mean {below.parent}?"
+    if any(any(folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth")):
+        return ": save the model again as safetensors"
+    return ""
 
 
 def _visible(paths: Iterable[Path]) -> list[str]:

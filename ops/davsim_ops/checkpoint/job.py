@@ -55,7 +55,7 @@ def checkpoint(
         weights=tuple(map(WeightResult.of, every)),
         left_out=tuple(left_out),
         damaged=headers.damaged,
-        warnings=tuple(headers.warnings),
+        warnings=(*headers.warnings, *settings.idle_globs(headers.tensors)),
     )
     if output is None or not every:
         return result

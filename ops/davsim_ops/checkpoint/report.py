@@ -33,7 +33,7 @@ def checkpoint_lines(result: CheckpointResult) -> Lines:
         if alike[0].violations:
             yield from wrap(f"{_names(alike)}:")
         for violation in alike[0].violations:
-            yield from finding_lines("violates", violation)
+            yield from finding_lines("violation", violation)
     yield from _losses(result.weights)
     for warning in dict.fromkeys(each for weight in result.weights for each in weight.warnings):
         yield from finding_lines("warning", warning, 0)
@@ -62,13 +62,13 @@ def problem_lines(result: CheckpointResult) -> Lines:
 
 def _summary(result: CheckpointResult) -> str:
     weights = result.weights
-    counts = Counter(weight.exit_status for weight in weights)
+    passing = sum(weight.exit_status is ExitStatus.FINE for weight in weights)
     families = ", ".join(dict.fromkeys(weight.family for weight in weights))
     over = f" over {result.tp} ranks" * (result.tp > 1)
-    parts = [f"{counts[ExitStatus.FINE]:,} of {plural(len(weights), 'weight')} pass{over}"]
-    parts[0] += f" ({families})" * bool(families)
-    parts += [f"{plural(len(result.damaged), 'file')} damaged"] * bool(result.damaged)
-    return "; ".join(parts)
+    named = f" ({families})" * bool(families)
+    damaged = f"; {plural(len(result.damaged), 'file')} damaged" * bool(result.damaged)
+    verb = "passes" if len(weights) == 1 else "pass"
+    return f"{passing:,} of {plural(len(weights), 'weight')} {verb}{over}{named}{damaged}"
 
 
 def _grouped(weights: Weights, key: Callable[[WeightResult], Hashable]) -> list[Weights]:

@@ -1,7 +1,7 @@
 """What the user chooses for a whole checkpoint."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal, get_args
@@ -79,6 +79,20 @@ class Settings:
             if matches(name, [glob]):
                 found = next(each for each in get_args(Split) if each == axis.lower())
         return found
+
+    def idle_globs(self, names: Collection[str]) -> Iterator[str]:
+        """A warning for each glob that fits no tensor: a misspelt one would change the verdict."""
+        globs = {
+            "--only": self.only,
+            "--skip": self.skip,
+            "--stored-kn": self.stored_kn,
+            "--split": [split.rpartition("=")[0] for split in self.splits],
+            "--pattern": [pattern.partition("=")[0] for pattern in self.patterns],
+        }
+        for flag, given in globs.items():
+            for glob in given:
+                if not any(matches(name, [glob]) for name in names):
+                    yield f"{flag} {glob!r} matches no tensor"
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

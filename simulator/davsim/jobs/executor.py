@@ -79,8 +79,18 @@ def _processes(jobs: int) -> Executor:
     from concurrent.futures import ProcessPoolExecutor
     from multiprocessing import get_context
 
+    class Pool(ProcessPoolExecutor):
+        def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+            # This starts the workers. With the mask they leave Ctrl-C to us from their first line.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            try:
+                return super().submit(fn, *args, **kwargs)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    pool = Pool if os.name == "posix" else ProcessPoolExecutor
     threads = max(1, thread_count() // jobs)
-    return ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker, (threads,))
+    return pool(jobs, get_context("spawn"), _start_worker, (threads,))
 
 
 def _start_worker(threads: int) -> None:
