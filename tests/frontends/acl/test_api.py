@@ -62,6 +62,12 @@ def test_freed_addresses_are_given_back_under_an_address_limit(scenarios):
     passes(run("/bin/sh", "-c", 'ulimit -v 4000000; exec "$0" churn', scenarios))
 
 
+def test_a_small_file_size_limit_is_named(scenarios):
+    ran = run("/bin/sh", "-c", 'ulimit -f 8; exec "$0" copies', scenarios)
+    assert ran.returncode != -signal.SIGXFSZ
+    assert "raise `ulimit -f`" in unwrapped(ran.stderr)
+
+
 def test_a_refusal_gives_the_rule_and_the_fix_and_is_traced(scenarios, tmp_path):
     ran = run(scenarios, "refused", DAVSIM_TRACE=tmp_path / "trace")
     assert ran.returncode == 0, ran.stdout

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <spawn.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -79,6 +80,12 @@ int spawn(const char *python, int socket, int window) {
 }
 
 void start() {
+    // The window counts as a file, and passing the limit would kill the program without a word.
+    rlimit file_size;
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && file_size.rlim_cur < kWindowBytes) {
+        return break_off("the simulator needs a file size limit of at least " +
+                         std::to_string(kWindowBytes) + " bytes: raise `ulimit -f`");
+    }
     const char *chosen = getenv("DAVSIM_PYTHON");
     const char *python = chosen && *chosen ? chosen : kPython;
     int ends[2] = {-1, -1};
