@@ -136,6 +136,7 @@ if TYPE_CHECKING:
         digest,
         read_trace,
         safe_name,
+        save_array,
         writing,
     )
 else:
@@ -257,6 +258,7 @@ __all__ = [
     "run_case",
     "run_cases",
     "safe_name",
+    "save_array",
     "spread",
     "storage_for",
     "swap_last",

@@ -101,6 +101,22 @@ def test_a_full_disk_leaves_the_earlier_trace(tmp_path, limit):
     assert read_trace(tmp_path / "t").calls == ()
 
 
+@pytest.mark.parametrize(
+    "job", [("extract", "t", "weightScale", "-o", "o.npy"), ("export", "t", "-o", "o")]
+)
+def test_a_full_disk_names_the_output_and_leaves_none(trace, job):
+    ran = subprocess.run(
+        [sys.executable, "-B", "-m", "davsim", *job],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)),
+        cwd=trace.parent,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (ran.returncode, list(trace.parent.iterdir())) == (2, [trace])
+    assert f"cannot write {job[-1]}" in ran.stderr
+
+
 def test_ctrl_c_leaves_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt), Device(trace=tmp_path / "t") as device:
         tcg(device)

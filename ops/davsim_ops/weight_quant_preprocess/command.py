@@ -7,7 +7,7 @@ import click
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from davsim import Array, DType, InputError, atomic_file, digest, run_case
+from davsim import Array, DType, InputError, digest, run_case, save_array
 from davsim.cli import device_options, emit, finish, json_option
 from davsim.report import run_lines, wrap
 
@@ -85,8 +85,7 @@ def command(
 def _give(words: Array, path: Path | None) -> dict[str, Any]:
     """Save the yScale if asked to, and describe it."""
     if path:
-        with atomic_file(path) as file:
-            np.save(file, words) if path.suffix.lower() == ".npy" else file.write(words.tobytes())
+        save_array(path, words)
     first = words.flat[0]
     return {
         "dtype": DType.UINT64,

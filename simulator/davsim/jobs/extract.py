@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from davsim.files import open_file, storage_for
 from davsim.model import Bytes, Descriptor, InputError, Layout, widen
-from davsim.trace import atomic_file, is_trace
+from davsim.trace import is_trace, save_array
 
 from .history import History
 from .replay import replay
@@ -60,13 +59,11 @@ def extract(
             storage = storage_for(stored, tensor)
     if tensor and c0_axis:
         tensor = tensor.replace(c0_axis=c0_axis)
-    with atomic_file(output) as file:
-        if tensor and logical:
-            _require_logical_shape(tensor)
-            codes = Layout.of(tensor).read(storage, tensor.dtype)
-            np.save(file, np.array(widen(codes, tensor.dtype), order="C"))
-        else:
-            file.write(storage.data)
+    if tensor and logical:
+        _require_logical_shape(tensor)
+        save_array(output, widen(Layout.of(tensor).read(storage, tensor.dtype), tensor.dtype))
+    else:
+        save_array(output, storage)
     return Extracted(str(output), name, tensor, logical)
 
 

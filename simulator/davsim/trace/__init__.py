@@ -1,6 +1,6 @@
 """Trace records, and reading and writing them."""
 
-from .atomic import atomic_file, atomic_folder, check_folder, safe_name, writing
+from .atomic import atomic_file, atomic_folder, check_folder, safe_name, save_array, writing
 from .blocks import BlockDigests
 from .reader import DamagedTrace, Trace, TracedCall, is_trace, read_trace
 from .records import (
@@ -62,5 +62,6 @@ __all__ = [
     "json_schema",
     "read_trace",
     "safe_name",
+    "save_array",
     "writing",
 ]

@@ -12,7 +12,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
-from davsim.model import InputError
+import numpy as np
+from numpy.lib import format as npy
+
+from davsim.model import Array, InputError
 
 _HOST = sha256(platform.node().encode()).hexdigest()[:8]
 _DRAFT = re.compile(rf"\.davsim-{_HOST}-(\d+)-[0-9a-f]+\.partial")
@@ -54,6 +57,17 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             draft.replace(path.resolve())
 
 
+def save_array(path: Path, array: Array) -> None:
+    """A `.npy` file, or under any other name the bare bytes."""
+    data = np.asarray(array, order="C")
+    with atomic_file(
+        path
+    ) as file:  # np.save writes past the file object, and can miss a full disk.
+        if path.suffix.lower() == ".npy":
+            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(data))
+        file.write(data.reshape(-1).view(np.uint8).data)
+
+
 @contextmanager
 def atomic_folder(
     path: Path, replaceable: Callable[[Path], bool] = lambda _: False, kind: str = "empty"
@@ -67,7 +81,11 @@ def atomic_folder(
     with _draft_of(target) as draft, _draft_of(target) as previous:
         with writing(path):
             draft.mkdir()
-        yield draft
+        try:
+            yield draft
+        except InputError as error:
+            error.args = (str(error).replace(str(draft), str(path)),)  # The user knows no draft.
+            raise
         check_folder(path, replaceable, kind)
         with writing(path):
             if target.exists():
