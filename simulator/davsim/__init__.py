@@ -46,7 +46,6 @@ if TYPE_CHECKING:
         extract,
         inspect,
         locate,
-        named,
         open_executor,
         replay,
         run_case,
@@ -88,11 +87,11 @@ if TYPE_CHECKING:
         respell,
         row_major,
         swap_last,
+        tensor_named,
         thread_count,
         transpose,
         unpack,
         value_table,
-        widen,
     )
     from .runtime import (
         AUTO,
@@ -239,7 +238,6 @@ __all__ = [
     "inspect",
     "locate",
     "map_blocks",
-    "named",
     "not_compared",
     "nz_storage_shape",
     "op_names",
@@ -262,12 +260,12 @@ __all__ = [
     "spread",
     "storage_for",
     "swap_last",
+    "tensor_named",
     "thread_count",
     "transpose",
     "unpack",
     "value_table",
     "verify",
-    "widen",
     "writing",
 ]
 

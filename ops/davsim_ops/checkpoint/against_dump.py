@@ -18,9 +18,9 @@ from davsim import (
     digest,
     dumped_calls,
     file_within,
-    named,
     not_compared,
     open_file,
+    tensor_named,
 )
 
 from .manifest import Manifest, ManifestCall, ManifestWeight, is_manifest, read_manifest
@@ -50,7 +50,9 @@ def manifest_reference(path: Path, _: object, remarks: Remarks) -> Reference | N
             label: planned.call.outputs[output].descriptor.nbytes
             for label, (planned, output) in index.outputs.items()
         },
-        expected=lambda name, _: index.expected(*index.outputs[named(name, index.outputs, path)]),
+        expected=lambda name, _: index.expected(
+            *index.outputs[tensor_named(name, index.outputs, path)]
+        ),
         pair=index.pair,
     )
 

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
         executor_options,
         json_option,
         soc_options,
-        tensor_options,
     )
     from .output import byte_progress, echo, emit, finish, finish_cases, progress
 else:
@@ -31,5 +30,4 @@ __all__ = [
     "main",
     "progress",
     "soc_options",
-    "tensor_options",
 ]

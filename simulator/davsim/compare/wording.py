@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from davsim.model import Bytes
+from davsim.model import Bytes, listed
 
 from .pair import Pair
 
@@ -13,7 +13,7 @@ def spans(numbers: Iterable[int], most: int = 12) -> str:
     grouped = groupby(enumerate(numbers), key=lambda item: item[1] - item[0])
     runs = [[number for _, number in run] for _, run in grouped]
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(parts[:most] + ["..."] * (len(parts) > most))
+    return listed(parts, most)
 
 
 def holding(fill: Bytes | int, pair: Pair) -> str:

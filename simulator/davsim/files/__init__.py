@@ -15,13 +15,14 @@ from .dump_tree import (
 )
 from .kit import KitFolder, SavedCall
 from .readers import open_file, open_tensor, split_spec
-from .record import Digest, Origin, StoredTensor, TensorFile
+from .record import TENSOR_ROLES, Digest, Origin, StoredTensor, TensorFile
 from .source import file_within
 from .statistics import write_statistics
 from .storage import holds_view, storage_for
 from .text import read_text
 
 __all__ = [
+    "TENSOR_ROLES",
     "Case",
     "Digest",
     "DumpTree",

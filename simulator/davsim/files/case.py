@@ -12,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from davsim.model import Bytes, DavsimError, Descriptor, InputError, Soc, respell
+from davsim.model import Bytes, DavsimError, Descriptor, InputError, Soc, name_key, respell
 
 from .readers import open_tensor
 from .record import StoredTensor
@@ -138,7 +138,7 @@ def _soc(name: object, cores: object) -> Soc:
 
 
 def _pop(attrs: dict[str, Any], key: str) -> object:
-    found = [name for name in attrs if name.casefold().replace("_", "") == key]
+    found = [name for name in attrs if name_key(name) == key]
     return attrs.pop(found[0]) if found else None
 
 

@@ -9,7 +9,7 @@ from davsim.model import MAX_RANK, InputError
 
 from . import kernel_json, kernel_object
 from .dump_schema import argument_role
-from .record import Origin, StoredTensor, TensorFile
+from .record import TENSOR_ROLES, Origin, StoredTensor, TensorFile
 from .sections import Elf
 from .source import Source, checked_shape, parse_json
 
@@ -70,7 +70,7 @@ def _regions(source: Source, elf: Elf, table: bytes) -> Iterator[StoredTensor]:
         (role, word), size = argument_role(code), flagged_size % _UNREADABLE
         section, readable = regions.get(index), flagged_size < _UNREADABLE
         load = source.loader(section.start, size) if section and section.size >= size else None
-        shape = checked_shape(dims[:rank]) if role in ("input", "output", "tensor") else ()
+        shape = checked_shape(dims[:rank]) if role in TENSOR_ROLES else ()
         lack = "its section is missing" if readable else "this memory could not be read"
         yield StoredTensor(
             name=f"{word}.{seen[word]}",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from davsim.model import DType, Format, InputError
 
-from .record import Origin, StoredTensor, TensorFile
+from .record import TENSOR_ROLES, Origin, StoredTensor, TensorFile
 from .source import Source, file_within, known, load_json
 
 _KEY = re.compile(r"_(\d{1,20})(?:_mix_ai[cv])?$")
@@ -84,7 +84,7 @@ def kernel_beside(dump: Source, log: bytes) -> KernelJson | None:
 def labelled(tensors: Sequence[StoredTensor], kernel: KernelJson) -> list[StoredTensor]:
     """Adds directions, dtypes and formats, if the tensors line up with the kernel's parameters."""
     wanted = [("input", p) for p in kernel.inputs] + [("output", p) for p in kernel.outputs]
-    places = [i for i, t in enumerate(tensors) if t.role in ("input", "output", "tensor")]
+    places = [i for i, t in enumerate(tensors) if t.role in TENSOR_ROLES]
     result = list(tensors)
     if len(places) != len(wanted):
         return result

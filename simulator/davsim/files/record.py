@@ -17,12 +17,14 @@ from davsim.model import (
     InputError,
     Shape,
     c0_axis_of,
+    listed,
     parse_shape,
     unknown,
 )
 
 Role = Literal["input", "output", "tensor", "tiling", "workspace", "buffer", "other"]
 """`tensor` is a tensor of unknown direction; `other` is memory such as a stack or a log."""
+TENSOR_ROLES: tuple[Role, ...] = ("input", "output", "tensor")
 
 
 class Digest(NamedTuple):
@@ -186,9 +188,9 @@ class TensorFile:
         if name is None:
             if len(names) == 1:
                 return self.tensors[0]
-            listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
             raise InputError(
-                f"{self.path} holds {len(names)} tensors; pick one with FILE:NAME: {listed}"
+                f"{self.path} holds {len(names)} tensors; "
+                f"pick one with FILE:NAME: {listed(names, 8)}"
             )
         if name in names:
             return self.tensors[names.index(name)]

@@ -7,19 +7,20 @@ from .executor import open_executor, spread
 from .exit_status import ExitStatus
 from .export import Exported, export_dump
 from .extract import Extracted, extract
-from .history import History, TracedTensor
+from .history import HOST, History
 from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all, inspectable
 from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
 from .replay import LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
-from .sides import Match, PairedCall, Reference, Remarks, dumped_calls, named
+from .sides import Match, PairedCall, Reference, Remarks, dumped_calls
 from .tiling_check import TilingField
 from .verdict import CaseResult
 from .verify import Verification, verify
 from .verify_call import VerifiedCall
 
 __all__ = [
+    "HOST",
     "CaseResult",
     "Change",
     "CheckResult",
@@ -45,7 +46,6 @@ __all__ = [
     "ReplayResult",
     "RunResult",
     "TilingField",
-    "TracedTensor",
     "Verification",
     "VerifiedCall",
     "check_case",
@@ -58,7 +58,6 @@ __all__ = [
     "inspect_all",
     "inspectable",
     "locate",
-    "named",
     "open_executor",
     "replay",
     "run_case",

@@ -78,11 +78,10 @@ def check_file(
 
 def _case_of(traced: TracedCall, soc: Soc, path: Path | str) -> Case:
     record = traced.record
-    states = record.inputs | record.outputs
     return Case(
         id=str(traced.index),
         op=record.op,
-        tensors={name: TensorSpec(state.descriptor) for name, state in states.items()},
+        tensors={name: TensorSpec(tensor) for name, tensor in record.descriptors.items()},
         attrs=record.attrs,
         soc=soc,
         where=f"{path}: call {traced.index}",

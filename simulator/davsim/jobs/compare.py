@@ -20,7 +20,7 @@ from davsim.compare import (
     overall,
 )
 from davsim.files import StoredTensor, open_file, split_spec
-from davsim.model import DType, InputError
+from davsim.model import DType, InputError, listed, tensor_named
 from davsim.trace import is_trace
 
 from .compare_dump import pair_with_dump
@@ -33,14 +33,12 @@ from .sides import (
     Reference,
     Remarks,
     file_reference,
-    named,
     plugin_reference,
     tensors_in,
     trace_reference,
 )
 
 _ARGUMENT = re.compile(r"\.((?:in|out)put\.\d+)\b")
-_STATUS = {"different": ExitStatus.FINDING, "not_compared": ExitStatus.UNJUDGED}
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,7 +60,7 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> ExitStatus:
-        return _STATUS.get(self.verdict, ExitStatus.FINE)
+        return ExitStatus.of_verdict(self.verdict)
 
 
 class Actual(NamedTuple):
@@ -224,7 +222,7 @@ def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paire
     tensors = tensors_in(actual.path, remarks)
     if actual.name is not None:
         if actual.path.is_dir():
-            tensors = {actual.name: tensors[named(actual.name, tensors, actual.path)]}
+            tensors = {actual.name: tensors[tensor_named(actual.name, tensors, actual.path)]}
         else:
             tensors = {actual.name: open_file(actual.path).tensor(actual.name)}
     if actual.partner is not None:
@@ -239,8 +237,8 @@ def _with_files(reference: Reference, actual: Actual, remarks: Remarks) -> Paire
         return [Match(reference.expected(name, stored), stored)]
     if len(tensors) > 1:
         raise InputError(
-            f"no tensor of {actual.path} ({_listed(tensors)}) has the name of one in "
-            f"{reference.path} ({_listed(reference.sizes)}); pair them with NAME=FILE:NAME"
+            f"no tensor of {actual.path} ({listed(tensors)}) has the name of one in "
+            f"{reference.path} ({listed(reference.sizes)}); pair them with NAME=FILE:NAME"
         )
     (stored,) = tensors.values()
     return [Match(reference.expected(_by_size(reference, stored), stored), stored)]
@@ -251,7 +249,7 @@ def _note_spare(
 ) -> None:
     """An actual output with no partner leaves the verdict open; any other tensor is only named."""
     if spare := [name for name, stored in tensors.items() if id(stored) not in paired]:
-        remarks.warnings.append(f"{reference.path} has no partner for {_listed(spare)}")
+        remarks.warnings.append(f"{reference.path} has no partner for {listed(spare)}")
         remarks.incomplete |= bool(reference.inputs) and any(
             tensors[name].role == "output" for name in spare
         )
@@ -271,7 +269,7 @@ def _the_one(
     ):
         if len(among) == 1:
             return among[0]
-    raise InputError(f"{path} holds {_listed(tensors)}; pick one with {partner}={path}:NAME")
+    raise InputError(f"{path} holds {listed(tensors)}; pick one with {partner}={path}:NAME")
 
 
 def _key(name: str) -> str:
@@ -308,13 +306,8 @@ def _by_size(reference: Reference, stored: StoredTensor) -> str:
     if len(near := exact or similar or list(sizes)) == 1:
         return near[0]
     raise InputError(
-        f"{stored.label} could be any of {_listed(near)}; say which with NAME={stored.path}"
+        f"{stored.label} could be any of {listed(near)}; say which with NAME={stored.path}"
     )
-
-
-def _listed(names: Iterable[str]) -> str:
-    every = list(names)
-    return ", ".join(every[:6]) + ", ..." * (len(every) > 6)
 
 
 REFERENCES: list[Callable[[Path, Description, Remarks], Reference | None]] = [

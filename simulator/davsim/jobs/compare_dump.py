@@ -16,7 +16,7 @@ from davsim.files import (
 )
 from davsim.model import Descriptor, Ranges
 from davsim.runtime import Device, Tensor, find_op
-from davsim.trace import TensorState, TracedCall
+from davsim.trace import TracedCall
 
 from .dump_partners import Partner, assign, in_order, partners_in
 from .history import History, TracedTensor
@@ -221,10 +221,9 @@ def _kernels(
             "kernels went unchecked: that needs the trace's bytes and its plugin"
         )
         return []
-    states: dict[str, TensorState] = call.record.inputs | call.record.outputs
 
     def place(name: str, descriptor: Descriptor) -> Tensor:
-        tensor, state = device.empty(descriptor), states[name]
+        tensor, state = device.empty(descriptor), call.record.states[name]
         if state.sha256:
             data = history.trace.chunk(state.sha256)
             tensor.allocation.host_write(0, data, Ranges.from_runs(state.unwritten))
@@ -233,8 +232,7 @@ def _kernels(
     kernels = [each for each in partner.kernels if not _proves_nothing(each, remarks)]
     check = KernelCheck(kernels, call.record.exact)
     with Device(history.trace.soc, observers=[check]) as device:
-        descriptors = {name: state.descriptor for name, state in states.items()}
-        device.attempt(find_op(call.record.op), descriptors, call.record.attrs, place)
+        device.attempt(find_op(call.record.op), call.record.descriptors, call.record.attrs, place)
     remarks.warnings += [f"the trace has no launch for {each.label}" for each in check.unpaired]
     return check.results
 

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 
 from davsim.compare import labels_agree
 from davsim.files import DumpedCall, StoredTensor, TensorFile
-from davsim.model import Descriptor
+from davsim.model import Descriptor, name_key
 from davsim.trace import TensorState, TracedCall
 
 from .kernel_check import fits, sides
@@ -62,7 +62,8 @@ class Partner:
         """The inputs with the call's bytes, the tensors of its sizes, and whether names agree."""
         record, known = call.record, _digests_read(call)
         sized = len(in_order(record.inputs, self.inputs) | in_order(record.outputs, self.outputs))
-        named = _key(record.op).removeprefix("aclnn").removeprefix("npu") in _key(self.name or "")
+        op = name_key(record.op).removeprefix("aclnn").removeprefix("npu")
+        named = op in name_key(self.name or "")
         return sum(digest in known for digest in self.fed), sized, named
 
 
@@ -70,10 +71,6 @@ def _holds_first(states: dict[str, TensorState], stored: Sequence[StoredTensor])
     return any(
         _can_hold(each, state.descriptor) for state in [*states.values()][:1] for each in stored
     )
-
-
-def _key(name: str) -> str:
-    return name.replace("_", "").casefold()
 
 
 def in_order(

@@ -18,5 +18,21 @@ class ExitStatus(IntEnum):
         return cls.FINDING if cls.FINDING in seen else max(seen, default=cls.UNJUDGED)
 
     @classmethod
+    def of_verdict(cls, verdict: str) -> "ExitStatus":
+        """For the verdict on a tensor, or on a dumped call."""
+        return _BY_VERDICT[verdict]
+
+    @classmethod
     def of_comparison(cls, equal: bool | None) -> "ExitStatus":
         return {True: cls.FINE, False: cls.FINDING, None: cls.UNJUDGED}[equal]
+
+
+_BY_VERDICT = {
+    "equal": ExitStatus.FINE,
+    "match": ExitStatus.FINE,
+    "close": ExitStatus.FINE,
+    "different": ExitStatus.FINDING,
+    "mismatch": ExitStatus.FINDING,
+    "not_compared": ExitStatus.UNJUDGED,
+    "skipped": ExitStatus.UNJUDGED,
+}

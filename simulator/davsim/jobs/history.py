@@ -10,7 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.compare import Content, Expected, Writers
-from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, respell
+from davsim.model import (
+    Array,
+    Bytes,
+    Descriptor,
+    InputError,
+    Ranges,
+    Run,
+    listed,
+    tensor_named,
+)
 from davsim.runtime import Kernel, MissingPlugin, Provenance, find_op
 from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
 
@@ -102,13 +111,10 @@ class History:
                 f"{self.trace.path} has {len(self.trace.calls)} calls, from 0: not {index}"
             )
         among = [each for each in self.tensors if index in (None, each.call.index)]
-        try:
-            (proper,) = respell({bare: None}, dict.fromkeys(t.name for t in among), "tensor")
-        except InputError as error:
-            raise InputError(f"{self.trace.path}: {error}") from None
+        proper = tensor_named(bare, (tensor.name for tensor in among), self.trace.path)
         found = [tensor for tensor in among if tensor.name == proper]
         if len(found) > 1:
-            labels = ", ".join(tensor.label for tensor in found[:6]) + ", ..." * (len(found) > 6)
+            labels = listed(tensor.label for tensor in found)
             raise InputError(
                 f"{len(found)} calls in {self.trace.path} have {proper}: pick {labels}"
             )
@@ -213,8 +219,7 @@ class History:
             return ()
         if op.revision != record.revision:
             return ()
-        tensors = {n: state.descriptor for n, state in (record.inputs | record.outputs).items()}
-        return op.prepare(op.bind(tensors, record.attrs), self.trace.soc).launches
+        return op.prepare(op.bind(record.descriptors, record.attrs), self.trace.soc).launches
 
     @cached_property
     def _writes(self) -> dict[Place, list[Write]]:

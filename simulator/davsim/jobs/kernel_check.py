@@ -10,7 +10,7 @@ import numpy as np
 
 from davsim.compare import Expected, TensorComparison, Verdict, Writers, compare_tensor, overall
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import Array, Finding
+from davsim.model import Array, Finding, name_key
 from davsim.runtime import Kernel, Observer, Operand, Tensor, Window, dumped_inputs
 
 from .tiling_check import TilingField, compare_tiling
@@ -38,7 +38,7 @@ def plain_name(dumped: str) -> str:
 
 def names_kernel(dumped: str | None, kernel: str) -> bool:
     """Whether a dump's name can mean this kernel: `PadV3AiCore` is a Pad."""
-    bare = re.sub(r"v\d$", "", plain_name(dumped or kernel).replace("_", "").casefold())
+    bare = re.sub(r"v\d$", "", name_key(plain_name(dumped or kernel)))
     return bare.endswith(kernel.casefold())
 
 

@@ -182,7 +182,7 @@ class _Player(Observer):
 
     def _call(self, call: TracedCall) -> None:
         record, op = call.record, find_op(call.record.op)
-        arguments = {n: self._tensor(s) for n, s in (record.inputs | record.outputs).items()}
+        arguments = {n: self._tensor(s) for n, s in record.states.items()}
         for name, tensor in arguments.items():
             if isinstance(tensor, Tensor) and (call.index, name) in self.replaced:
                 tensor.allocation.host_write(tensor.start, self.replaced[call.index, name])

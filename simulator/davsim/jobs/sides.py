@@ -14,6 +14,7 @@ import msgspec
 
 from davsim.compare import Expected, TensorComparison, labels_agree
 from davsim.files import (
+    TENSOR_ROLES,
     DumpedCall,
     DumpTree,
     StoredTensor,
@@ -22,14 +23,13 @@ from davsim.files import (
     read_tree,
     storage_for,
 )
-from davsim.model import Bytes, Descriptor, DType, Format, InputError, respell
+from davsim.model import Bytes, Descriptor, DType, Format, InputError, tensor_named
 from davsim.trace import is_trace
 
 from .history import History
 from .kernel_check import KernelComparison
 from .tiling_check import TilingField
 
-_TENSOR_ROLES = ("input", "output", "tensor")
 _PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.
 _TENSOR_FILES = {".bin", ".npy", ".pt", ".safetensors"}
 _NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
@@ -145,7 +145,7 @@ def file_reference(path: Path, description: Description, remarks: Remarks) -> Re
     tensors = tensors_in(path, remarks)
 
     def expected(name: str, partner: StoredTensor | None) -> Expected:
-        name = named(name, tensors, path)
+        name = tensor_named(name, tensors, path)
         stored = tensors[name]
         tensor = _described(stored, partner, description)
         load = stored.load and partial(_storage, stored, tensor)
@@ -177,19 +177,10 @@ def tensors_in(path: Path, remarks: Remarks) -> dict[str, StoredTensor]:
     return found
 
 
-def named(name: str, names: Iterable[str], path: Path) -> str:
-    """A name as it is properly spelt."""
-    try:
-        (proper,) = respell({name: None}, dict.fromkeys(names), "tensor")
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    return proper
-
-
 def _in_file(file: TensorFile, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:
     remarks.note(file)
     remarks.incomplete |= file.damage is not None
-    return ((tensor.name, tensor) for tensor in file.tensors if tensor.role in _TENSOR_ROLES)
+    return ((tensor.name, tensor) for tensor in file.tensors if tensor.role in TENSOR_ROLES)
 
 
 def _in_folder(folder: Path, remarks: Remarks) -> Iterator[tuple[str, StoredTensor]]:

@@ -17,7 +17,7 @@ from davsim.files import (
     group_by_call,
     try_open,
 )
-from davsim.model import InputError, Soc, respell
+from davsim.model import InputError, Soc, name_key, respell
 from davsim.runtime import GIVEN_FIELDS, KernelOp, MissingPlugin, Op, find_op, op_names
 
 from .executor import spread
@@ -183,8 +183,8 @@ def verify_dumped(dumped: DumpedCall, settings: Settings) -> VerifiedCall | None
 @lru_cache(maxsize=4096)
 def _op_named(dumped: str) -> Op | MissingPlugin | None:
     """The op that a dump's name means, or why its plugin does not load."""
-    key = plain_name(dumped).replace("_", "").casefold()
-    name = next((name for name in op_names() if name.replace("_", "").casefold() == key), None)
+    key = name_key(plain_name(dumped))
+    name = next((name for name in op_names() if name_key(name) == key), None)
     try:
         return None if name is None else find_op(name)
     except MissingPlugin as error:

@@ -35,7 +35,6 @@ CallVerdict = Literal["match", "close", "mismatch", "skipped"]
 DUMP_MODE_ADVICE = 'set "dump_mode" to "all" in the dump configuration'
 NO_L0_FILES = 'the dump has no L0 files, so no kernel is checked alone: set "dump_level" to "all"'
 _AFTER_FAULT = "memory was dumped after a fault, so outputs may be partly written or read as zeros"
-_STATUS = {"mismatch": ExitStatus.FINDING, "skipped": ExitStatus.UNJUDGED}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +75,7 @@ class VerifiedCall(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> ExitStatus:
-        return _STATUS.get(self.verdict, ExitStatus.FINE)
+        return ExitStatus.of_verdict(self.verdict)
 
     def replace(self, **fields: Any) -> "VerifiedCall":
         return msgspec.structs.replace(self, **fields)

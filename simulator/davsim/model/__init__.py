@@ -4,12 +4,21 @@ from .arith import Array, Bytes, Shape, align, ceil_div, row_major, swap_last
 from .codecs import codes_at, decode, encode, pack, to_numpy, unpack, value_table, widen
 from .descriptor import MAX_RANK, Descriptor, parse_shape, whole_number
 from .dtypes import DType
-from .errors import DavsimError, Fault, InputError, NotModelled, QuirkWarning, Refused, unknown
+from .errors import (
+    DavsimError,
+    Fault,
+    InputError,
+    NotModelled,
+    QuirkWarning,
+    Refused,
+    listed,
+    unknown,
+)
 from .finding import Finding
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 from .layout import Axis, Layout, c0_axis_of, fractal_width
 from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
-from .names import respell
+from .names import name_key, respell, tensor_named
 from .ranges import Ranges, Run
 from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
 from .threads import map_blocks, thread_count
@@ -49,13 +58,16 @@ __all__ = [
     "decode",
     "encode",
     "fractal_width",
+    "listed",
     "map_blocks",
+    "name_key",
     "nz_storage_shape",
     "pack",
     "parse_shape",
     "respell",
     "row_major",
     "swap_last",
+    "tensor_named",
     "thread_count",
     "to_numpy",
     "transpose",

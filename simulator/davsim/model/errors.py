@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from itertools import islice
 
 
 class DavsimError(Exception):
@@ -35,6 +36,12 @@ class QuirkWarning(UserWarning):
     """A call meets an upstream defect: it succeeds, with bytes that nobody wants."""
 
 
+def listed(items: Iterable[object], most: int = 6) -> str:
+    """The first few for a message, with `...` if there are more."""
+    shown = [str(item) for item in islice(items, most + 1)]
+    return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not in a table, with the likeliest one that is."""
     by_key = {candidate.casefold(): candidate for candidate in known}
@@ -42,6 +49,5 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     if close := get_close_matches(text.casefold(), by_key, n=1):
         advice = f"did you mean {by_key[close[0]]!r}?"
     else:
-        names = list(by_key.values())
-        advice = "known: " + (", ".join(names[:40]) or "none") + ", ..." * (len(names) > 40)
+        advice = f"known: {listed(by_key.values(), 40) or 'none'}"
     return InputError(f"unknown {kind} {text!r}; {advice}")

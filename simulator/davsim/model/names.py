@@ -1,7 +1,7 @@
 """CANN's names, and the ways in which people spell them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
@@ -50,16 +50,30 @@ def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
     return by_name | {key: member for member in enum for key in (member.name, str(member.number))}
 
 
+def name_key(name: str) -> str:
+    """What is left of a name when letter case and underscores do not matter."""
+    return name.casefold().replace("_", "")
+
+
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
     """`given` under the proper names. Letter case and underscores do not matter."""
     if all(map(names.__contains__, given)):
         return dict(given)
-    proper = {name.casefold().replace("_", ""): name for name in names}
+    proper = {name_key(name): name for name in names}
     respelled: dict[str, Any] = {}
     for key, value in given.items():
-        if (name := proper.get(key.strip().casefold().replace("_", ""))) is None:
+        if (name := proper.get(name_key(key.strip()))) is None:
             raise unknown(kind, key, names)
         if name in respelled:
             raise InputError(f"{kind} {name} is given twice")
         respelled[name] = value
     return respelled
+
+
+def tensor_named(name: str, names: Iterable[str], holder: object) -> str:
+    """Which of the tensors in a file or trace a user means. An error names that `holder`."""
+    try:
+        (proper,) = respell({name: None}, dict.fromkeys(names), "tensor")
+    except InputError as error:
+        raise InputError(f"{holder}: {error}") from None
+    return proper

@@ -1,7 +1,7 @@
 """Text, JSON and HTML views of results."""
 
 from .check import check_lines
-from .compare import comparison_lines, tensor_lines
+from .compare import comparison_lines
 from .inspect import inspect_lines
 from .pages import comparison_page, inspection_page, verification_page
 from .replay import location_lines, replay_lines
@@ -25,7 +25,6 @@ __all__ = [
     "rule_reference",
     "run_lines",
     "table",
-    "tensor_lines",
     "to_json",
     "verification_lines",
     "verification_page",

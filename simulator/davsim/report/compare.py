@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
-from davsim.jobs import Comparison, TilingField
-from davsim.jobs.history import HOST
+from davsim.jobs import HOST, Comparison, Hop, TilingField
+from davsim.model import listed
 
 from .text import Lines, plural, wrap
 
@@ -40,7 +40,7 @@ def summary(result: Comparison) -> str:
     wrong = [tensor for tensor in result.tensors if tensor.verdict == "different"]
     count, skipped = plural(len(result.tensors), "tensor"), len(result.not_compared)
     if fed := [name for call in result.calls for name in call.inputs_differ]:
-        return f"the inputs differ ({', '.join(fed[:6])}{', ...' * (len(fed) > 6)})"
+        return f"the inputs differ ({listed(fed)})"
     if result.verdict == "different" and not wrong:
         return "the tiling"
     if wrong:
@@ -63,7 +63,7 @@ def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
     for name, reason in result.reasons.items():
         by_reason.setdefault(reason, []).append(name)
     for reason, names in list(by_reason.items())[:_MOST_TENSORS]:
-        yield "not compared", f"{', '.join(names[:6])}{', ...' * (len(names) > 6)} ({reason})"
+        yield "not compared", f"{listed(names)} ({reason})"
     yield from (("warning", warning) for warning in result.warnings[:_MOST_TENSORS])
     yield from [("note", SYNTHETIC)] * result.synthetic
 
@@ -141,7 +141,7 @@ def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
         yield "first difference", _place(first)
         expected = held(first.expected_code, first.expected_value)
         both = f"expected {expected}, found {held(first.actual_code, first.actual_value)}"
-        yield "codes", "; ".join(filter(None, [both, _writer(first)]))
+        yield "codes", "; ".join(filter(None, [both, written_by(first)]))
     yield from (("differs", _block(block)) for block in tensor.blocks[:_MOST_BLOCKS])
     if len(tensor.blocks) > _MOST_BLOCKS:
         yield "differs", f"{len(tensor.blocks) - _MOST_BLOCKS:,} more runs, which --json lists"
@@ -171,14 +171,13 @@ def _place(at: Difference) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _writer(at: Difference) -> str:
+def written_by(at: Difference | Hop) -> str:
+    """Empty where no writer is known."""
+    if not at.kernel:
+        return ""
     numbers = (("step", at.step), ("core", at.core), ("thread", at.thread))
     known = ", ".join(f"{name} {number}" for name, number in numbers if number is not None)
-    return (
-        f"written by {'the host' if at.kernel == HOST else at.kernel} ({known})"
-        if at.kernel
-        else ""
-    )
+    return f"written by {'the host' if at.kernel == HOST else at.kernel} ({known})"
 
 
 def _block(block: Block) -> str:

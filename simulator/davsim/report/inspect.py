@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
+from davsim.files import TENSOR_ROLES
 from davsim.jobs import Inspected, InspectedTensor
 
 from .compare import SYNTHETIC
@@ -45,7 +46,7 @@ def _tensor_lines(tensors: tuple[InspectedTensor, ...]) -> Lines:
 
 
 def _cells(tensor: InspectedTensor) -> list[str]:
-    is_tensor = tensor.role in ("input", "output", "tensor")
+    is_tensor = tensor.role in TENSOR_ROLES
     # With no dtype, a header's format is only the default of an absent field.
     unlabelled = tensor.dtype in (None, "UNDEFINED")
     format = None if unlabelled and tensor.format == "NCHW" else tensor.format

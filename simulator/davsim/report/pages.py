@@ -103,8 +103,7 @@ def _sections(tensors: Sequence[tuple[str | None, TensorComparison]]) -> Iterato
     drawn = (pictures(t.picture) if t.picture else Html() for _, t in tensors[: len(texts)])
     figures = iter(within(_PICTURES_BYTES, drawn)[0])
     for text, (_, tensor) in zip(texts, tensors, strict=False):
-        status = {"different": ExitStatus.FINDING, "not_compared": ExitStatus.UNJUDGED}
-        style = tone(status.get(tensor.verdict, ExitStatus.FINE))
+        style = tone(ExitStatus.of_verdict(tensor.verdict))
         yield tag("section", text, next(figures, None), class_=style)
     yield cut_short(complete)
 

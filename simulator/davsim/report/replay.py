@@ -1,8 +1,8 @@
 """A replay and a located byte, as text."""
 
 from davsim.jobs import Hop, Location, ReplayResult
-from davsim.jobs.history import HOST
 
+from .compare import written_by
 from .text import Lines, plural, table, wrap
 
 _MOST_CHANGES = 20
@@ -61,8 +61,4 @@ def _place(hop: Hop) -> str:
 
 
 def _writer(hop: Hop) -> str:
-    if hop.kernel is None:
-        return "never written"
-    details = (("step", hop.step), ("core", hop.core), ("thread", hop.thread))
-    known = ", ".join(f"{name} {value}" for name, value in details if value is not None)
-    return f"written by {'the host' if hop.kernel == HOST else hop.kernel} ({known})"
+    return written_by(hop) or "never written"

@@ -3,10 +3,9 @@
 from .device import Argument, Device
 from .dump_writer import DUMP_MODES, DumpWriter, Window, dumped_inputs
 from .kernel import Kernel, Mover, Operand, Provenance
-from .launch import operand_bytes
 from .op import AUTO, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
-from .plan import AttributeValue, Call, Chain, Plan
+from .plan import Call, Chain, Plan
 from .plugins import MissingPlugin, find_op, op_names
 from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, Rebuilt
 from .recorder import Recorder
@@ -32,7 +31,6 @@ __all__ = [
     "RUNTIME_ERROR",
     "SUCCESS",
     "Argument",
-    "AttributeValue",
     "Call",
     "CannotRebuild",
     "Chain",
@@ -61,5 +59,4 @@ __all__ = [
     "find_op",
     "first_violation",
     "op_names",
-    "operand_bytes",
 ]

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from davsim.model import InputError, unknown
+from davsim.model import InputError, name_key, unknown
 
 from .op import Op
 
@@ -22,8 +22,7 @@ def op_names() -> list[str]:
 
 
 def _key(name: str) -> str:
-    short = name.strip().casefold().replace("_", "")
-    return short.removeprefix("aclnn").removesuffix("getworkspacesize")
+    return name_key(name.strip()).removeprefix("aclnn").removesuffix("getworkspacesize")
 
 
 @cache

@@ -89,6 +89,15 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
     quirks: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
 
+    @property
+    def states(self) -> dict[str, TensorState]:
+        """The inputs and the outputs, as the call found them."""
+        return self.inputs | self.outputs
+
+    @property
+    def descriptors(self) -> dict[str, Descriptor]:
+        return {name: state.descriptor for name, state in self.states.items()}
+
 
 class LaunchRecord(_Record, frozen=True, kw_only=True, tag="launch"):
     kernel: str

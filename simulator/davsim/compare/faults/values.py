@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, pack, unpack
+from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, listed, pack, unpack
 
 from ..streams import Mapped, Moved, Stored, Stream
 from ..subject import Subject
@@ -144,10 +144,10 @@ def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
     if (permuted and by_rows) or (long_tail and (by_rows or used == groups or rest.size)):
         return
     distinct = np.unique(kept[0]).size
-    listed = ", ".join(map(str, kept[0, :8])) + ", ..." * (used > 8)
+    order = listed(kept[0], 8)
     yield Guess(
         Moved(Stored(actual), dtype, ((other, other),), actual.size),
-        f"{groups} groups are needed; the {used} rows found are groups {listed}. {distinct} groups "
+        f"{groups} groups are needed; the {used} rows found are groups {order}. {distinct} groups "
         f"imply a group size of up to {ceil_div(100 * groups, distinct)}% of the expected one.",
         {"needed": groups, "found": used, "distinct": distinct},
     )
