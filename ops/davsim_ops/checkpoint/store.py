@@ -10,15 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from davsim import (
-    Bytes,
-    InputError,
-    atomic_file,
-    check_folder,
-    open_file,
-    safe_name,
-    writing,
-)
+from davsim import Bytes, InputError, atomic_file, check_folder, open_file, safe_name, writing
 
 from .manifest import MANIFEST_FILE, ManifestWeight, is_manifest
 

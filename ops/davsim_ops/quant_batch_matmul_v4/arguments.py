@@ -2,17 +2,7 @@
 
 from collections.abc import Iterator
 
-from davsim import (
-    Call,
-    Descriptor,
-    DType,
-    Format,
-    Shape,
-    Violation,
-    ceil_div,
-    row_major,
-    swap_last,
-)
+from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
 
 from .modes import FP4, HALVES, MX, UNKNOWN, WEIGHT_NZ, mode_of, mode_of_scales

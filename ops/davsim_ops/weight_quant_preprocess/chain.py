@@ -4,12 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from davsim import Call, Chain, Descriptor, DType, Finding, Format, Plan, Shape, Soc, ceil_div
-from davsim_ops.quant_batch_matmul_v4 import (
-    GROUP,
-    HALVES,
-    QUANT_MATMUL_V5,
-    QUANT_MATMUL_WEIGHT_NZ,
-)
+from davsim_ops.quant_batch_matmul_v4 import GROUP, HALVES, QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 
 from .documented import A16_RULES, GMM_RULES, ON_DOCUMENTS, documented_chain
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, QuantDataFlow

@@ -6,7 +6,7 @@ faults win, and kinds that predict the same bytes are listed together.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -62,8 +62,9 @@ def diagnose(pair: Pair) -> tuple[Diagnosis, ...]:
         last = leftovers.unexplained(left, plain, min(nearest, default=None))
         return _flattened(pair, [*plain, [last]])
     least = min(map(_cost, found))
-    best = [one for one in reversed(found) if _cost(one) == least and one is not plain][::-1]
-    return _flattened(pair, _merged(best + [plain] * (complete and _cost(plain) == least)))
+    best = [one for one in found if _cost(one) == least]
+    best.sort(key=lambda one: one is plain)  # Among ties, a named cause comes first.
+    return _flattened(pair, _merged(best))
 
 
 def _cost(explanation: Explanation) -> float:
@@ -191,8 +192,8 @@ def _best_cover(left: Remainder) -> tuple[list[Diagnosis], Cover | None]:
         if best is None or explained > most:
             best, most, tied = cover, explained, {}
         elif explained < left.count:  # As many bytes, but are they the same ones?
-            both = replace(cover, bits=lambda w, a=best, b=cover: a.bits(w) & b.bits(w))  # type: ignore[misc]
-            if left.explained_by(both.bits, None) < explained:
+            both = partial(_overlap, best, cover)
+            if left.explained_by(both, None) < explained:
                 continue
         finding = Diagnosis(
             id=kind.id,
@@ -204,6 +205,10 @@ def _best_cover(left: Remainder) -> tuple[list[Diagnosis], Cover | None]:
         )
         tied.setdefault(kind.id, finding)
     return list(tied.values()), best
+
+
+def _overlap(one: Cover, other: Cover, window: slice) -> Bytes:
+    return one.bits(window) & other.bits(window)
 
 
 def _evidence(fill: Bytes | int | None) -> int:
@@ -225,10 +230,8 @@ def _flattened(pair: Pair, explanation: Explanation) -> tuple[Diagnosis, ...]:
     if pair.actual_dtype and all(f.id != "dtype-converted" for f in chain(*explanation)):
         explanation = [*explanation, [leftovers.mislabelled(pair)]]
     findings: dict[str, Diagnosis] = {}
-    # A transposed scale is a transposed source at every shape.
-    by_shape = {kind.id for kind in (*kinds.packing.kinds, *kinds.layout.kinds)} - {
-        "scale-transposed"
-    }
+    by_shape = {kind.id for kind in (*kinds.packing.kinds, *kinds.layout.kinds)}
+    by_shape.remove("scale-transposed")  # It is a transposed source at every shape.
     for tied in explanation:
         ids = list(dict.fromkeys(finding.id for finding in tied))
         shape = revealing_shape(pair) if len(by_shape.intersection(ids)) > 1 else None

@@ -117,8 +117,8 @@ def _other_length(expected: Expected, size: int, prefix_agrees: bool) -> TensorC
         description=str(expected.descriptor),
         expected_size=expected.descriptor.nbytes,
         actual_size=size,
-        faults=("size-mismatch",) * prefix_agrees,
-        notes=("the expected bytes are all there, and more follow",) * prefix_agrees,
+        faults=("size-mismatch",) if prefix_agrees else (),
+        notes=("the expected bytes are all there, and more follow",) if prefix_agrees else (),
     )
 
 

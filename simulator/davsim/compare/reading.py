@@ -135,7 +135,8 @@ def _one_item_each(tensor: Descriptor, stored: StoredTensor) -> bool:
 
 def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None:
     """The file's values put in the expected layout, so that offsets and writers hold."""
-    tensor, label, notes = raw.tensor, stored.dtype, [LAYOUT_UNSEEN] * is_view
+    tensor, label = raw.tensor, stored.dtype
+    notes = [LAYOUT_UNSEEN] if is_view else []
     widened = label is not None and label in _FLOATS and _one_item_each(tensor, stored)
     try:
         storage = storage_for(stored, tensor)

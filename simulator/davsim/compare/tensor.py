@@ -100,9 +100,8 @@ def _from_start(
     size = expected.descriptor.nbytes
     before = np.zeros(start, np.uint8) if expected.load is None else expected.load()[:start]
     storage = np.concatenate([before, payload[: size - start]])
-    if (
-        expected.unwritten.within(0, start).size < start
-    ):  # The digests cover bytes that are missing.
+    if expected.unwritten.within(0, start).size < start:
+        # The digests cover bytes that are missing.
         expected = replace(expected, sha256=None, blocks=None)
     skipped = replace(expected, unwritten=expected.unwritten.adding(0, start))
     return skipped, replace(actual, load=lambda: storage, size=storage.size)

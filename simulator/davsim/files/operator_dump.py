@@ -49,7 +49,7 @@ def read(source: Source) -> TensorFile:
             fields["note"] = f"the file ends after {max(0, source.size - start):,} of its bytes"
         else:
             load = source.loader(start, size)
-        start += size * (index not in absent)
+        start += 0 if index in absent else size
         tensors.append(StoredTensor(path=source.path, load=load, **fields))
     warnings = [f"{entries[index]['name']} is listed but has no bytes" for index in sorted(absent)]
     if start < source.size:

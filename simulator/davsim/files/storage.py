@@ -133,7 +133,8 @@ def _packed(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) ->
     if stored.element_shape is not None and prod(stored.element_shape) <= held:
         held = prod(stored.element_shape)
         payload = payload[: found.nbytes(held)]
-    same_bits = found is dtype or _carries(found, dtype) or _carries(dtype, found, found.bits == 4)
+    as_container = found.bits == 4 and _carries(dtype, found)
+    same_bits = found is dtype or _carries(found, dtype) or as_container
     if same_bits and payload.size == need and (found.bits != dtype.bits or held == count):
         return payload
     if held != count:
@@ -145,9 +146,9 @@ def _packed(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) ->
     return pack(_narrowed(stored, unpack(payload, found)[:count], found, dtype), dtype)
 
 
-def _carries(carrier: DType, dtype: DType, allowed: bool = True) -> bool:
+def _carries(carrier: DType, dtype: DType) -> bool:
     """Whether integers of this type are taken as the bits of `dtype`, not as its values."""
-    if not allowed or carrier not in _CARRIERS:
+    if carrier not in _CARRIERS:
         return False
     if carrier.bits == dtype.bits:
         return dtype.native is None or dtype is DType.FLOAT16
@@ -174,7 +175,7 @@ def _untyped(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) -
 
 def _padded_sizes(need: int) -> set[int]:
     """What `aclrtMalloc` and PyTorch's allocator round a request up to."""
-    steps = (32, 64, 512) + (2 << 20,) * (need > 1 << 20)
+    steps = (32, 64, 512, 2 << 20) if need > 1 << 20 else (32, 64, 512)
     return {align(need + guard, step) for guard in (0, 32) for step in steps} | {need + 32}
 
 

@@ -8,12 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from davsim.compare import TensorComparison, compare_tensor, not_compared, overall
-from davsim.files import (
-    DumpedCall,
-    StoredTensor,
-    TensorFile,
-    read_tree,
-)
+from davsim.files import DumpedCall, StoredTensor, TensorFile, read_tree
 from davsim.model import Descriptor, Ranges
 from davsim.runtime import Device, Tensor, find_op
 from davsim.trace import TracedCall
@@ -79,7 +74,8 @@ def _open_questions(
         most_outputs[call.index] = max(most_outputs[call.index], len(partner.outputs))
     for call, partner in (pair for pair in pairs if pair[1].kind == "call"):
         by_kernels = any(kernel.tensors("output") for kernel in partner.kernels)
-        if len(partner.outputs) < max(most_outputs[call.index], not by_kernels):
+        fewest = 0 if by_kernels else 1
+        if len(partner.outputs) < max(most_outputs[call.index], fewest):
             yield f"outputs are missing from {partner.label}"
     taken = {partner for _, partner in pairs}
     ops = {partner.name for partner in taken if partner.kind == "call"}

@@ -68,9 +68,8 @@ class Partner:
 
 
 def _holds_first(states: dict[str, TensorState], stored: Sequence[StoredTensor]) -> bool:
-    return any(
-        _can_hold(each, state.descriptor) for state in [*states.values()][:1] for each in stored
-    )
+    first = next(iter(states.values()), None)
+    return first is not None and any(_can_hold(each, first.descriptor) for each in stored)
 
 
 def in_order(

@@ -10,16 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.compare import Content, Expected, Writers
-from davsim.model import (
-    Array,
-    Bytes,
-    Descriptor,
-    InputError,
-    Ranges,
-    Run,
-    listed,
-    tensor_named,
-)
+from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, listed, tensor_named
 from davsim.runtime import Kernel, MissingPlugin, Provenance, find_op
 from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
 
@@ -97,10 +88,9 @@ class History:
         return f"{call.index}:{name}" if len(self.trace.calls) > 1 else name
 
     def address(self, tensor: TracedTensor) -> int | None:
-        base = self.addresses.get(
-            -1 if tensor.state.allocation is None else tensor.state.allocation
-        )
-        return None if base is None else base + tensor.state.offset
+        if (allocation := tensor.state.allocation) is None or allocation not in self.addresses:
+            return None
+        return self.addresses[allocation] + tensor.state.offset
 
     def find(self, name: str) -> TracedTensor:
         """The tensor `name`, or `N:name` for that of call N."""

@@ -11,7 +11,7 @@ import numpy as np
 from davsim.compare import Expected, TensorComparison, Verdict, Writers, compare_tensor, overall
 from davsim.files import DumpedCall, StoredTensor
 from davsim.model import Array, Finding, name_key
-from davsim.runtime import Kernel, Observer, Operand, Tensor, Window, dumped_inputs
+from davsim.runtime import Kernel, Observer, Operand, Outcome, Tensor, Window, dumped_inputs
 
 from .tiling_check import TilingField, compare_tiling
 
@@ -59,7 +59,7 @@ def fits(dumped: DumpedCall, kernel: str, input_size: int, output_size: int) -> 
     return agrees and names_kernel(dumped.name, kernel)
 
 
-def writers_of(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) -> Writers:
+def _writers(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) -> Writers:
     """Who last wrote the bytes `start + at` of a tensor. The steps count the launches."""
     step, core, thread = np.full((3, at.size), -1, np.int64)
     for index, kernel in enumerate(kernels):
@@ -71,6 +71,19 @@ def writers_of(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) ->
             for column, values in ((core, origin.core), (thread, origin.thread)):
                 column[inside[origin.written]] = -1 if values is None else values[origin.written]
     return Writers(step, core, thread, {index: each.name for index, each in enumerate(kernels)})
+
+
+def expected_output(outcome: Outcome, name: str) -> Expected:
+    """An output of a call that has just run, as one side of a comparison."""
+    tensor = outcome.outputs[name]
+    return Expected(
+        name=name,
+        descriptor=tensor.descriptor,
+        load=tensor.raw,
+        unwritten=tensor.unwritten,
+        exact=outcome.op.exact,
+        writers=partial(_writers, outcome.plan.launches, name, 0),
+    )
 
 
 def compare_quickly(
@@ -114,7 +127,7 @@ class KernelCheck(Observer):
     ) -> None:
         if (partner := self._partner) is None:
             return
-        writers = partial(writers_of, [kernel], kernel.output.tensor, kernel.output.start)
+        writers = partial(_writers, [kernel], kernel.output.tensor, kernel.output.start)
         expected = replace(_expected(kernel.output, tensors), writers=writers, exact=self._exact)
         data = next(iter(partner.tensors("tiling")), None)
         self.results.append(

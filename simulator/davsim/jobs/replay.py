@@ -1,6 +1,6 @@
 """Executes a trace again from its recorded inputs, and checks every step against it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -161,18 +161,17 @@ class _Player(Observer):
             self.launches_left -= 1
 
     def _step(self, record: Record) -> None:
-        for sha256 in _chunks_of(record):
-            self.trace.chunk(sha256)
+        for state in _states_of(record):
+            if state.sha256:
+                self.trace.chunk(state.sha256)  # Raises if it is damaged.
         match record:
             case Allocate():
                 self.memory[record.allocation] = self.device.allocate(record.size)
             case Free():
                 self.device.free(self._allocation(record.allocation))
             case HostWrite():
-                data, unwritten = (
-                    self.trace.chunk(record.sha256),
-                    Ranges.from_runs(record.unwritten),
-                )
+                data = self.trace.chunk(record.sha256)
+                unwritten = Ranges.from_runs(record.unwritten)
                 self._allocation(record.allocation).host_write(record.offset, data, unwritten)
             case CallRecord() if record.step in self.calls:
                 self._call(self.calls[record.step])
@@ -276,10 +275,6 @@ def _states_of(record: Record) -> Sequence[TensorState]:
     if isinstance(record, CallRecord):
         return [*record.inputs.values(), *record.outputs.values()]
     return list(record.outputs.values()) if isinstance(record, Result) else []
-
-
-def _chunks_of(record: Record) -> Iterator[str]:
-    yield from (state.sha256 for state in _states_of(record) if state.sha256)
 
 
 def _allocations_of(record: Record) -> list[int]:

@@ -1,32 +1,22 @@
 """Verifies one call: runs it again from the inputs in a dump, and compares the outputs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
-from davsim.compare import Expected, TensorComparison, not_compared, overall
+from davsim.compare import TensorComparison, not_compared, overall
 from davsim.files import DumpedCall, StoredTensor
 from davsim.model import DavsimError, Descriptor, Soc
-from davsim.runtime import (
-    CannotRebuild,
-    Device,
-    Evidence,
-    Observer,
-    Op,
-    Outcome,
-    Rebuilt,
-    Tensor,
-)
+from davsim.runtime import CannotRebuild, Device, Evidence, Observer, Op, Outcome, Rebuilt, Tensor
 from davsim.trace import safe_name
 
 from .exit_status import ExitStatus
 from .inspect import Placement
-from .kernel_check import KernelCheck, KernelComparison, compare_quickly, sides, writers_of
+from .kernel_check import KernelCheck, KernelComparison, compare_quickly, expected_output, sides
 from .run import LaunchSummary
 from .tiling_check import TilingField, compare_tiling, on_any_soc
 
@@ -172,6 +162,7 @@ class _Run:
                 if each.verdict == "different"
             ]
         tiling = self._tiling(outcome, guessed)
+        guess = [f"kernel {dumped.name} is {self.op.name}"] if guessed else []
         verdict, reason = verdict_of(tensors, tiling, dumped.damage + open_questions)
         return VerifiedCall(
             op=self.op.name,
@@ -183,22 +174,21 @@ class _Run:
             tiling=tiling,
             kernels=kernels,
             launches=tuple(map(LaunchSummary.of, outcome.plan.launches)),
-            memory=tuple(
-                Placement(name, stored.address, stored.size)
-                for name, stored in (
-                    *zip(self.rebuilt.inputs, self.evidence.inputs, strict=True),
-                    *pairs,
-                )
-                if name and stored.address
-            ),
-            assumptions=(
-                *[f"kernel {dumped.name} is {self.op.name}"] * guessed,
-                *self.evidence.assumptions,
-            ),
-            notes=self._notes(outcome, kernels),
+            memory=self._placements(),
+            assumptions=(*guess, *self.evidence.assumptions),
+            notes=tuple(self._notes(outcome, kernels)),
             soc=self.evidence.soc.name,
             soc_assumed=self.settings.soc is None,
             synthetic=dumped.origin.synthetic,
+        )
+
+    def _placements(self) -> tuple[Placement, ...]:
+        names = (*self.rebuilt.inputs, *self.rebuilt.outputs)
+        entries = zip(names, (*self.evidence.inputs, *self.outputs), strict=True)
+        return tuple(
+            Placement(name, stored.address, stored.size)
+            for name, stored in entries
+            if name and stored.address
         )
 
     def _start(self, descriptor: Descriptor) -> int:
@@ -208,17 +198,11 @@ class _Run:
     def _compare(self, outcome: Outcome, name: str, stored: StoredTensor) -> TensorComparison:
         tensor, doubt = outcome.outputs[name], self.rebuilt.doubts.get(name)
         descriptor, start = tensor.descriptor, self._start(tensor.descriptor)
-        writers = partial(writers_of, outcome.plan.launches, name, 0)
-        expected = Expected(
-            name=name,
-            descriptor=descriptor.as_dense(descriptor.storage_shape)
-            if name in self.rebuilt.stand_ins
-            else descriptor,
-            load=tensor.raw,
-            unwritten=tensor.unwritten,
-            exact=self.op.exact,
-            writers=None if doubt else writers,
-        )
+        expected = expected_output(outcome, name)
+        if name in self.rebuilt.stand_ins:
+            expected = replace(expected, descriptor=descriptor.as_dense(descriptor.storage_shape))
+        if doubt:
+            expected = replace(expected, writers=None)
         is_misshapen = stored.dtype and stored.shape is None and stored.size < descriptor.nbytes
         if stored.load and is_misshapen:
             raise CannotRebuild(f"{stored.label}: {stored.note}")
@@ -256,23 +240,18 @@ class _Run:
             return tuple(each.unjudged("the kernel may have another tiling") for each in fields)
         return fields if self.settings.soc else on_any_soc(fields, self.op, outcome.call, kernel)
 
-    def _notes(self, outcome: Outcome, kernels: Sequence[KernelComparison]) -> tuple[str, ...]:
+    def _notes(self, outcome: Outcome, kernels: Sequence[KernelComparison]) -> Iterator[str]:
         dumped, plan = self.dumped, outcome.plan
-        lacks_l0 = (
-            dumped.is_aclnn and not dumped.kernels and any(k.dump_name for k in plan.launches)
-        )
-        return (
-            *[_AFTER_FAULT] * dumped.origin.after_fault,
-            *[NO_L0_FILES] * lacks_l0,
-            *(f"{file.path.name}: {text}" for file in dumped.files for text in file.warnings),
-            *(f"{defect.rule}: {defect.message}" for defect in plan.defects),
-            *(
-                f"{kernel.kernel} was fed other bytes of {each.name} than the model's"
-                for kernel in kernels
-                for each in kernel.inputs
-                if each.verdict == "different"
-            ),
-        )
+        if dumped.origin.after_fault:
+            yield _AFTER_FAULT
+        if dumped.is_aclnn and not dumped.kernels and any(k.dump_name for k in plan.launches):
+            yield NO_L0_FILES
+        yield from (f"{file.path.name}: {text}" for file in dumped.files for text in file.warnings)
+        yield from (f"{defect.rule}: {defect.message}" for defect in plan.defects)
+        for kernel in kernels:
+            for each in kernel.inputs:
+                if each.verdict == "different":
+                    yield f"{kernel.kernel} was fed other bytes of {each.name} than the model's"
 
 
 def _lack_of_a_side(dumped: DumpedCall, side: str) -> str:

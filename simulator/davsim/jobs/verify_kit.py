@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-from davsim.compare import Expected
 from davsim.files import Case, KitFolder, SavedCall, read_cases
 from davsim.model import SOCS, DavsimError, Soc
 from davsim.runtime import Device, Op, Plan, find_op
 from davsim.trace import safe_name
 
-from .kernel_check import compare_quickly, writers_of
+from .kernel_check import compare_quickly, expected_output
 from .run import attempt_case, run_case
 from .verify_call import Settings, VerifiedCall, verdict_of
 
@@ -43,15 +41,7 @@ def _judged(
         outcome = attempt_case(device, case)
     tensors = [
         compare_quickly(
-            Expected(
-                name=name,
-                descriptor=tensor.descriptor,
-                load=tensor.raw,
-                unwritten=tensor.unwritten,
-                exact=op.exact,
-                writers=partial(writers_of, outcome.plan.launches, name, 0),
-            ),
-            kit.output(index, name, tensor.descriptor.nbytes),
+            expected_output(outcome, name), kit.output(index, name, tensor.descriptor.nbytes)
         )
         for name, tensor in outcome.outputs.items()
         if tensor.descriptor.nbytes

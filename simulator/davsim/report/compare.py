@@ -65,7 +65,8 @@ def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
     for reason, names in list(by_reason.items())[:_MOST_TENSORS]:
         yield "not compared", f"{listed(names)} ({reason})"
     yield from (("warning", warning) for warning in result.warnings[:_MOST_TENSORS])
-    yield from [("note", SYNTHETIC)] * result.synthetic
+    if result.synthetic:
+        yield "note", SYNTHETIC
 
 
 def tiling_remarks(fields: Sequence[TilingField]) -> Iterator[str]:
@@ -184,7 +185,8 @@ def _block(block: Block) -> str:
     parts = [f"bytes {block.start:,} to {block.stop - 1:,}"]
     if block.fractal_columns:
         first, last = block.fractal_columns
-        parts.insert(0, f"fractal column{f's {first} to' * (first < last)} {last}")
+        which = f"columns {first} to {last}" if first < last else f"column {last}"
+        parts.insert(0, f"fractal {which}")
     if block.first_index and block.last_index:
         parts.append(f"elements {list(block.first_index)} to {list(block.last_index)}")
     return ", ".join(parts)

@@ -41,7 +41,7 @@ def _figure(title: str, remark: str, grid: Grid) -> Html:
 
     def cell(differing: int, at: Difference, unwritten: bool) -> list[object]:
         region = "never written" if unwritten else _REGIONS.get(at.region, at.region)
-        writer = ", ".join([at.kernel or ""] + [f"core {at.core}"] * (at.core is not None))
+        writer = (at.kernel or "") + ("" if at.core is None else f", core {at.core}")
         texts = (
             region,
             held(at.expected_code, at.expected_value),

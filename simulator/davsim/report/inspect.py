@@ -36,8 +36,8 @@ def _tensor_lines(tensors: tuple[InspectedTensor, ...]) -> Lines:
     apart = any(len(tensor.name) > _LONGEST_NAME for tensor in tensors)
     notes = {tensor.note for tensor in tensors}
     common = notes.pop() if len(notes) == 1 and len(tensors) > 1 else None
-    rows = tuple((tensor.name, *_cells(tensor))[apart:] for tensor in tensors)
-    for tensor, line in zip(tensors, _aligned(rows, 2 + 2 * apart), strict=True):
+    rows = tuple((*_cells(t),) if apart else (t.name, *_cells(t)) for t in tensors)
+    for tensor, line in zip(tensors, _aligned(rows, 4 if apart else 2), strict=True):
         checksum = (tensor.sha256 or "")[:_DIGEST_DIGITS] or tensor.details.get("md5") or "-"
         yield from wrap(tensor.name, 2) if apart else ()
         yield f"{line}  {checksum}"

@@ -26,7 +26,8 @@ def printable(text: str) -> str:
 def wrap(text: str, indent: int = 0) -> Lines:
     """A paragraph with a hanging indent. Paths and ids are never broken."""
     if len(text) + indent <= WIDTH and text.isprintable() and text == text.strip():
-        yield from [" " * indent + text] * bool(text)  # The usual case, at a tenth of the time.
+        if text:  # The usual case, at a tenth of the time.
+            yield " " * indent + text
         return
     yield from textwrap.wrap(
         printable(text),

@@ -24,10 +24,9 @@ _NO_CALLS = (
 
 def verification_summary(result: Verification) -> str:
     counts = Counter(call.verdict for call in result.calls)
-    parts = [
-        f"{counts['match']:,} matched",
-        *[f"{counts['close']:,} close"] * bool(counts["close"]),
-    ]
+    parts = [f"{counts['match']:,} matched"]
+    if counts["close"]:
+        parts.append(f"{counts['close']:,} close")
     parts += [f"{counts['mismatch']:,} mismatched", f"{counts['skipped']:,} skipped"]
     others = f"; {plural(result.other_files, 'other file')}" * bool(result.other_files)
     is_partial = result.exit_status is ExitStatus.UNJUDGED and counts["match"]

@@ -50,7 +50,8 @@ def _from(layout: Layout, dim: int, start: int, stop: int) -> list[Layout]:
         axes = list(layout.axes)
         axes[dim] = axis._replace(size=high - low)
         skipped = low // axis.block * axis.stride + low % axis.block * axis.inner
-        parts += [Layout(tuple(axes), layout.offset + skipped)] * (high > low)
+        if high > low:
+            parts.append(Layout(tuple(axes), layout.offset + skipped))
     return parts
 
 
