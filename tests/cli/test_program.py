@@ -121,10 +121,7 @@ def test_a_name_that_the_locale_lacks_is_no_bug(monkeypatch):
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_only_whole_traces(tmp_path, sent):
-    def default_sigint():  # A shell makes its background jobs ignore it.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with start("run", MANY_CASES, "-o", tmp_path, "--json", preexec_fn=default_sigint) as process:
+    with start("run", MANY_CASES, "-o", tmp_path, "--json") as process:
         process.stdout.readline()
         process.send_signal(sent)
         _, error = process.communicate()
