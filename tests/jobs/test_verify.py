@@ -1,5 +1,6 @@
 import struct
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -116,7 +117,7 @@ def test_a_tree_with_devices_other_ops_and_repeated_numbers(tmp_path):
     assert [call.verdict for call in result.calls] == ["match"] * 4
     assert [call.op for call in result.calls].count("TransData") == 1
     assert (result.exit_status, result.other_files, len(result.warnings)) == (0, 11, 1)
-    with ProcessPoolExecutor(1) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         assert verify(tmp_path, executor=pool) == result
 
 
