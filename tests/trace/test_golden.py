@@ -10,15 +10,12 @@ import pytest
 from davsim import read_cases, read_trace, replay, run_case
 from davsim.trace import json_schema
 from davsim_ops.weight_quant_preprocess import REGISTRY, WEIGHT_QUANT_PREPROCESS, entry_for
+from support.checkpoints import files_of
 
 ROOT = Path(__file__).parents[2]
 GOLDEN, SCHEMA = ROOT / "traces", ROOT / "docs" / "trace.schema.json"
 CASES = read_cases(GOLDEN / "cases.jsonl")
 UPDATE = bool(os.environ.get("DAVSIM_UPDATE_GOLDEN"))
-
-
-def files_of(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
 def test_the_published_schema_is_current():

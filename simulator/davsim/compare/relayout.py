@@ -77,14 +77,14 @@ class _Runs:
 
     def get(self, tile: Tile) -> Array:
         if self.nibbles:
-            return codes_at(self.storage, self._elements(tile), self.dtype)
+            return codes_at(self.storage, self.layout.grid(tile), self.dtype)
         items = np.moveaxis(self.items(tile).reshape(self._counts(tile)), self.dim, -1)
         codes = unpack(np.ascontiguousarray(items).view(np.uint8), self.dtype)
         return np.moveaxis(codes.reshape(*items.shape[:-1], -1), -1, self.dim)
 
     def put(self, tile: Tile, codes: Array) -> None:
         if self.nibbles:
-            elements = self._elements(tile)
+            elements = self.layout.grid(tile)
             for half, keep in enumerate((0xF0, 0x0F)):
                 chosen = elements & 1 == half
                 where = elements[chosen] >> 1
@@ -99,11 +99,6 @@ class _Runs:
 
     def _counts(self, tile: Tile) -> list[int]:
         return [len(span) // (self.length if d == self.dim else 1) for d, span in enumerate(tile)]
-
-    def _elements(self, tile: Tile) -> Array:
-        alone = (Layout((axis,)) for axis in self.layout.axes)
-        steps = [a.elements(np.c_[s.start : s.stop]) for a, s in zip(alone, tile, strict=True)]
-        return np.asarray(sum(np.ix_(*steps), self.layout.offset))
 
     def _run(self, dim: int) -> int:
         size, stride, block, inner = self.layout.axes[dim]

@@ -1,5 +1,6 @@
 """Where each logical element lies in storage. One formula covers strided, NZ and MX scale."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -73,6 +74,14 @@ class Layout:
             outer, inner = np.divmod(indices[..., dim], axis.block)
             element += outer * axis.stride + inner * axis.inner
         return element
+
+    def grid(self, spans: Iterable[range]) -> Array:
+        """The storage element of every index in a box, which has one span along each dim."""
+        along = (
+            Layout((axis,)).elements(np.c_[span.start : span.stop])
+            for axis, span in zip(self.axes, spans, strict=True)
+        )
+        return np.asarray(sum(np.ix_(*along), self.offset))
 
     def indices(self, elements: ArrayLike) -> tuple[Array, Array]:
         """The index of each storage element, and whether it has one: padding and gaps do not."""
@@ -165,8 +174,7 @@ class Layout:
                 f"the strides of a view of shape {list(self.shape)} interleave, and it has more "
                 f"than {_MAX_LISTED} elements"
             )
-        along = (Layout((axis,)).elements(np.arange(axis.size)[:, None]) for axis in self.axes)
-        return np.asarray(sum(np.ix_(*along), self.offset))
+        return self.grid(map(range, self.shape))
 
 
 def fractal_width(tensor: Descriptor) -> int:

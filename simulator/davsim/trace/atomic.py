@@ -60,9 +60,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def save_array(path: Path, array: Array) -> None:
     """A `.npy` file, or under any other name the bare bytes."""
     data = np.asarray(array, order="C")
-    with atomic_file(
-        path
-    ) as file:  # np.save writes past the file object, and can miss a full disk.
+    # np.save writes past the file object, and can miss a full disk.
+    with atomic_file(path) as file:
         if path.suffix.lower() == ".npy":
             npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(data))
         file.write(data.reshape(-1).view(np.uint8).data)

@@ -10,6 +10,7 @@ import pytest
 from davsim import read_cases, replay, run_case
 from support.cli import davsim, error_of
 from support.cpp import EXAMPLES, ROOT, run
+from support.formulas import write_cases
 
 TCG = json.loads((EXAMPLES / "tcg.json").read_text())
 AWKWARD_ID = '../a "b" */ ??/ \\\n%s 权重'
@@ -47,11 +48,6 @@ OWN = [
 ]
 
 
-def write_cases(path, cases):
-    path.write_text("".join(json.dumps(case) + "\n" for case in cases))
-    return path
-
-
 def on_the_shim(home, *case_files, folder):
     made = davsim("kit", *case_files, "-o", folder, "--json").object
     compiler = {"PATH": os.environ["PATH"], "ASCEND_HOME_PATH": home}
@@ -64,7 +60,7 @@ def on_the_shim(home, *case_files, folder):
 @pytest.fixture(scope="module")
 def finished(home, tmp_path_factory):
     folder = tmp_path_factory.mktemp("kit")
-    made = on_the_shim(home, write_cases(folder / "own.jsonl", OWN), folder=folder / "my kit")
+    made = on_the_shim(home, write_cases(folder / "own.jsonl", *OWN), folder=folder / "my kit")
     assert (made["cases"], made["status_only"], list(made["left_out"])) == (6, 1, ["kernel"])
     return folder / "my kit"
 
@@ -88,7 +84,7 @@ def test_every_case_matches_and_is_marked_synthetic(kit):
 
 
 def test_the_kits_case_file_is_the_same_call(kit):
-    original = read_cases(write_cases(kit / "original.json", OWN[:1]))[0]
+    original = read_cases(write_cases(kit / "original.json", OWN[0]))[0]
     assert run_case(read_cases(kit / "kit.jsonl")[0]).sha256 == run_case(original).sha256
 
 
@@ -98,7 +94,7 @@ def test_conformance_cases_get_their_recorded_status(home, tmp_path):
     lines += (folder / "quant_matmul_numeric.jsonl").read_text().splitlines()
     cases = [json.loads(line) for line in lines]
     kit = tmp_path / "kit"
-    on_the_shim(home, write_cases(tmp_path / "cases.jsonl", cases), folder=kit)
+    on_the_shim(home, write_cases(tmp_path / "cases.jsonl", *cases), folder=kit)
     status, calls = judged(kit)
     assert (status, Counter(c["verdict"] for c in calls.values())) == (0, {"match": len(cases)})
     for case, record in zip(cases, sorted(kit.glob("results/*.json")), strict=True):
@@ -160,6 +156,6 @@ def test_results_are_never_overwritten(kit):
 
 
 def test_a_kit_needs_a_case_with_a_public_api(tmp_path):
-    cases = write_cases(tmp_path / "cases.json", OWN[-1:])
+    cases = write_cases(tmp_path / "cases.json", OWN[-1])
     assert "ViewCopy has no public aclnn API" in error_of("kit", cases, "-o", tmp_path / "kit")
     assert not (tmp_path / "kit").exists()

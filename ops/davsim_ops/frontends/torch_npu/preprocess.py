@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from davsim import DType, Format, Tensor, swap_last
+from davsim_ops.quant_batch_matmul_v4 import HALVES
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
 
 from .aclnn import acl_input, acl_tensor, call, transposed, warn_scrambled
@@ -12,7 +13,6 @@ from .dtypes import named_dtype
 from .errors import require
 from .memory import block_of, empty, empty_nz
 
-_HALF = (DType.FLOAT16, DType.BF16)
 _E4M3, _E8M0 = (DType.FLOAT8_E4M3FN,), (DType.FLOAT8_E8M0,)
 _FP4, _INT4 = (DType.FLOAT4_E2M1,), (DType.INT4,)
 _NONE, _ANY = (DType.UNDEFINED,), ()
@@ -60,14 +60,14 @@ _BYTES_16, _BYTES_8 = Format.FRACTAL_NZ_C0_16, Format.FRACTAL_NZ_C0_8
 _FLOWS = (
     _Flow("MM_MX_A8W4", (_E4M3, _FP4, _E8M0, _E8M0), (), _BYTES_16),
     _Flow("GMM_MX_A8W4", (_E4M3, _FP4, _E8M0, _E8M0), (), _BYTES_16, rank=3),
-    _Flow("A16S4", (_HALF, _INT4, _ANY, _ANY), (_TENSOR,)),
-    _Flow("A16S4", (_HALF, _INT4, _ANY, _ANY), (_CHANNEL,), _BYTES_8),
-    _Flow("A16S4", (_HALF, _INT4, _ANY, _NONE), (_GROUP,), _BYTES_8),
-    _Flow("A16F4", (_HALF, _FP4, _HALF, _NONE), (_GROUP,), _BYTES_8, takes_transposed=False),
-    _Flow("A16MXF4", (_HALF, _FP4, _E8M0, _NONE), (_RANK_2,), _BYTES_8),
-    _Flow("A16INT8", (_HALF, (DType.INT8,), _HALF, _NONE), (_TENSOR, _CHANNEL, _GROUP)),
-    _Flow("A16FP8HIF8", (_HALF, (*_E4M3, DType.HIFLOAT8), _HALF, _NONE), (_CHANNEL,)),
-    _Flow("A8F4 T-CG", (_E4M3, _FP4, _HALF, _NONE), (_GROUP,), _BYTES_16),
+    _Flow("A16S4", (HALVES, _INT4, _ANY, _ANY), (_TENSOR,)),
+    _Flow("A16S4", (HALVES, _INT4, _ANY, _ANY), (_CHANNEL,), _BYTES_8),
+    _Flow("A16S4", (HALVES, _INT4, _ANY, _NONE), (_GROUP,), _BYTES_8),
+    _Flow("A16F4", (HALVES, _FP4, HALVES, _NONE), (_GROUP,), _BYTES_8, takes_transposed=False),
+    _Flow("A16MXF4", (HALVES, _FP4, _E8M0, _NONE), (_RANK_2,), _BYTES_8),
+    _Flow("A16INT8", (HALVES, (DType.INT8,), HALVES, _NONE), (_TENSOR, _CHANNEL, _GROUP)),
+    _Flow("A16FP8HIF8", (HALVES, (*_E4M3, DType.HIFLOAT8), HALVES, _NONE), (_CHANNEL,)),
+    _Flow("A8F4 T-CG", (_E4M3, _FP4, HALVES, _NONE), (_GROUP,), _BYTES_16),
 )
 
 
