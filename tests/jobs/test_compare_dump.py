@@ -310,3 +310,38 @@ def test_two_traces_agree_only_if_every_call_has_a_partner(tmp_path, trace):
     longer = traced(tmp_path / "two", INPUTS, INPUTS)
     assert compare_files(trace, longer).verdict == "not_compared"
     assert compare_files(longer, trace).verdict == "not_compared"
+
+
+@pytest.mark.parametrize(("label", "faults"), [(10, ()), ("INT64", ("dtype-mislabelled",))])
+def test_a_dump_has_the_dtype_that_phase_one_gives_a_tensor(tmp_path, dump, label, faults):
+    """PyTorch passes INT64 for these words, and the op makes that UINT64, which dumps as 10."""
+    scale = Entry(struct.pack("<f", 1), "FLOAT", (1,))
+    words = Entry(struct.pack("<Q", 0x40003F800000), label, (1,))
+    with Device(trace=tmp_path / "t") as device:
+        tensors = {"scale": device.tensor(np.float32([1])), "out": Descriptor.of("INT64", [1])}
+        device.call("TransQuantParamV3", tensors)
+    kernel = ("TransQuantParamV2", [scale], [words])
+    write_call(dump, [scale], [words], [kernel], "aclnnTransQuantParamV3")
+    result = compare_files(tmp_path / "t", dump)
+    assert (result.equal, result.tensors[-1].faults, result.warnings) == (not faults, faults, ())
+    assert [each.outputs[0].faults for each in result.calls[0].kernels] == [faults]
+
+
+def test_a_matmul_with_empty_offsets_is_compared_down_to_its_kernel(tmp_path, dump):
+    with Device(trace=tmp_path / "t") as device:
+        tensors = {
+            "x1": device.tensor(np.ones((2, 64)), "e4m3"),
+            "x2": device.tensor(noise(8 * 32), "fp4", (8, 64)),
+            "x2Scale": device.tensor(np.ones((8, 2), np.float16)),
+            "yScale": device.tensor(np.full((1, 8), 0x40003F800000, np.uint64)),
+            "x1Offset": device.empty(Descriptor.of("FLOAT", [0])),
+            "out": "auto",
+        }
+        device.call("QuantMatmulV5", tensors, {"groupSize": 32, "transposeX2": True})
+    davsim("export", tmp_path / "t", "-o", dump)
+    result = compare_files(tmp_path / "t", dump)
+    assert (result.equal, result.warnings) == (True, ())
+    last = max(dump.rglob("*_L0.*"), key=lambda path: path.suffix)
+    last.write_bytes(last.read_bytes()[:-2] + np.float16(9999).tobytes())
+    (call,) = compare_files(tmp_path / "t", dump).calls
+    assert call.first_divergent_kernel == "QuantBatchMatmulV4"

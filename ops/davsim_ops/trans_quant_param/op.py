@@ -117,7 +117,8 @@ class TransQuantParamOp(Op):
             for name in self.inputs
             if name in call.tensors
         ]
-        plan = Plan(rewrites={"out": out.replace(dtype=DType.UINT64)})
+        words = out.replace(dtype=DType.UINT64)
+        plan = Plan(rewrites={"out": words})
         for each in inputs:
             plan = plan.then(each.plan)
         if any(each.tensor.shape[-1] not in (1, shape[-1]) for each in inputs):
@@ -126,7 +127,7 @@ class TransQuantParamOp(Op):
             return plan.then(Plan(not_modelled=f"out is {out}, and the result is {result}"))
         kernel = TransQuantParam(
             inputs=tuple(each.operand for each in inputs),
-            output=Dense("out", out).operand,
+            output=Dense("out", words).operand,
             op=self.name,
             round_mode=call.attrs.get("roundMode") == 1,
         )

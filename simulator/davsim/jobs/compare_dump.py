@@ -122,10 +122,9 @@ def _compared(
         by_kernels = []  # The call's own outputs tell of it.
     if not inputs and partner.kind == "call":
         remarks.warnings.append(f"the inputs went unchecked: {DUMP_MODE_ADVICE}")
-    if partner.kind == "call" and len(partner.inputs) not in (0, len(call.record.inputs)):
-        counts = (
-            f"{len(partner.inputs)} inputs, and call {call.index} has {len(call.record.inputs)}"
-        )
+    given = sum(_is_dumped(tensor) for tensor in tensors if not tensor.is_output)
+    if partner.kind == "call" and len(partner.inputs) not in (0, given):
+        counts = f"{len(partner.inputs)} inputs, and call {call.index} has {given}"
         remarks.warnings.append(f"{partner.label} has {counts}")
     if partner.kind == "consumer":
         remarks.warnings.append(f"the outputs were compared with the inputs of {partner.name}")
@@ -174,17 +173,26 @@ def _summary(
     )
 
 
+def _is_dumped(tensor: TracedTensor) -> bool:
+    """A dump leaves empty tensors out."""
+    return bool(tensor.descriptor.numel and tensor.descriptor.nbytes)
+
+
 def _matches(
     history: History, tensors: Sequence[TracedTensor], partner: Partner
 ) -> Iterator[Match]:
-    """A dump leaves empty tensors out. The rest go by position, or by size where some lack."""
-    present = {t.name: t for t in tensors if t.descriptor.numel and t.descriptor.nbytes}
+    """Tensors go by position, or by size where some lack."""
+    present = {tensor.name: tensor for tensor in tensors if _is_dumped(tensor)}
     stored = partner.outputs if tensors and tensors[0].is_output else partner.inputs
     found = in_order({name: tensor.state for name, tensor in present.items()}, stored)
     if partner.kind == "call" and (len(stored) == len(present) or len(found) < len(stored)):
         found = dict(zip(present, stored, strict=False))
+    rewrites = history.plan(tensors[0].call).rewrites if found and partner.dumped else {}
     for name, actual in found.items():
         expected, view = history.expected(present[name]), present[name].descriptor
+        # CANN dumps after phase one, which may have relabelled the caller's tensor.
+        if (dtype := rewrites.get(name, view).dtype).bits == view.dtype.bits:
+            expected = replace(expected, descriptor=view.replace(dtype=dtype))
         start = min(max(0, view.byte_offset), view.nbytes) if partner.kind == "call" else 0
         if not present[name].is_output and _holds_only_view(actual, view):
             rest = expected.unwritten.adding(min(start + actual.size, view.nbytes), view.nbytes)

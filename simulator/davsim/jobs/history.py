@@ -11,7 +11,7 @@ import numpy as np
 
 from davsim.compare import Content, Expected, Writers
 from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, listed, tensor_named
-from davsim.runtime import Kernel, MissingPlugin, Provenance, find_op
+from davsim.runtime import Kernel, MissingPlugin, Plan, Provenance, find_op
 from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
 
 HOST = "host"
@@ -184,7 +184,7 @@ class History:
         if call.index not in self._kernels:
             planned = {
                 (kernel.name, kernel.output.tensor, kernel.output.start, kernel.output.size): kernel
-                for kernel in self._planned(call)
+                for kernel in self.plan(call).launches
             }
             self._kernels[call.index] = [
                 planned.get((launch.kernel, write.tensor, write.offset, write.size))
@@ -201,15 +201,16 @@ class History:
             return (call.index, access.tensor), access.offset
         return state.allocation, state.offset + access.offset
 
-    def _planned(self, call: TracedCall) -> Sequence[Kernel]:
+    def plan(self, call: TracedCall) -> Plan:
+        """The call, planned again. It is empty unless the plugin has the recorded revision."""
         record = call.record
         try:
             op = find_op(record.op)
         except MissingPlugin:
-            return ()
+            return Plan()
         if op.revision != record.revision:
-            return ()
-        return op.prepare(op.bind(record.descriptors, record.attrs), self.trace.soc).launches
+            return Plan()
+        return op.prepare(op.bind(record.descriptors, record.attrs), self.trace.soc)
 
     @cached_property
     def _writes(self) -> dict[Place, list[Write]]:

@@ -38,8 +38,8 @@ def plain_name(dumped: str) -> str:
 
 def names_kernel(dumped: str | None, kernel: str) -> bool:
     """Whether a dump's name can mean this kernel: `PadV3AiCore` is a Pad."""
-    bare = re.sub(r"v\d$", "", name_key(plain_name(dumped or kernel)))
-    return bare.endswith(kernel.casefold())
+    name = name_key(plain_name(dumped or kernel))
+    return any(each.endswith(name_key(kernel)) for each in (name, re.sub(r"v\d$", "", name)))
 
 
 def sides(
