@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from ._lazy import lazy_exports
+from davsim._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .compare import Expected, TensorComparison, not_compared
-    from .files import (
+    from davsim.compare import Expected, TensorComparison, not_compared
+    from davsim.files import (
         Case,
         DumpedCall,
         KitFolder,
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         read_text,
         storage_for,
     )
-    from .jobs import (
+    from davsim.jobs import (
         CheckResult,
         Comparison,
         ExitStatus,
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
         spread,
         verify,
     )
-    from .model import (
+    from davsim.model import (
         DEFAULT_SOC,
         FRACTAL_ROWS,
         NEVER_WRITTEN,
@@ -93,7 +93,7 @@ if TYPE_CHECKING:
         unpack,
         value_table,
     )
-    from .runtime import (
+    from davsim.runtime import (
         AUTO,
         INNER_NULLPTR,
         PARAM_INVALID,
@@ -126,7 +126,7 @@ if TYPE_CHECKING:
         first_violation,
         op_names,
     )
-    from .trace import (
+    from davsim.trace import (
         Tiling,
         Trace,
         atomic_file,

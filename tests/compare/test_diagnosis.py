@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from davsim.compare import leftovers
-from davsim.compare.faults import kinds
+from davsim.compare.diagnosis.kinds import registry as kinds
 from support import injected as inject
 from support.injected import Weight, nz, random_weight
 

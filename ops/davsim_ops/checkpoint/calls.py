@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from davsim import Case, CheckResult, Descriptor, DType, Finding, Shape, Soc, TensorSpec, check_case
-from davsim_ops.quant_batch_matmul_v4 import GROUP
+from davsim_ops.quant.operands import GROUP
 from davsim_ops.weight_quant_preprocess import weight_case
 
 from .families import E8M0, Weight

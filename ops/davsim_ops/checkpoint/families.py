@@ -8,7 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from davsim import DType, Finding, Shape, StoredTensor, ceil_div
-from davsim_ops.quant_batch_matmul_v4 import CONTAINERS, GROUP, HALVES, group_causes
+from davsim_ops.quant.causes import group_causes
+from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES
 
 from .headers import Headers
 from .settings import Settings, finding, matches

@@ -20,7 +20,7 @@ from davsim import (
     unpack,
     value_table,
 )
-from davsim_ops.quant_batch_matmul_v4 import GROUP
+from davsim_ops.quant.operands import GROUP
 from davsim_ops.weight_quant_preprocess import quantize
 
 from .calls import Calls, Piece

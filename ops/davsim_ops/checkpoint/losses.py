@@ -6,7 +6,8 @@ from functools import cache
 import numpy as np
 
 from davsim import Array, Bytes, DType, map_blocks, pack, unpack
-from davsim_ops.quant_batch_matmul_v4 import GROUP, weight_table
+from davsim_ops.quant.operands import GROUP
+from davsim_ops.quant_batch_matmul_v4 import weight_table
 
 from .families import FP4
 

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, get_args
 
 from davsim import DType, Finding, InputError, Soc
-from davsim_ops.quant_batch_matmul_v4 import HALVES
+from davsim_ops.quant.operands import HALVES
 
 Flow = Literal["auto", "mx", "tcg"]
 WeightLayout = Literal["nd", "nz"]

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
+from davsim_ops.quant.operands import GROUP, HALVES, exchange_mx
 
-from .modes import FP4, HALVES, MX, UNKNOWN, WEIGHT_NZ, mode_of, mode_of_scales
+from .modes import FP4, MX, UNKNOWN, WEIGHT_NZ, mode_of, mode_of_scales
 
-GROUP = 32
-"""The rows of K that share one scale."""
 C0 = 32
 CARRIED = 8
 """The FP4 values in one FLOAT word."""
@@ -20,19 +19,6 @@ def swapped(tensor: Descriptor) -> bool:
     if not 2 <= len(shape) <= 6 or tensor.strides[-2] != 1 or shape[-2:] == (1, 1):
         return False
     return tensor.strides == swap_last(row_major(swap_last(shape)))
-
-
-def exchange_mx(sizes: Shape) -> Shape:
-    """An MX scale is transposed on the two axes before its pair."""
-    return (*swap_last(sizes[:-1]), sizes[-1])
-
-
-def restrided(tensor: Descriptor, transposed: bool, mx_scale: bool = False) -> Descriptor:
-    """The same view on the other layout: row-major if it is `transposed`, and else transposed."""
-    exchange = exchange_mx if mx_scale and tensor.rank > 2 else swap_last
-    shape = tensor.shape
-    strides = row_major(shape) if transposed else exchange(row_major(exchange(shape)))
-    return tensor.replace(strides=strides)
 
 
 def _mx_swapped(tensor: Descriptor) -> bool:

@@ -3,9 +3,10 @@
 from math import prod
 
 from davsim import DType, Format, Shape, nz_storage_shape, row_major, swap_last
+from davsim_ops.quant.operands import HALVES, exchange_mx, restrided
 
-from .arguments import C0, CARRIED, Arguments, exchange_mx, restrided
-from .modes import E4M3, E8M0, HALVES, TCG, V5
+from .arguments import C0, CARRIED, Arguments
+from .modes import E4M3, E8M0, TCG, V5
 
 INSTEAD = {
     "bias": ", and add it to the result",

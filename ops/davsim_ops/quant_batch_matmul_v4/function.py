@@ -1,8 +1,8 @@
 """The matmul as a Python function."""
 
 from davsim import AUTO, Argument, Descriptor, DType, Tensor
+from davsim_ops.quant.operands import GROUP
 
-from .arguments import GROUP
 from .op import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 
 

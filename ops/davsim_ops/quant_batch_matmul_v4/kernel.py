@@ -18,8 +18,9 @@ from davsim import (
     encode,
     unpack,
 )
+from davsim_ops.quant.operands import GROUP
 
-from .arguments import C0, GROUP
+from .arguments import C0
 from .modes import E4M3, E8M0, FP4
 from .numerics import FP8_LIMIT, Y_SCALE_DROPPED, values_of, weight_table, y_scale_factors
 

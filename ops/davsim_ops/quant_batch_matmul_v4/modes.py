@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from davsim import Descriptor, DType
+from davsim_ops.quant.operands import HALVES
 
 V5, WEIGHT_NZ = "aclnnQuantMatmulV5", "aclnnQuantMatmulWeightNz"
 TCG, MX, UNKNOWN, OTHER = "A8W4_TCG", "A8W4_MX", "A8W4_UNKNOWN", "OTHER"
 
 E4M3, E8M0, FP4 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E8M0, DType.FLOAT4_E2M1
-HALVES = (DType.FLOAT16, DType.BF16)
 WORDS = (DType.UINT64, DType.INT64)
 _FP8 = (E4M3, DType.FLOAT8_E5M2)
 

@@ -14,10 +14,11 @@ from davsim import (
     align,
     nz_storage_shape,
 )
+from davsim_ops.quant.operands import GROUP, HALVES
 
 from . import fixes
-from .arguments import C0, GROUP, Arguments
-from .modes import E4M3, HALVES, UNKNOWN, V5, WEIGHT_NZ, WORDS
+from .arguments import C0, Arguments
+from .modes import E4M3, UNKNOWN, V5, WEIGHT_NZ, WORDS
 
 NZ_FORMATS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_4, Format.FRACTAL_NZ_C0_32)
 ND_INPUTS = ("x1", "x1Scale", "x2Scale", "yScale", "bias")

@@ -1,13 +1,13 @@
 """aclnnWeightQuantPreprocess: lays a quantised weight out for the matmul that will read it."""
 
-from .api import Preprocessed, preprocess
-from .chain import Choices
-from .from_files import Inputs, case_from_files
+from .consumers.a8w4 import Choices
 from .op import WEIGHT_QUANT_PREPROCESS, entry_for
-from .quantize import Quantized, quantize
 from .registry import REGISTRY, DataFlowEntry, QuantDataFlow
-from .shapes import check_weight, weight_case
-from .y_scale import with_y_scale
+from .tools.api import Preprocessed, preprocess
+from .tools.from_files import Inputs, case_from_files
+from .tools.quantize import Quantized, quantize
+from .tools.shapes import check_weight, weight_case
+from .tools.y_scale import with_y_scale
 
 __all__ = [
     "REGISTRY",

@@ -7,15 +7,8 @@ from math import inf
 from msgspec.structs import replace
 
 from davsim import Call, DType, Finding, align, ceil_div, row_major
-from davsim_ops.quant_batch_matmul_v4 import (
-    CONTAINERS,
-    GROUP,
-    Cause,
-    container_cause,
-    group_causes,
-    restrided,
-    with_causes,
-)
+from davsim_ops.quant.causes import Cause, container_cause, group_causes, with_causes
+from davsim_ops.quant.operands import CONTAINERS, GROUP, restrided
 
 from .judges import PER_GROUP, Condition
 from .registry import DataFlowEntry

@@ -24,7 +24,7 @@ from davsim import (
 )
 from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
 
-from .chain import FINDINGS, Choices, chain
+from .consumers.a8w4 import FINDINGS, Choices, chain
 from .hints import explained, nearest
 from .quirks import MEANINGS
 from .rebuild import rebuild

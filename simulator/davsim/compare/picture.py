@@ -7,10 +7,10 @@ import numpy as np
 
 from davsim.model import FRACTAL_ROWS, Array, Axis, Bytes, Layout, align, ceil_div, unpack
 
+from .diagnosis.subject import dense
 from .pair import Pair, windows
 from .relayout import relayout
 from .results import Grid, Picture
-from .subject import dense
 
 MOST_PICTURES = 4
 """About as many as fit a page."""

@@ -8,8 +8,8 @@ import numpy as np
 from davsim.files import StoredTensor
 from davsim.model import Bytes, InputError
 
-from .blind_spots import blind_spots
-from .diagnosis import diagnose
+from .diagnosis.blind_spots import blind_spots
+from .diagnosis.diagnosis import diagnose
 from .digests import compare_checksum, compare_digests, compare_hashed
 from .expected import Expected
 from .picture import picture_of

@@ -1,9 +1,6 @@
 """Case files, and one small reader per file type."""
 
-from .case import Case, TensorSpec, parse_case, read_cases
-from .dump_encoding import Payload, write_dump
-from .dump_names import dump_file_name
-from .dump_tree import (
+from .calls import (
     DumpedCall,
     DumpTree,
     Unreadable,
@@ -13,11 +10,14 @@ from .dump_tree import (
     read_tree,
     try_open,
 )
+from .cann.encoding import Payload, write_dump
+from .cann.names import dump_file_name
+from .cann.statistics import write_statistics
+from .case import Case, TensorSpec, parse_case, read_cases
 from .kit import KitFolder, SavedCall
 from .readers import open_file, open_tensor, split_spec
 from .record import TENSOR_ROLES, Digest, Origin, StoredTensor, TensorFile
 from .source import file_within
-from .statistics import write_statistics
 from .storage import holds_view, storage_for
 from .text import read_text
 

@@ -2,9 +2,10 @@
 
 import re
 
-from . import kernel_json, msprobe
+from .cann import kernel_json
 from .record import TensorFile
 from .source import Source, load_json
+from .tools import msprobe
 
 _OPENS_OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"\w+"\s*:')
 

@@ -6,9 +6,12 @@ from typing import Protocol
 
 from davsim.model import InputError
 
-from . import atb, elf, json_files, npy, operator_dump, pt, raw, safetensors, statistics
+from . import json_files
+from .arrays import npy, pt, raw, safetensors
+from .cann import elf, operator_dump, statistics
 from .record import StoredTensor, TensorFile
 from .source import Source
+from .tools import atb
 
 
 class Reader(Protocol):

@@ -1,21 +1,21 @@
 """What the commands do, as functions that return typed results."""
 
+from davsim.crosscheck.history import HOST, History
+from davsim.crosscheck.kernels import KernelComparison
+from davsim.crosscheck.tiling import TilingField
+
+from .cases import CaseResult
 from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare_files
-from .divergence import Change
 from .executor import open_executor, spread
 from .exit_status import ExitStatus
 from .export import Exported, export_dump
 from .extract import Extracted, extract
-from .history import HOST, History
 from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all, inspectable
-from .kernel_check import KernelComparison
 from .locate import Hop, Location, locate
-from .replay import LiveTensor, Replay, ReplayResult, replay
+from .replay import Change, LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
 from .sides import Match, PairedCall, Reference, Remarks, dumped_calls
-from .tiling_check import TilingField
-from .verdict import CaseResult
 from .verify import Verification, verify
 from .verify_call import VerifiedCall
 

@@ -11,10 +11,8 @@ from davsim.model import Descriptor, Finding, InputError, Soc
 from davsim.runtime import Chain, MissingPlugin, Plan, find_op
 from davsim.trace import TracedCall, is_trace, read_trace
 
+from .cases import CaseResult, case_status, naming_the_case, unmet_by_plan, verdict_fields
 from .exit_status import ExitStatus
-from .expectations import judge, unmet_by_plan
-from .run import blaming
-from .verdict import CaseResult, verdict_fields
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -41,7 +39,7 @@ def check_case(
 ) -> CheckResult:
     """`choices` describes the call that consumes the outputs, in the op's own terms."""
     part = Soc.named(soc or case.soc)
-    with blaming(case):
+    with naming_the_case(case):
         op = find_op(case.op)
         call = op.bind(case.descriptors, case.attrs)
         plan = op.prepare(call, part, strict)
@@ -101,9 +99,9 @@ def _result(
             chain.consumer, call.tensors if call else {}, call.attrs if call else {}
         )
     if case.expect:  # Such a case passes when it meets what it expects.
-        exit_status = judge(case, plan.replace(fault=None), unmet)
+        exit_status = case_status(case, plan.replace(fault=None), unmet)
     else:
-        exit_status = ExitStatus.FINDING if violations else judge(case, plan, unmet)
+        exit_status = ExitStatus.FINDING if violations else case_status(case, plan, unmet)
     return CheckResult(
         **verdict_fields(case, plan, unmet),
         op=op,

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from davsim.compare import TensorComparison, compare_tensor, not_compared, overall
+from davsim.crosscheck.history import History, TracedTensor
+from davsim.crosscheck.kernels import KernelCheck, KernelComparison, names_kernel, sides
+from davsim.crosscheck.tiling import key_among
 from davsim.files import DumpedCall, StoredTensor, TensorFile, read_tree
 from davsim.model import Descriptor, Ranges
 from davsim.runtime import Device, Tensor, find_op
 from davsim.trace import TracedCall
 
 from .dump_partners import Partner, assign, in_order, partners_in
-from .history import History, TracedTensor
-from .kernel_check import KernelCheck, KernelComparison, names_kernel, sides
 from .sides import Match, PairedCall, Remarks
-from .tiling_check import key_among
 from .verify import verify_dumped
 from .verify_call import DUMP_MODE_ADVICE, NO_L0_FILES, Settings
 

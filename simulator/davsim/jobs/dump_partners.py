@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from davsim.compare import labels_agree
+from davsim.crosscheck.kernels import fits, sides
 from davsim.files import DumpedCall, StoredTensor, TensorFile
 from davsim.model import Descriptor, name_key
 from davsim.trace import TensorState, TracedCall
-
-from .kernel_check import fits, sides
 
 Kind = Literal["call", "kernel", "kernel of another call", "tensors", "consumer"]
 """Best evidence first. `tensors` name no aclnn op, and a `consumer` takes a call's outputs."""

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
+from davsim.crosscheck.history import History
 from davsim.files import open_file, storage_for
 from davsim.model import Bytes, Descriptor, InputError, Layout, widen
 from davsim.trace import is_trace, save_array
 
-from .history import History
 from .replay import replay
 
 

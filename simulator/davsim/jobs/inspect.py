@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from davsim.crosscheck.history import History, TracedTensor
 from davsim.files import Origin, StoredTensor, TensorFile, Unreadable, files_under, open_file
 from davsim.model import DavsimError, Shape
 from davsim.trace import RECORDS_FILE, TracedCall, is_trace, read_trace
 
 from .exit_status import ExitStatus
-from .history import History, TracedTensor
 
 
 class InspectedTensor(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from davsim.crosscheck.history import HOST, History, Place, TracedTensor
 from davsim.model import (
     Array,
     DavsimError,
@@ -19,8 +20,6 @@ from davsim.model import (
     parse_shape,
 )
 from davsim.trace import Trace
-
-from .history import HOST, History, Place, TracedTensor
 
 
 class Hop(msgspec.Struct, frozen=True, kw_only=True):

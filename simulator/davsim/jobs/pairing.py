@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from davsim.compare import TensorComparison, not_compared
+from davsim.crosscheck.history import History
 from davsim.files import StoredTensor, open_file, split_spec
 from davsim.model import InputError, listed, tensor_named
 from davsim.trace import is_trace
 
 from .compare_dump import pair_with_dump
-from .history import History
 from .references import tensors_in
 from .sides import Match, Reference, Remarks
 

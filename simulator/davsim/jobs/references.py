@@ -10,11 +10,11 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from davsim.compare import Expected, labels_agree
+from davsim.crosscheck.history import History
 from davsim.files import TENSOR_ROLES, StoredTensor, TensorFile, open_file, read_tree, storage_for
 from davsim.model import Bytes, Descriptor, DType, Format, InputError, tensor_named
 from davsim.trace import is_trace
 
-from .history import History
 from .sides import Description, Reference, Remarks
 
 _PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.

@@ -2,18 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from davsim.files import Case, TensorSpec
-from davsim.model import Descriptor, Finding, InputError, Ranges, Soc, respell
-from davsim.runtime import Device, Kernel, Op, Outcome, Tensor, find_op
+from davsim.model import Descriptor, Finding, InputError, Soc
+from davsim.runtime import Device, Kernel, Outcome, find_op
 from davsim.trace import Tiling, check_trace_folder, digest, is_trace, safe_name
 
-from .expectations import expected_digests, judge, unmet_by_outputs, unmet_by_plan
-from .verdict import CaseResult, verdict_fields
+from .cases import (
+    CaseResult,
+    attempt_case,
+    case_status,
+    expected_digests,
+    naming_the_case,
+    tensor_specs,
+    unmet_by_outputs,
+    unmet_by_plan,
+    verdict_fields,
+)
 
 
 class LaunchSummary(msgspec.Struct, frozen=True):
@@ -44,37 +52,6 @@ class RunResult(CaseResult, frozen=True, kw_only=True):
     trace: str | None
 
 
-@contextmanager
-def blaming(case: Case) -> Iterator[None]:
-    """Make an error say which case it is about."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{case.where}: {error}" if case.where else str(error)) from None
-
-
-def _specs(case: Case, op: Op) -> dict[str, TensorSpec]:
-    specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
-    return {name: spec for name, spec in specs.items() if isinstance(spec, TensorSpec)}
-
-
-def attempt_case(device: Device, case: Case) -> Outcome:
-    """Make a case's call, with each storage filled as the case says."""
-    op = find_op(case.op)
-    given = {name: spec.given_storage() for name, spec in _specs(case, op).items()}
-
-    def place(name: str, descriptor: Descriptor) -> Tensor:
-        tensor = device.empty(descriptor)
-        if (storage := given.get(name)) is not None:
-            tensor.allocation.host_write(0, storage)
-        elif name in given:
-            fill = Ranges.span(0, descriptor.nbytes if name in op.outputs else 0)
-            tensor.allocation.host_write(0, case.generated(name, descriptor.nbytes), fill)
-        return tensor
-
-    return device.attempt(op, case.descriptors, case.attrs, place)
-
-
 def run_case(
     case: Case,
     trace: Path | str | None = None,
@@ -88,9 +65,9 @@ def run_case(
     with Device(
         soc or case.soc, trace, vector_cores=vector_cores, strict=strict, digest_only=digest_only
     ) as device:
-        with blaming(case):
+        with naming_the_case(case):
             outcome = attempt_case(device, case)
-            specs = _specs(case, outcome.op)
+            specs = tensor_specs(case, outcome.op)
             generated = [n for n in outcome.op.inputs if n in specs and specs[n].content is None]
             result = _result(case, outcome, device.soc, generated, trace)
         device.close(outcome.plan.ending)
@@ -111,7 +88,7 @@ def run_cases(
     if several:
         _check_trace_folders(cases, Path(str(trace)))
     for case in cases if len(cases) > 1 else ():
-        with blaming(case):
+        with naming_the_case(case):
             op = find_op(case.op)
             op.bind(case.descriptors, case.attrs)
             expected_digests(case, op)
@@ -151,7 +128,7 @@ def _result(
     return RunResult(
         **verdict_fields(case, plan, unmet),
         op=outcome.op.name,
-        exit_status=judge(case, plan, unmet),
+        exit_status=case_status(case, plan, unmet),
         message=refusal.message if refusal else None,
         hint=refusal.hint if refusal else None,
         warnings=plan.quirks + plan.warnings + outcome.foreseen(soc),

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import msgspec
 
 from davsim.compare import Expected, TensorComparison
+from davsim.crosscheck.history import History
+from davsim.crosscheck.kernels import KernelComparison
+from davsim.crosscheck.tiling import TilingField
 from davsim.files import DumpedCall, DumpTree, StoredTensor, TensorFile, read_tree
-
-from .history import History
-from .kernel_check import KernelComparison
-from .tiling_check import TilingField
 
 _TENSOR_FILES = {".bin", ".npy", ".pt", ".safetensors"}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from davsim.compare import MOST_PICTURES
+from davsim.crosscheck.kernels import names_kernel, plain_name
 from davsim.files import (
     DumpedCall,
     KitFolder,
@@ -22,7 +23,6 @@ from davsim.runtime import GIVEN_FIELDS, KernelOp, MissingPlugin, Op, find_op, o
 
 from .executor import spread
 from .exit_status import ExitStatus
-from .kernel_check import names_kernel, plain_name
 from .verify_call import Settings, VerifiedCall, skipped, verify_call
 from .verify_kit import verify_kit
 

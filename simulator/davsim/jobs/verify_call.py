@@ -9,6 +9,14 @@ from typing import Any, Literal
 import msgspec
 
 from davsim.compare import TensorComparison, not_compared, overall
+from davsim.crosscheck.kernels import (
+    KernelCheck,
+    KernelComparison,
+    compare_quickly,
+    expected_output,
+    sides,
+)
+from davsim.crosscheck.tiling import TilingField, compare_tiling, on_any_soc
 from davsim.files import DumpedCall, StoredTensor
 from davsim.model import DavsimError, Descriptor, Soc
 from davsim.runtime import CannotRebuild, Device, Evidence, Observer, Op, Outcome, Rebuilt, Tensor
@@ -16,9 +24,7 @@ from davsim.trace import safe_name
 
 from .exit_status import ExitStatus
 from .inspect import Placement
-from .kernel_check import KernelCheck, KernelComparison, compare_quickly, expected_output, sides
 from .run import LaunchSummary
-from .tiling_check import TilingField, compare_tiling, on_any_soc
 
 CallVerdict = Literal["match", "close", "mismatch", "skipped"]
 

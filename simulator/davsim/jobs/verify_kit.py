@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from davsim.crosscheck.kernels import compare_quickly, expected_output
 from davsim.files import Case, KitFolder, SavedCall, read_cases
 from davsim.model import SOCS, DavsimError, Soc
 from davsim.runtime import Device, Op, Plan, find_op
 from davsim.trace import safe_name
 
-from .kernel_check import compare_quickly, expected_output
-from .run import attempt_case, run_case
+from .cases import attempt_case
+from .run import run_case
 from .verify_call import Settings, VerifiedCall, verdict_of
 
 

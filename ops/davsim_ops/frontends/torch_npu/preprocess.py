@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from davsim import DType, Format, Tensor, swap_last
-from davsim_ops.quant_batch_matmul_v4 import HALVES
+from davsim_ops.quant.operands import HALVES
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
 
 from .aclnn import acl_input, acl_tensor, call, transposed, warn_scrambled

@@ -1,0 +1,1 @@
+"""What the quantised matmuls share. It exports nothing: import from the module that defines."""

@@ -1,0 +1,68 @@
+"""Likely causes that any quantised call can have. A refusal names only the symptom."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from davsim import Descriptor, DType, Finding, ceil_div
+
+from .operands import CONTAINERS, GROUP
+
+_OTHER_GROUPS = (16, 64, 128, 256, 512, 1024)
+
+
+class Cause(NamedTuple):
+    id: str
+    text: str
+    explains: Collection[str]
+    """The rules that it can break. It is told once, with the first of them."""
+
+    def __str__(self) -> str:
+        return f"likely cause {self.id}: {self.text}"
+
+
+def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[Finding, ...]:
+    told = list(findings)
+    for cause in causes:
+        for place, finding in enumerate(told):
+            if finding.rule in cause.explains:
+                hint = f"{finding.hint}; {cause}" if finding.hint else str(cause)
+                told[place] = replace(finding, hint=hint)
+                break
+    return tuple(told)
+
+
+def group_causes(
+    k: int, rows: int, per_row: int, explains: Collection[str], stated: int = 0
+) -> Iterator[Cause]:
+    """Why a scale has this many rows along K. A row holds one group, or for MX two.
+
+    `stated` is the group size that the call gives.
+    """
+    needed = ceil_div(k, GROUP * per_row)
+    if rows == needed or not k:
+        return
+    exact = k // (rows * per_row) if rows > 1 and k % (8 * rows * per_row) == 0 else 0
+    candidates = (stated, exact, *sorted(_OTHER_GROUPS, key=lambda size: k % size > 0))
+    size = next((s for s in candidates if s > 0 and rows == ceil_div(k, s * per_row)), None)
+    if rows == k // (GROUP * per_row) and size != stated:
+        what = "groups" if per_row == 1 else "pairs of groups, an odd count being padded"
+        text = f"K = {k} was divided rounding down to {rows}; allocate {needed} {what}"
+        yield Cause("group-count-floored", text, explains)
+    elif size:
+        text = f"the scale fits groups of {size}, and only {GROUP} is accepted; quantise again"
+        yield Cause("group-size-unsupported", text, explains)
+
+
+def container_cause(
+    name: str,
+    packed: Descriptor,
+    axis: int,
+    explains: Collection[str],
+    held: DType = DType.FLOAT4_E2M1,
+) -> Cause:
+    shape = list(packed.shape)
+    shape[axis] *= CONTAINERS[packed.dtype]
+    text = f"{name} looks like 4-bit data held as {packed.dtype}; describe it as {held} {shape}"
+    return Cause("container-dtype", text, explains)

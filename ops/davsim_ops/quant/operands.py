@@ -1,0 +1,22 @@
+"""The dtypes and the layouts of a quantised matmul's operands."""
+
+from davsim import Descriptor, DType, Shape, row_major, swap_last
+
+GROUP = 32
+"""The rows of K that share one scale."""
+HALVES = (DType.FLOAT16, DType.BF16)
+CONTAINERS = {DType.UINT8: 2, DType.INT8: 2, DType.INT32: 8, DType.FLOAT: 8}
+"""The dtypes in which frameworks keep 4-bit data, and how many values each holds."""
+
+
+def exchange_mx(sizes: Shape) -> Shape:
+    """An MX scale is transposed on the two axes before its pair."""
+    return (*swap_last(sizes[:-1]), sizes[-1])
+
+
+def restrided(tensor: Descriptor, transposed: bool, mx_scale: bool = False) -> Descriptor:
+    """The same view on the other layout: row-major if it is `transposed`, and else transposed."""
+    exchange = exchange_mx if mx_scale and tensor.rank > 2 else swap_last
+    shape = tensor.shape
+    strides = row_major(shape) if transposed else exchange(row_major(exchange(shape)))
+    return tensor.replace(strides=strides)

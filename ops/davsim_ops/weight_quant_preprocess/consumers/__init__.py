@@ -1,0 +1,1 @@
+"""What the matmul that reads the outputs makes of them."""

@@ -1,0 +1,153 @@
+"""Faults in how 4-bit values share bytes."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from davsim.model import Array, Axis, Bytes, DType, Layout, pack, unpack
+
+from ..streams import Mapped, Moved, Shifted, Stream, bytewise
+from ..subject import Repack, Subject, dense
+from .registry import Repacking, packing
+
+_HALF_BLOCKS = np.arange(32).reshape(2, 16).T.ravel()
+_EVENS_FIRST = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+
+
+def _reordered(order: Array) -> Repack:
+    """In each run of the order's length, place `i` takes element `order[i]`."""
+    nibbles, width = DType.INT4, order.size // 2
+    return partial(
+        Mapped,
+        convert=lambda runs, _: pack(
+            unpack(runs, nibbles).reshape(-1, order.size).take(order, axis=1), nibbles
+        ),
+        width=width,
+        new_width=width,
+    )
+
+
+def _moved(subject: Subject, read: Layout, write: Layout) -> Repack:
+    return lambda base: Moved(base, subject.dtype, ((read, write),), base.size)
+
+
+@packing("nibbles-swapped", "The packer put the first of a pair high. Repack with it low.")
+def nibbles_swapped(subject: Subject) -> Iterator[Repacking]:
+    yield Repacking(
+        bytewise(lambda byte: byte * np.uint8(16) | byte >> 4),
+        "The halves of every byte are exchanged, and with them neighbours along the packed axis.",
+    )
+
+
+@packing(
+    "nibbles-split",
+    "Half-block (GGML) packing and pairs were confused. Unpack by the rule that the source "
+    "uses, and repack in pairs.",
+)
+def nibbles_split(subject: Subject) -> Iterator[Repacking]:
+    yield Repacking(
+        _reordered(_HALF_BLOCKS), "In each run of 32 elements, byte j holds elements j and j+16."
+    )
+    yield Repacking(
+        _reordered(np.argsort(_HALF_BLOCKS)),
+        "In each run of 32 elements, the 16 even ones come first and then the 16 odd ones.",
+    )
+
+
+@packing("nibbles-interleaved", "AWQ's word order and linear order were confused. Repack linearly.")
+def nibbles_interleaved(subject: Subject) -> Iterator[Repacking]:
+    for order in (_EVENS_FIRST, np.argsort(_EVENS_FIRST)):
+        yield Repacking(
+            _reordered(order),
+            f"Each 32-bit word holds elements {', '.join(map(str, order))}; 0 to 7 are needed.",
+        )
+
+
+@packing(
+    "nibbles-unpacked",
+    "The tensor is not packed; ml_dtypes arrays never are. Put two values in each byte.",
+)
+def nibbles_unpacked(subject: Subject) -> Iterator[Repacking]:
+    need = f"packed, the tensor takes {subject.pair.expected.size:,} bytes"
+
+    def spread(base: Stream, signed: bool) -> Stream:
+        def convert(packed: Bytes, _: object) -> Bytes:
+            codes = unpack(packed, subject.dtype)
+            return np.asarray((codes ^ 8) - np.uint8(8)) if signed else codes
+
+        return Mapped(base, convert, 1, 2)
+
+    yield Repacking(partial(spread, signed=False), f"Each byte holds one value; {need}.")
+    yield Repacking(partial(spread, signed=True), f"Each byte holds one signed value; {need}.")
+    yield Repacking(bytewise(lambda byte: byte & 15), f"Every odd element is 0; {need}.", True)
+
+
+@packing(
+    "packed-axis-wrong",
+    "Packed bytes were transposed as if they were 8-bit values. Keep the transposed view, or "
+    "unpack, transpose and repack.",
+)
+def packed_axis_wrong(subject: Subject) -> Iterator[Repacking]:
+    if subject.rank >= 2 and subject.shape[-2] % 2 == 0:
+        rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+        paired_rows = Layout((Axis(rows, 2 * columns, 2, 1), Axis(columns, 2)))
+        yield Repacking(
+            _moved(subject, dense((rows, columns)), paired_rows),
+            "The two values of a byte are neighbours in a column, but were read as in a row.",
+            source_only=True,
+        )
+
+
+@packing(
+    "sign-bit-flipped",
+    "Values stored plus 8 and two's complement were confused. Flip the top bit of each nibble.",
+)
+def sign_bit_flipped(subject: Subject) -> Iterator[Repacking]:
+    effect = "off by 8" if subject.dtype is DType.INT4 else "negated"
+    yield Repacking(
+        bytewise(lambda byte: byte ^ 0x88),
+        f"The top bit of each nibble is flipped, so every value is {effect}.",
+    )
+
+
+@packing(
+    "odd-nibble-lost",
+    "An odd count or offset of 4-bit values was halved and rounded down. Make it even.",
+)
+def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
+    for by, way in ((1, "later"), (-1, "earlier")):
+        yield Repacking(
+            partial(_displaced, subject, by),
+            f"Every element lies one nibble {way}, as after an odd offset.",
+        )
+    shape = rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+    if columns % 2 and columns > 1 and rows > 1:
+        short = Layout.strided(shape, (columns - 1, 1))
+        yield Repacking(
+            _moved(subject, short, dense(shape)),
+            f"Rows of {columns} elements were read {columns - 1} apart.",
+            source_only=True,
+        )
+        floored = Layout((Axis(rows, 2 * columns, 2, columns - 1), Axis(columns, 1)))
+        yield Repacking(
+            _moved(subject, floored, dense(shape)),
+            f"Every other row of {columns} elements was read from one nibble too early.",
+            source_only=True,
+        )
+
+
+def _displaced(subject: Subject, by: int, base: Stream) -> Stream:
+    """One nibble later or earlier. The nibble that comes in at the edge may hold anything."""
+    is_source = base.size == subject.source.size
+    edge = 0 if by > 0 else (subject.numel if is_source else 2 * base.size) - 1
+    index = np.subtract(subject.shape, 1) * (by < 0)
+    stored = int(subject.layout.elements(index)) if is_source else edge
+    found = int(subject.actual[min(stored // 2, subject.actual.size - 1)]) >> stored % 2 * 4 & 15
+
+    def convert(units: Bytes, numbers: Array | slice) -> Bytes:
+        places = np.r_[numbers]
+        return np.asarray(units | (places == edge // 2)[:, None] * np.uint8(found << edge % 2 * 4))
+
+    return Mapped(Shifted(base, by, base.size), convert)

@@ -1,0 +1,173 @@
+"""Faults that change values, or what the bits are taken to mean."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, listed, pack, unpack
+
+from ..streams import Mapped, Moved, Stored, Stream
+from ..subject import Subject
+from .registry import Guess, values
+
+_FLOATS = (
+    DType.FLOAT,
+    DType.FLOAT16,
+    DType.BF16,
+    DType.FLOAT8_E4M3FN,
+    DType.FLOAT8_E5M2,
+    DType.HIFLOAT8,
+    DType.FLOAT4_E2M1,
+    DType.FLOAT4_E1M2,
+)
+_LARGEST_SCALE_BYTES = 1 << 26
+
+
+def _recoded(subject: Subject, dtype: DType, recode: Callable[[Array, Array], Array]) -> Stream:
+    """Each code turned into one of `dtype`, given the code that was found in its place."""
+    own = subject.dtype
+    count = 2 if 4 in (own.bits, dtype.bits) else 1
+    found = subject.actual[: subject.actual.size - subject.actual.size % dtype.nbytes(count)]
+    units = found.reshape(-1, dtype.nbytes(count))
+
+    def convert(rows: Bytes, numbers: Array | slice) -> Bytes:
+        with np.errstate(all="ignore"):
+            return pack(recode(unpack(rows, own), unpack(units[numbers], dtype)), dtype)
+
+    return Mapped(subject.storage, convert, own.nbytes(count), dtype.nbytes(count))
+
+
+def _fits(subject: Subject, dtype: DType) -> bool:
+    return subject.actual.size * subject.dtype.bits == subject.storage.size * dtype.bits
+
+
+def _cast(numbers: Array, dtype: DType, truncate: bool) -> Array:
+    codes = encode(np.nan_to_num(numbers) if dtype.bits == 4 else numbers, dtype)
+    if truncate:  # Codes rise with magnitude, so the one below is the neighbour toward zero.
+        codes = codes - ~(np.abs(decode(codes, dtype)) <= np.abs(numbers)) * ~np.isnan(numbers)
+    return np.asarray(codes, dtype.code_type)
+
+
+def _converted(
+    codes: Array, found: Array, own: DType, other: DType, truncate: bool, back: bool
+) -> Array:
+    result, dtype = _cast(decode(codes, own), other, truncate), other
+    if back:
+        result, dtype = _cast(decode(result, other), own, False), own
+    any_nan = np.isnan(decode(result, dtype)) & np.isnan(decode(found, dtype))
+    return np.where(any_nan, found, result)
+
+
+@values("dtype-converted", "The values were cast where the bytes should have been copied.")
+def dtype_converted(subject: Subject) -> Iterator[Guess]:
+    own, label = subject.dtype, subject.pair.actual_dtype
+    if own not in (*_FLOATS, DType.INT4, DType.INT8):
+        return
+    for other in (dtype for dtype in (*_FLOATS, DType.DOUBLE) if dtype is not own):
+        narrower = other.bits <= own.bits and own in _FLOATS
+        for truncate in (False, True) if narrower and other is not DType.HIFLOAT8 else (False,):
+            rounding = "truncation" if truncate else "round to nearest even"
+            for back in (False, True) if narrower and label is None else (False,):
+                result = own if back else other
+                if _fits(subject, result) and label in (None, result):
+                    recode = partial(_converted, own=own, other=other, truncate=truncate, back=back)
+                    yield Guess(
+                        _recoded(subject, result, recode),
+                        f"The {own} values were cast to {other}{' and back' * back}, "
+                        f"by {rounding}.",
+                        {"dtype": other, "rounding": rounding, "and_back": back},
+                    )
+
+
+@values("scale-cast-by-value", "Reinterpret the E8M0 bytes as 8-bit integers; do not cast them.")
+def scale_cast_by_value(subject: Subject) -> Iterator[Guess]:
+    def recode(codes: Array, found: Array) -> Array:
+        whole = np.floor(np.minimum(2.0 ** (codes - 127.0), 255)).astype(np.uint8)
+        # Past the integer's range a cast may saturate or wrap.
+        return np.where((codes >= 134) & np.isin(found, (0, 127, 128, 255)), found, whole)
+
+    if subject.dtype is DType.FLOAT8_E8M0 and _fits(subject, DType.UINT8):
+        yield Guess(
+            _recoded(subject, DType.UINT8, recode),
+            "Each scale became the integer part of its value, so all those below 1 are 0.",
+        )
+
+
+@values("equal-values", "The copy went through arithmetic: numerically equal, not bit-exact.")
+def equal_values(subject: Subject) -> Iterator[Guess]:
+    def recode(codes: Array, found: Array) -> Array:
+        left, right = decode(codes, subject.dtype), decode(found, subject.dtype)
+        return np.where((left == right) | (np.isnan(left) & np.isnan(right)), found, codes)
+
+    if subject.dtype in (*_FLOATS, DType.DOUBLE) and _fits(subject, subject.dtype):
+        yield Guess(
+            _recoded(subject, subject.dtype, recode),
+            "The codes differ only between +0 and -0, or between NaNs.",
+        )
+
+
+@values(
+    "scale-groups-wrong",
+    "A scale needs ceil(K / group size) groups. Check the group size and the shard borders.",
+)
+def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
+    pair, size, actual = subject.pair, subject.storage.size, subject.actual
+    layout, dtype = pair.layout, subject.dtype
+    if not subject.may_be_scale or subject.c0 or max(size, actual.size) > _LARGEST_SCALE_BYTES:
+        return
+    has_gaps = pair.gaps == "outside" and subject.numel != pair.tensor.storage_numel
+    if layout is None or subject.rank < 2 or has_gaps:
+        return
+    paired = subject.rank >= 3 and layout.shape[-1] == 2
+    other = _regrouped(layout, -2 - paired, actual.size, size)
+    if other is None or layout.shape[-1 - paired] * dtype.bits < 16:
+        return
+    rows, wanted = (
+        _group_rows(where.read(storage, dtype), paired)
+        for where, storage in ((layout, pair.expected), (other, actual))
+    )
+    groups, found = ((1 + paired) * where.shape[-2 - paired] for where in (layout, other))
+    numbers = {row.tobytes(): number for number, row in reversed(list(enumerate(rows)))}
+    origins = np.array([numbers.get(row.tobytes(), -1) for row in wanted]).reshape(-1, found)
+    # Groups that were never reached may follow, if they hold one repeated byte.
+    used = int(np.argmin(np.append((origins >= 0).all(axis=0), False)))
+    rest = pack(wanted.reshape(len(origins), found, -1)[:, used:], dtype)
+    if not used or (rest != rest[:1]).any():
+        return
+    kept = origins[:, :used]
+    in_order = np.array_equal(kept, np.arange(len(rows)).reshape(-1, groups)[:, :used])
+    permuted = used == groups and np.unique(kept).size == len(numbers)
+    # Other kinds name whole rows of memory that moved, and a longer tail that is missing.
+    by_rows = subject.plain and not subject.turned
+    long_tail = in_order and used not in (groups - 1, groups - 1 - paired)
+    if (permuted and by_rows) or (long_tail and (by_rows or used == groups or rest.size)):
+        return
+    distinct = np.unique(kept[0]).size
+    order = listed(kept[0], 8)
+    yield Guess(
+        Moved(Stored(actual), dtype, ((other, other),), actual.size),
+        f"{groups} groups are needed; the {used} rows found are groups {order}. {distinct} groups "
+        f"imply a group size of up to {ceil_div(100 * groups, distinct)}% of the expected one.",
+        {"needed": groups, "found": used, "distinct": distinct},
+    )
+
+
+def _regrouped(layout: Layout, dim: int, size: int, old_size: int) -> Layout | None:
+    """The layout with as many groups, along `dim`, as make a storage of another size."""
+    axes, own = list(layout.axes), layout.axes[dim]
+    count, rest = divmod(own.size * size, old_size)
+    if rest or not count or (own.size == 1 and count > 1 and len(axes) > 2):
+        return None
+    for place, axis in enumerate(axes):
+        if axis.stride >= own.stride * own.size:
+            axes[place] = axis._replace(stride=axis.stride // own.size * count)
+    axes[dim] = own._replace(size=count)
+    other = Layout(tuple(axes))
+    return other if other.nested else None
+
+
+def _group_rows(codes: Array, paired: bool) -> Array:
+    """One row for each group. An MX scale keeps two groups on its last axis."""
+    codes = codes.swapaxes(-1, -2) if paired else codes
+    return np.ascontiguousarray(codes.reshape(-1, codes.shape[-1]))

@@ -1,0 +1,207 @@
+"""The findings that need no search: they describe the whole output, or what no kind explains."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from davsim.model import Array, Bytes, align, codes_at, unpack
+
+from ..pair import Pair, spelled, windows
+from ..relayout import relayout
+from ..results import Diagnosis
+from .kinds import registry
+from .remainder import Remainder
+from .screen import STRAY_BYTES
+from .subject import dense
+from .wording import holding, spans
+
+CAUSELESS = ("dtype-mislabelled", "size-mismatch", "isolated-bits", "unexplained")
+"""Kinds that state a fact and so cannot be weak."""
+_EXAMPLES = 3
+_WORST_FRACTALS = 8
+
+
+def mislabelled(pair: Pair) -> Diagnosis:
+    own, label = pair.tensor.dtype, pair.actual_dtype
+    assert label is not None
+    seen = f"The bytes are labelled {label}, and {own} is expected."
+    if label.bits == own.bits == pair.dtype.bits:
+        head = np.arange(min(64, pair.actual.size * 8 // own.bits))
+        codes = np.array(
+            list(dict.fromkeys(codes_at(pair.actual, head, own).tolist())), own.code_type
+        )
+        shown = zip(codes.tolist(), spelled(codes, own), spelled(codes, label), strict=True)
+        meanings = [f"{c:#x} is {a} as {own} and {b} as {label}" for c, a, b in shown if a != b]
+        seen += f" {'; '.join(meanings[:_EXAMPLES])}." * bool(meanings)
+    return Diagnosis(
+        id="dtype-mislabelled",
+        observation=seen,
+        advice="The bits were kept and the label changed, so the values are not the same.",
+        details={"found": label, "needed": own},
+    )
+
+
+def size_mismatch(pair: Pair, size: int) -> Diagnosis:
+    found, tensor = pair.actual.size, pair.tensor
+    meanings = {
+        **{align(size + 32, step): f"32 more, rounded up to {step}" for step in (512, 32)},
+        **{align(size, step): f"that rounded up to {step}" for step in (512, 32)},
+        tensor.dtype.nbytes(tensor.numel): "the size without padding",
+    }
+    meaning = f", which is {meanings[found]}" if found in meanings else ""
+    return Diagnosis(
+        id="size-mismatch",
+        observation=f"Expected {size:,} bytes and found {found:,}{meaning}.",
+        advice="The dump was cut short."
+        if found < size
+        else "The dump probably includes the allocator's padding. Save only the tensor's bytes.",
+        details={"found": found, "needed": size},
+    )
+
+
+def output_unwritten(pair: Pair) -> Diagnosis | None:
+    def holds(fill: Bytes | int, window: slice) -> bool:
+        under = fill if isinstance(fill, int) else fill[window]
+        return not (pair.actual[window] != under).any()
+
+    prior = [] if pair.prior is None else [pair.prior]
+    fills: list[Bytes | int] = [*prior, int(pair.actual[0])]
+    for fill in fills if pair.differing and pair.common > 1 else ():
+        if all(holds(fill, window) for window in windows(pair.common)):
+            return Diagnosis(
+                id="output-unwritten",
+                observation=f"Nothing was written: all of it holds {holding(fill, pair)}.",
+                advice="Check the launch, the synchronisation before the dump, and its address.",
+                explained_bytes=pair.differing,
+            )
+    return None
+
+
+def isolated_bits(left: Remainder) -> Diagnosis:
+    pair, offsets = left.pair, left.offsets(STRAY_BYTES)
+    masks = left.flips[offsets].tolist()
+    places = [
+        {"byte": byte, "xor": mask, "index": None}
+        for byte, mask in zip(offsets, masks, strict=True)
+    ]
+    if left.in_place:
+        high = [pair.dtype.bits == 4 and not mask & 0x0F for mask in masks]
+        described = pair.describe(np.array(offsets) * 8 // pair.dtype.bits + high)
+        for place, difference in zip(places, described, strict=True):
+            place["index"] = difference.index and list(difference.index)
+    listed = "; ".join(
+        f"byte {p['byte']:,}{f' at {i}' if (i := p['index']) else ''} by XOR {p['xor']:#04x}"
+        for p in places
+    )
+    return Diagnosis(
+        id="isolated-bits",
+        observation=f"No pattern, and so no cause: {listed}.",
+        explained_bytes=len(offsets),
+        details={"bytes": places},
+    )
+
+
+def unexplained(
+    left: Remainder, before: Sequence[Sequence[Diagnosis]], nearest: tuple[int, str] | None
+) -> Diagnosis:
+    """`left` holds all the differences, and `before` what explains some of them."""
+    pair, remaining = left.pair, before[-1][0].remaining_bytes if before else left.count
+    stages = (
+        registry.packing,
+        registry.layout,
+        registry.last_resort,
+        registry.values,
+        registry.coverage,
+    )
+    named = {finding.id for tied in before for finding in tied}
+    details: dict[str, Any] = {
+        "first": msgspec.to_builtins(pair.differences(STRAY_BYTES)),
+        "box": _box(left),
+        "fractals": _per_fractal(left),
+        "cores": _per_core(left),
+        "ruled_out": sorted({kind.id for stage in stages for kind in stage.kinds} - named),
+    }
+    seen = [f"No known fault reproduces {'the other ' * bool(before)}{remaining:,} bytes."]
+    if box := details["box"]:
+        seen.append(f"The differing elements lie between {box[0]} and {box[1]}.")
+    if fractals := details["fractals"]:
+        worst = fractals["worst"][0]
+        seen.append(
+            f"{fractals['differing']:,} of {fractals['total']:,} fractals differ, most "
+            f"of all {worst['fractal']} ({worst['share']:.0%} of its bytes)."
+        )
+    if cores := details["cores"]:
+        worst = max(cores, key=lambda core: core["share"])
+        who = f"cores {spans(core['core'] for core in cores)}, most of all " * (len(cores) > 1)
+        seen.append(f"They fall to {who}core {worst['core']} ({worst['share']:.0%} of its bytes).")
+    if nearest and nearest[0] < remaining / 2:
+        details["nearest"] = {"fault": nearest[1], "remaining_bytes": nearest[0]}
+        seen.append(f"The nearest miss is {nearest[1]}, which leaves {nearest[0]:,} bytes wrong.")
+    return Diagnosis(
+        id="unexplained", observation=" ".join(seen), remaining_bytes=remaining, details=details
+    )
+
+
+def _box(left: Remainder) -> list[list[int]] | None:
+    """The lowest and the highest logical index that differs, on each axis."""
+    pair, subject = left.pair, left.subject
+    if pair.layout is None or subject.numel != pair.tensor.numel or not pair.counts.data:
+        return None
+    shape, dtype = subject.shape, subject.dtype
+    flips = left.flips
+    if flips.size < pair.expected.size:
+        flips = np.pad(flips, (0, pair.expected.size - flips.size))
+    if not subject.plain:
+        stored, flips = flips, np.zeros(dtype.nbytes(subject.numel), np.uint8)
+        relayout(stored, subject.layout, flips, dense(shape), dtype)
+    whole_bytes = shape[-1] * dtype.bits % 8 == 0
+    rows = flips if whole_bytes else unpack(flips, dtype)[: subject.numel]
+    rows = rows.reshape(prod(shape[:-1]), -1)
+    columns: Array = np.bitwise_or.reduce(rows, axis=0)
+    columns = unpack(columns, dtype) if whole_bytes else columns
+    hit = np.nonzero(rows.max(axis=1).reshape(shape[:-1] or (1,)))[: len(shape) - 1]
+    spread = [*hit, np.flatnonzero(columns)]
+    if subject.turned:
+        spread[-2:] = spread[-2:][::-1]
+    spread = spread[len(spread) - pair.tensor.rank :]
+    return [[int(end(axis)) for axis in spread] for end in (np.min, np.max)]
+
+
+def _per_fractal(left: Remainder) -> dict[str, Any] | None:
+    tensor = left.pair.tensor
+    size = tensor.dtype.nbytes(prod(tensor.storage_shape[-2:]))
+    if not tensor.format.is_nz or len(tensor.storage_shape) < 3 or left.flips.size < size:
+        return None
+    fractals = left.flips[: left.flips.size // size * size].reshape(-1, size)
+    parts = np.array_split(fractals, len(windows(fractals.size)))
+    counts = np.concatenate([(part != 0).sum(axis=1, dtype=np.uint32) for part in parts])
+    if not counts.any():
+        return None
+    worst = np.argsort(-counts.astype(np.int64), kind="stable")[:_WORST_FRACTALS]
+    return {
+        "total": counts.size,
+        "differing": int(np.count_nonzero(counts)),
+        "worst": [
+            {
+                "fractal": list(map(int, np.unravel_index(number, tensor.storage_shape[:-2]))),
+                "share": round(int(counts[number]) / size, 4),
+            }
+            for number in worst[counts[worst] > 0]
+        ],
+    }
+
+
+def _per_core(left: Remainder) -> list[dict[str, Any]]:
+    """The share of each core's bytes that differ: counted, or estimated for a large tensor."""
+    if (writers := left.pair.source.writers) is None:
+        return []
+    cores, differs = writers(left.probes).core + 1, left.flips[left.probes] != 0
+    hit = np.flatnonzero(np.bincount(np.append(cores[differs], writers(left.sample).core + 1)))
+    wrote, wrong = (np.bincount(c, minlength=hit.max() + 1) for c in (cores, cores[differs]))
+    return [
+        {"core": int(core) - 1, "share": round(int(wrong[core]) / max(1, int(wrote[core])), 4)}
+        for core in hit[hit > 0]
+    ]

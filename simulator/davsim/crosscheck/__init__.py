@@ -1,0 +1,1 @@
+"""Calls against calls. Every path is the same: read, expect, pair, check, verdict."""

@@ -1,0 +1,60 @@
+"""What the name of a dump file says. The op type is recorded nowhere else."""
+
+import re
+from functools import lru_cache
+from pathlib import Path
+
+from davsim.model import InputError
+
+from ..source import file_within
+from ..text import read_text
+
+_DUMP_NAME = re.compile(r"[^.]+\..*\.\d+\.(?P<time>\d{16,17})(?:\.4(?:\.\d+){3})?(?:\.csv)?")
+_MAPPING_ROW = re.compile(r'[ "]*(\d+(?:\.csv)?)[ "]*[,;\t](.+)')
+_LOCAL_TIME_DIGITS = 17
+
+
+def real_name(path: Path) -> str:
+    """The file's name, or the one in mapping.csv where that was too long for the file system."""
+    number = path.name.removesuffix(".csv")
+    if not number.isdecimal() or not (mapping := file_within(path.parent, "mapping.csv")):
+        return path.name
+    status = mapping.stat()
+    names = _mapping(mapping.absolute(), status.st_mtime_ns, status.st_size)
+    return names.get(path.name) or names.get(number) or path.name
+
+
+def is_dump_name(name: str) -> bool:
+    return _DUMP_NAME.fullmatch(name) is not None
+
+
+def op_type_in(name: str) -> str | None:
+    """None for a file that was renamed, and for a brief exception dump."""
+    op_type, *rest = name.split(".")
+    return op_type if len(rest) > 1 and op_type != "exception_info" else None
+
+
+def op_name_in(name: str) -> str | None:
+    return name.split(".")[1] if op_type_in(name) else None
+
+
+def time_in(name: str) -> int:
+    return int(match["time"]) if (match := _DUMP_NAME.fullmatch(name)) else 0
+
+
+def names_a_fault(name: str) -> bool:
+    return name.startswith("exception_info.") or len(str(time_in(name))) == _LOCAL_TIME_DIGITS
+
+
+def dump_file_name(op_type: str, op_name: str, task: int, stream: int, time: int) -> str:
+    words = (re.sub(r"[^\w-]", "_", word)[:100] for word in (op_type, op_name))
+    return ".".join([*words, str(task), str(stream), str(time)])
+
+
+@lru_cache(maxsize=16)
+def _mapping(path: Path, *version: int) -> dict[str, str]:
+    try:
+        rows = [_MAPPING_ROW.match(line[:4096]) for line in read_text(path).splitlines()]
+    except InputError:
+        return {}
+    return {row[1]: row[2].strip(' \t",;') for row in rows if row}

@@ -1,0 +1,139 @@
+"""What the commands that take cases share: making the call, and holding it against `expect`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from davsim.compare import within_one_ulp
+from davsim.files import Case, TensorSpec
+from davsim.model import Descriptor, InputError, Ranges, respell
+from davsim.runtime import Device, Op, Outcome, Plan, Tensor, find_op
+
+from .exit_status import ExitStatus
+
+_VERDICT_KEYS = ("status", "flow", "mode", "rule", "launched")
+
+
+class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
+    """From `status` to `quirks` it is the call's own verdict, as upstream gives it."""
+
+    id: str
+    op: str
+    exit_status: ExitStatus
+    status: int | None
+    flow: str | None
+    mode: str | None
+    rule: str | None
+    launched: bool | None
+    fault: str | None
+    not_modelled: str | None
+    quirks: tuple[str, ...]
+    unmet: tuple[str, ...] | None
+    """The expectations that do not hold; None when the case has none."""
+
+
+def verdict_fields(case: Case, plan: Plan, unmet: Sequence[str]) -> dict[str, Any]:
+    """The fields of a `CaseResult`, but for `op` and `exit_status`."""
+    copied = ("status", "flow", "mode", "rule", "launched", "fault", "not_modelled")
+    return {
+        "id": case.id,
+        **{name: getattr(plan, name) for name in copied},
+        "quirks": quirk_ids(plan),
+        "unmet": None if case.expect is None and case.quirks is None else tuple(unmet),
+    }
+
+
+@contextmanager
+def naming_the_case(case: Case) -> Iterator[None]:
+    """Make an error say which case it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{case.where}: {error}" if case.where else str(error)) from None
+
+
+def tensor_specs(case: Case, op: Op) -> dict[str, TensorSpec]:
+    specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
+    return {name: spec for name, spec in specs.items() if isinstance(spec, TensorSpec)}
+
+
+def attempt_case(device: Device, case: Case) -> Outcome:
+    """Make a case's call, with each storage filled as the case says."""
+    op = find_op(case.op)
+    given = {name: spec.given_storage() for name, spec in tensor_specs(case, op).items()}
+
+    def place(name: str, descriptor: Descriptor) -> Tensor:
+        tensor = device.empty(descriptor)
+        if (storage := given.get(name)) is not None:
+            tensor.allocation.host_write(0, storage)
+        elif name in given:
+            fill = Ranges.span(0, descriptor.nbytes if name in op.outputs else 0)
+            tensor.allocation.host_write(0, case.generated(name, descriptor.nbytes), fill)
+        return tensor
+
+    return device.attempt(op, case.descriptors, case.attrs, place)
+
+
+def quirk_ids(plan: Plan) -> tuple[str, ...]:
+    return tuple(sorted({quirk.rule for quirk in plan.quirks}))
+
+
+def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
+    """The expectations that need no data. What is not modelled neither meets nor fails them."""
+    expect = case.expect or {}
+    keys = ("flow", "mode") if plan.status is None else _VERDICT_KEYS
+    pairs = {key: (getattr(plan, key), expect[key]) for key in keys if key in expect}
+    if not plan.not_modelled:
+        tiling = next((kernel.tiling for kernel in plan.launches if kernel.tiling), None) or {}
+        for field, value in (expect.get("tiling") or {}).items():
+            pairs[f"tiling.{field}"] = (tiling.get(field), value)
+        if case.quirks is not None:
+            pairs["quirks"] = (list(quirk_ids(plan)), sorted(set(case.quirks)))
+    return _unequal(pairs)
+
+
+def expected_digests(case: Case, op: Op) -> dict[str, str]:
+    given = respell((case.expect or {}).get("sha256") or {}, op.outputs, "expect.sha256 output")
+    return {name: str(sha256).lower() for name, sha256 in given.items()}
+
+
+def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) -> list[str]:
+    expect = {} if outcome.plan.not_modelled else case.expect or {}
+    digests = expected_digests(case, outcome.op) if expect else {}
+    unmet = _unequal({f"sha256.{n}": (sha256.get(n), d) for n, d in digests.items()})
+    if expect.get("hex") is None:
+        return unmet
+    try:
+        wanted = np.frombuffer(bytes.fromhex(expect["hex"]), np.uint8)
+    except ValueError:
+        raise InputError("expect.hex must be pairs of hexadecimal digits") from None
+    if (output := next(iter(outcome.outputs.values()), None)) is None:
+        return [*unmet, "hex: there is no output"]
+    exact = expect.get("exact") is not False
+    found = output.raw()
+    if np.array_equal(found, wanted) or (not exact and within_one_ulp(wanted, found, output.dtype)):
+        return unmet
+    return [
+        *unmet,
+        "hex: the output differs" + " by more than one unit in the last place" * (not exact),
+    ]
+
+
+def case_status(case: Case, plan: Plan, unmet: Sequence[str]) -> ExitStatus:
+    """A case passes when it meets its expectations, a refusal that it expects included."""
+    expect = case.expect or {}
+    refusal_expected = expect.get("status") or expect.get("rule") or expect.get("launched") is False
+    if unmet or plan.fault or (plan.refusal and not refusal_expected):
+        return ExitStatus.FINDING
+    return ExitStatus.UNJUDGED if plan.not_modelled else ExitStatus.FINE
+
+
+def _unequal(pairs: Mapping[str, tuple[object, object]]) -> list[str]:
+    return [
+        f"{key} is {found}, and {wanted} was expected"
+        for key, (found, wanted) in pairs.items()
+        if found != wanted
+    ]
