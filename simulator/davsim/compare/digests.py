@@ -23,7 +23,7 @@ from davsim.trace import digest
 
 from .expected import Expected
 from .reading import LAYOUT_UNSEEN, holds_values
-from .results import Block, TensorComparison, not_compared
+from .results import Block, TensorComparison, not_compared, nothing_to_compare
 
 _UNKNOWN = "neither its bytes nor a digest of them is known"
 
@@ -134,7 +134,7 @@ def _judged(expected: Expected, agrees: bool, title: str, sure: bool) -> TensorC
     """`sure` says that the digests cover no never-written byte."""
     tensor = expected.descriptor
     if expected.unwritten.size >= tensor.nbytes:
-        return not_compared(expected.name, "no byte of it was written")
+        return nothing_to_compare(expected.name)
     if not agrees and not expected.exact:
         reason = "a digest cannot say whether a result is within tolerance of its reference value"
         return not_compared(expected.name, f"the digests differ, but {reason}")

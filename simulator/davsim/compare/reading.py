@@ -171,12 +171,13 @@ def _widened(pair: Pair, dtype: DType, is_view: bool) -> Pair:
         return np.asarray(layout.elements(np.stack(index, -1)) * tensor.dtype.bits // 8)
 
     expected, writers, holes = pack(codes, dtype), source.writers, source.unwritten
-    wide = Expected(
-        name=source.name,
+    wide = replace(
+        source,
+        prior=None,
+        others=(),
         descriptor=Descriptor.of(dtype, layout.shape),
         load=lambda: expected,
         unwritten=holes and Ranges.from_mask(holes.contains(origin(np.arange(expected.size)))),
-        exact=source.exact,
         writers=writers and (lambda offsets: writers(origin(offsets))),
     )
     return Pair(wide, expected, pair.actual)

@@ -125,6 +125,8 @@ class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
     blind_spots: tuple[BlindSpot, ...] = ()
     notes: tuple[str, ...] = ()
     """What qualifies the verdict; for `not_compared`, the reason comes first."""
+    arbitrary: bool = False
+    """It is empty or was never written, so no byte of it can be wrong."""
     picture: Picture | None = None
 
     def replace(self, **fields: Any) -> "TensorComparison":
@@ -140,3 +142,8 @@ def overall(tensors: Iterable[TensorComparison]) -> Verdict:
 
 def not_compared(name: str, reason: str) -> TensorComparison:
     return TensorComparison(name=name, verdict="not_compared", notes=(reason,))
+
+
+def nothing_to_compare(name: str, reason: str = "no byte of it was written") -> TensorComparison:
+    """The result for a tensor with no defined byte. Unlike `not_compared`, it leaves no doubt."""
+    return not_compared(name, reason).replace(arbitrary=True)

@@ -14,7 +14,7 @@ from .digests import compare_checksum, compare_digests, compare_hashed
 from .expected import Expected
 from .picture import picture_of
 from .reading import Reading, labels_agree, readings
-from .results import TensorComparison, Verdict, not_compared
+from .results import TensorComparison, Verdict, not_compared, nothing_to_compare
 from .tolerance import distance
 
 
@@ -39,7 +39,7 @@ def compare_tensor(
         reason = actual.note or "none were saved"
         return not_compared(name, f"{actual.path.name} holds no bytes for it: {reason}")
     if tensor.nbytes == 0 and actual.size == 0:
-        return not_compared(name, "it is empty")
+        return nothing_to_compare(name, "it is empty")
     if start:
         expected, actual = _from_start(expected, actual, actual.load(), start)
     if expected.load is None:
@@ -112,7 +112,7 @@ def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
     source, written = pair.source, pair.written.size
     agrees = pair.expected.size == pair.actual.size and pair.actual_dtype is None
     if agrees and not written:
-        return not_compared(source.name, "no byte of it was written")
+        return nothing_to_compare(source.name)
     verdict: Verdict = "equal" if agrees and not pair.differing else "different"
     apart = None if source.exact or verdict == "equal" else distance(pair)
     if apart is not None:
