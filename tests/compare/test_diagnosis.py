@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from davsim.compare import leftovers
+from davsim.compare.diagnosis import leftovers
 from davsim.compare.diagnosis.kinds import registry as kinds
 from support import injected as inject
 from support.injected import Weight, nz, random_weight
