@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from davsim.files import Digest
 from davsim.model import Array, Bytes, Descriptor, Ranges
+from davsim.runtime.error_bound import ErrorBound
 from davsim.trace import BlockDigests
 
 
@@ -50,3 +51,8 @@ class Expected:
     others: Sequence[Content] = ()
     writers: Callable[[Array], Writers] | None = None
     blocks: BlockDigests | None = None
+    bound: Callable[[], ErrorBound | None] | None = None
+    """Gives the error bound of a reference value. It is called only when the bytes differ."""
+    rtol: float = 0.0
+    atol: float = 0.0
+    """Each element of a reference value may be `atol + rtol * abs(reference)` further off."""

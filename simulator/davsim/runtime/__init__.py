@@ -2,6 +2,7 @@
 
 from .device import Argument, Device
 from .dump_writer import DUMP_MODES, DumpWriter, Window, dumped_inputs
+from .error_bound import ErrorBound, Variant
 from .kernel import Kernel, Mover, Operand, Provenance
 from .op import AUTO, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
@@ -37,6 +38,7 @@ __all__ = [
     "Device",
     "Doubt",
     "DumpWriter",
+    "ErrorBound",
     "Evidence",
     "Kernel",
     "KernelOp",
@@ -53,6 +55,7 @@ __all__ = [
     "Recorder",
     "Rule",
     "Tensor",
+    "Variant",
     "Violation",
     "Window",
     "dumped_inputs",

@@ -48,7 +48,8 @@ class Window(NamedTuple):
 
 
 def dumped_inputs(kernel: Kernel) -> tuple[Operand, ...]:
-    return (kernel.output, *kernel.inputs) if kernel.output_is_input else kernel.inputs
+    """The inputs of a kernel as an L0 dump shows them."""
+    return kernel.dumped_inputs
 
 
 class DumpWriter(Observer):
@@ -85,12 +86,12 @@ class DumpWriter(Observer):
         self._write_arguments(outcome, "input", outcome.op.inputs)
 
     def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
-        self._write_operands(kernel, "input", dumped_inputs(kernel), tensors)
+        self._write_operands(kernel, "input", kernel.dumped_inputs, tensors)
 
     def launched(
         self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
     ) -> None:
-        self._write_operands(kernel, "output", [kernel.output], tensors)
+        self._write_operands(kernel, "output", [kernel.dumped_output], tensors)
 
     def call_ended(self, outcome: Outcome) -> None:
         self._write_arguments(outcome, "output", outcome.op.outputs)

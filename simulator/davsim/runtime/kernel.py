@@ -10,6 +10,8 @@ import numpy as np
 from davsim.model import Array, Bytes, Descriptor, Finding, Ranges
 from davsim.trace import Tiling
 
+from .error_bound import ErrorBound
+
 
 class Operand(NamedTuple):
     """The bytes `[start, stop)` of a tensor's storage, and how the kernel sees them."""
@@ -68,6 +70,23 @@ class Kernel(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> Sequence[Finding] | None:
         """Write the output's range from the inputs' ranges. Return any warnings on the data."""
+
+    def error_bound(self, inputs: Sequence[Bytes]) -> ErrorBound | None:
+        """What a correct device may give for these inputs, if `run` gives a reference value.
+
+        The result reads the inputs when it is used, so they must not change until then.
+        """
+        return None
+
+    @property
+    def dumped_inputs(self) -> tuple[Operand, ...]:
+        """The inputs in the order, and with the descriptors, that an L0 dump shows."""
+        return (self.output, *self.inputs) if self.output_is_input else self.inputs
+
+    @property
+    def dumped_output(self) -> Operand:
+        """The output with the descriptor that an L0 dump shows."""
+        return self.output
 
     @property
     def dump_name(self) -> str | None:
