@@ -10,12 +10,11 @@ from davsim import Call, DType, Finding, align, ceil_div, row_major
 from davsim_ops.quant.causes import Cause, container_cause, group_causes, with_causes
 from davsim_ops.quant.operands import CONTAINERS, GROUP, restrided
 
-from .judges import PER_GROUP, Condition
+from .judges import PER_GROUP, SCALE_DTYPE, Condition
 from .registry import DataFlowEntry
 from .request import MX_GROUP_PAIR, NAME, ROLES, SCALE, WEIGHT, Request
 
 _NO_FLOW = ("flow-supported",)
-_SCALE_DTYPE = "weightScale's dtype"
 _FOUR_BIT = (DType.FLOAT4_E2M1, DType.INT4)
 
 # The checks that cannot be judged once another has failed, by the start of their ids.
@@ -128,7 +127,7 @@ def _container(r: Request) -> Iterator[Cause]:
 
 def _scale_dtype(r: Request, entries: Sequence[DataFlowEntry]) -> Iterator[Cause]:
     entry, missed = nearest(r, entries)
-    if [each.subject for each in missed] == [_SCALE_DTYPE]:
+    if [each.subject for each in missed] == [SCALE_DTYPE]:
         text = f"the nearest flow, {entry.flow.name}, takes a {missed[0].needed} weightScale"
         yield Cause("scale-dtype-wrong", text, _NO_FLOW)
 

@@ -16,6 +16,8 @@ class Condition(NamedTuple):
     holds: Callable[[Request], bool]
     cost: int = 1
     """How much a miss counts when the nearest flow is sought."""
+    dtypes: tuple[DType, ...] = ()
+    """For a condition on a dtype, those that meet it."""
 
     def miss(self, request: Request) -> str:
         return f"{self.subject} is {self.found(request)}, and must be {self.needed}"
@@ -23,10 +25,18 @@ class Condition(NamedTuple):
 
 Judge = tuple[Condition, ...]
 
+X_DTYPE, X_SCALE_DTYPE = "xDtype", "xScaleDtype"
+WEIGHT_DTYPE, SCALE_DTYPE = "weight's dtype", "weightScale's dtype"
+
+
+def dtypes_of(judge: Judge, subject: str) -> tuple[DType, ...]:
+    """The dtypes that a judge names for one of the four subjects above."""
+    return next((each.dtypes for each in judge if each.subject == subject), ())
+
 
 def _dtype(subject: str, field: str, allowed: tuple[DType, ...], cost: int) -> Condition:
     of = attrgetter(field)
-    return Condition(subject, " or ".join(allowed), of, lambda r: of(r) in allowed, cost)
+    return Condition(subject, " or ".join(allowed), of, lambda r: of(r) in allowed, cost, allowed)
 
 
 def judge(
@@ -37,12 +47,13 @@ def judge(
     x_scale: DType = DType.UNDEFINED,
     rank: int = 2,
 ) -> Judge:
-    """An empty `scale` takes any dtype."""
+    """A judge that takes these dtypes, and what `also` asks. An empty `scale` takes any dtype."""
+    of_scale = [_dtype(SCALE_DTYPE, "scale.dtype", scale, cost=2)] if scale else []
     return (
-        _dtype("xDtype", "x_dtype", x, cost=3),
-        _dtype("weight's dtype", "weight.dtype", weight, cost=4),
-        *[_dtype("weightScale's dtype", "scale.dtype", scale, cost=2)] * bool(scale),
-        _dtype("xScaleDtype", "x_scale_dtype", (x_scale,), cost=2),
+        _dtype(X_DTYPE, "x_dtype", x, cost=3),
+        _dtype(WEIGHT_DTYPE, "weight.dtype", weight, cost=4),
+        *of_scale,
+        _dtype(X_SCALE_DTYPE, "x_scale_dtype", (x_scale,), cost=2),
         Condition(
             "weight's rank", str(rank), lambda r: r.weight.rank, lambda r: r.weight.rank == rank
         ),

@@ -6,6 +6,7 @@ dumped formats, writes what the device's call wrote: the first such call is take
 
 from collections.abc import Iterator, Mapping
 from itertools import product
+from typing import Any
 
 from davsim import (
     Call,
@@ -14,23 +15,20 @@ from davsim import (
     Doubt,
     DType,
     Evidence,
+    NpuArch,
     Op,
     Rebuilt,
     StoredTensor,
     ceil_div,
     row_major,
 )
+from davsim_ops.quant.operands import GROUP
 
+from .judges import WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
+from .processes import Drop
+from .registry import ND_MX_SCALE, REGISTRY
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Role
-
-_MX = {"xDtype": DType.FLOAT8_E4M3FN, "xScaleDtype": DType.FLOAT8_E8M0, "kGroupSize": 32}
-_ATTRIBUTES: tuple[Mapping[str, object], ...] = (
-    {"xDtype": DType.FLOAT8_E4M3FN},
-    {"xDtype": DType.FLOAT16},
-    _MX,
-    _MX | {"ndMxScale": True},
-)
-_DROPS_OFFSET = (DType.FLOAT8_E4M3FN, DType.HIFLOAT8)
+from .rules import GROUP_SIZE_32
 
 
 def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
@@ -79,7 +77,7 @@ def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
         return (WEIGHT, SCALE, named[0]), {}
     if (third.dtype, third.size) != (scale.dtype, scale.size):
         return (WEIGHT, SCALE, BIAS), {}
-    if weight.dtype in _DROPS_OFFSET:
+    if _drops_offset(weight.dtype, evidence.soc.arch):
         reason = (
             f"it may be {OFFSET.target}, which is never written for {weight.dtype} weights; "
             f"if so, add --given {OFFSET.source}.offset=0"
@@ -88,6 +86,37 @@ def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
     role = BIAS if weight.dtype is DType.FLOAT4_E2M1 else OFFSET
     evidence.assumptions.append(f"the third input is {role.source}; either one is copied")
     return (WEIGHT, SCALE, role), {}
+
+
+def _drops_offset(weight: DType | None, arch: NpuArch) -> bool:
+    """Whether some flow for this dtype of weight never writes the offset's output."""
+    return any(
+        Drop(OFFSET) in entry.processes and weight in dtypes_of(entry.judge, WEIGHT_DTYPE)
+        for entry in REGISTRY[arch]
+    )
+
+
+def _attributes(arch: NpuArch) -> list[dict[str, Any]]:
+    """Each set of attributes that some entry takes, in the order in which they are tried.
+
+    A dump can fit several flows. Then the one with no scale on x wins, and then the narrowest x.
+    """
+    found: list[dict[str, Any]] = []
+    for entry in REGISTRY[arch]:
+        group_size = GROUP if GROUP_SIZE_32 in entry.checks else 0
+        versions = (False, True) if entry.judge is ND_MX_SCALE.judge else (False,)
+        for x, x_scale, older in product(
+            dtypes_of(entry.judge, X_DTYPE), dtypes_of(entry.judge, X_SCALE_DTYPE), versions
+        ):
+            attrs = {
+                X_DTYPE: x,
+                X_SCALE_DTYPE: x_scale,
+                "kGroupSize": group_size,
+                "ndMxScale": older,
+            }
+            if attrs not in found:
+                found.append(attrs)
+    return sorted(found, key=lambda a: (a[X_SCALE_DTYPE] is not DType.UNDEFINED, a[X_DTYPE].bits))
 
 
 def _is_given(evidence: Evidence, name: str) -> bool:
@@ -100,7 +129,8 @@ def _accepted(
     given = {name: value for name, value in evidence.given.items() if name in op.attributes}
     stored = inputs[WEIGHT.source]
     problem = None
-    for weight, attrs in product(_weight_views(evidence, stored, dumped[WEIGHT]), _ATTRIBUTES):
+    views = _weight_views(evidence, stored, dumped[WEIGHT])
+    for weight, attrs in product(views, _attributes(evidence.soc.arch)):
         for scale in _scale_views(evidence, inputs[SCALE.source], weight):
             tensors = inputs | {WEIGHT.source: weight, SCALE.source: scale}
             wanted = op.auto_outputs(op.bind(tensors, {**attrs, **given}))
