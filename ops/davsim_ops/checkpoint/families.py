@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from davsim import DType, Finding, Shape, StoredTensor, ceil_div
+from davsim import DType, Finding, Shape, StoredTensor, ceil_div, natural_key
 from davsim_ops.quant.causes import group_causes
 from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES
 
@@ -111,7 +111,7 @@ def find_weights(headers: Headers, settings: Settings) -> tuple[list[Weight], li
         if isinstance(weight, Weight) and weight.scale:
             found.pop(weight.scale.name, None)
     weights, left_out = [], []
-    for name in sorted(found, key=_natural_order):
+    for name in sorted(found, key=natural_key):
         if isinstance(each := found[name], str):
             left_out.append(LeftOut(name, each))
         elif reason := _unwanted(each, settings):
@@ -119,10 +119,6 @@ def find_weights(headers: Headers, settings: Settings) -> tuple[list[Weight], li
         else:
             weights.append(each)
     return weights, left_out
-
-
-def _natural_order(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(12), name), name
 
 
 def _unwanted(weight: Weight, settings: Settings) -> str | None:

@@ -18,7 +18,7 @@ from .finding import Finding
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 from .layout import Axis, Layout, c0_axis_of, fractal_width
 from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
-from .names import name_key, respell, tensor_named
+from .names import name_key, natural_key, respell, tensor_named
 from .ranges import Ranges, Run
 from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
 from .threads import map_blocks, thread_count
@@ -61,6 +61,7 @@ __all__ = [
     "listed",
     "map_blocks",
     "name_key",
+    "natural_key",
     "nz_storage_shape",
     "pack",
     "parse_shape",

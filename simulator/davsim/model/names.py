@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from .errors import InputError, unknown
 
 _Member = TypeVar("_Member", bound="CannEnum")
+_LONGEST_NUMBER = len(str(2**64))
 _PREFIXES = re.compile(
     r"^(?:(?:torch_npu|torch|numpy|np|ml_dtypes|en_dtypes|mindspore|format)\.|\w+::|acl_|dt_|format_)+"
 )
@@ -53,6 +54,11 @@ def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
 def name_key(name: str) -> str:
     """What is left of a name when letter case and underscores do not matter."""
     return name.casefold().replace("_", "")
+
+
+def natural_key(name: str) -> tuple[str, str]:
+    """A key that sorts the numbers in names by value: layer 2 comes before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(_LONGEST_NUMBER), name), name
 
 
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
