@@ -8,6 +8,7 @@ from davsim import (
     INNER_NULLPTR,
     PARAM_NULLPTR,
     Call,
+    CApi,
     Descriptor,
     DType,
     Finding,
@@ -99,6 +100,7 @@ def _staged(src: Descriptor, dst: Descriptor) -> Dense:
 class InplaceCopy(Op):
     name = OP
     parameters = (Parameter("selfRef", "output"), Parameter("src", "input"))
+    c_api = CApi("aclnnop/aclnn_copy.h")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         if refusal := first_violation(OP, _RULES, call.tensors):

@@ -5,6 +5,7 @@ from typing import Any
 
 from davsim import (
     Call,
+    CApi,
     Descriptor,
     DType,
     Evidence,
@@ -65,6 +66,7 @@ def _to_nd(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
 class NpuFormatCast(Op):
     name = OP
     parameters = (Parameter(_SRC, "input"), Parameter(_DST, "output"))
+    c_api = CApi("aclnnop/aclnn_npu_format_cast.h")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         if refusal := first_violation(OP, [NOT_NULL], call):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from davsim import Call, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
+from davsim import Call, CApi, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import route_copy
 
@@ -29,8 +29,9 @@ class QuantMatmulOp(Op):
     )
     exact = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, header: str) -> None:
         self.name = name
+        self.c_api = CApi(header, fault_core="cube")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         a, violations, not_modelled, x2 = judge(call)
@@ -86,4 +87,5 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
     return plan.then(copy.replace(workspace={_RESULT: result.tensor}))
 
 
-QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ = QuantMatmulOp(V5), QuantMatmulOp(WEIGHT_NZ)
+QUANT_MATMUL_V5 = QuantMatmulOp(V5, "aclnnop/aclnn_quant_matmul_v5.h")
+QUANT_MATMUL_WEIGHT_NZ = QuantMatmulOp(WEIGHT_NZ, "aclnnop/aclnn_quant_matmul_weight_nz.h")

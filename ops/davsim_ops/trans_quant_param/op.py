@@ -7,6 +7,7 @@ from davsim import (
     AUTO,
     PARAM_NULLPTR,
     Call,
+    CApi,
     Descriptor,
     DType,
     Format,
@@ -101,8 +102,9 @@ def _result_shape(call: Call) -> Shape:
 
 
 class TransQuantParamOp(Op):
-    def __init__(self, name: str, *attributes: Parameter) -> None:
+    def __init__(self, name: str, header: str, *attributes: Parameter) -> None:
         self.name = name
+        self.c_api = CApi(header, const_outputs=True)
         inputs = (Parameter("scale", "input"), Parameter("offset", "input"))
         self.parameters = (*inputs, *attributes, Parameter("out", "output"))
         self._rules = (*_RULES, _ROUND_MODE) if attributes else _RULES
@@ -144,8 +146,14 @@ class TransQuantParamOp(Op):
         return {TRUNCATED: "scales lose the bits below their first 10 fraction bits"}
 
 
-TRANS_QUANT_PARAM_V2 = TransQuantParamOp("aclnnTransQuantParamV2")
-TRANS_QUANT_PARAM_V3 = TransQuantParamOp("aclnnTransQuantParamV3", Parameter("roundMode", "int", 0))
+TRANS_QUANT_PARAM_V2 = TransQuantParamOp(
+    "aclnnTransQuantParamV2", "aclnnop/aclnn_trans_quant_param_v2.h"
+)
+TRANS_QUANT_PARAM_V3 = TransQuantParamOp(
+    "aclnnTransQuantParamV3",
+    "aclnnop/aclnn_trans_quant_param_v3.h",
+    Parameter("roundMode", "int", 0),
+)
 
 
 def trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mode: int = 0) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from davsim import (
+    INNER_NULLPTR,
     Call,
+    CApi,
     Chain,
     Descriptor,
     DType,
@@ -112,6 +114,7 @@ class WeightQuantPreprocess(Op):
         *(Parameter(role.target, "output") for role in ROLES),
         Parameter("ndMxScale", "bool", False, in_aclnn=False),
     )
+    c_api = CApi("aclnnop/aclnn_weight_quant_preprocess.h", null_status=INNER_NULLPTR)
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         request = Request.of(call)

@@ -4,7 +4,7 @@ from .device import Argument, Device
 from .dump_writer import DUMP_MODES, DumpWriter, Window, dumped_inputs
 from .error_bound import ErrorBound, Variant
 from .kernel import Kernel, Mover, Operand, Provenance
-from .op import AUTO, KernelOp, Op, Parameter
+from .op import AUTO, CApi, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
 from .plan import Call, Chain, Plan
 from .plugins import MissingPlugin, find_op, op_names
@@ -32,6 +32,7 @@ __all__ = [
     "RUNTIME_ERROR",
     "SUCCESS",
     "Argument",
+    "CApi",
     "Call",
     "CannotRebuild",
     "Chain",

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from davsim.model import (
     Descriptor,
@@ -36,6 +36,19 @@ class Parameter:
     """False for an attribute that only davsim has."""
 
 
+class CApi(NamedTuple):
+    """What C needs to know of an op, beside its name and its parameters."""
+
+    header: str
+    """What a program includes, such as `aclnnop/aclnn_quant_matmul_v5.h`. Ops may share one."""
+    null_status: int = PARAM_NULLPTR
+    """What `GetWorkspaceSize` returns when `workspaceSize` or `executor` is null."""
+    fault_core: Literal["vector", "cube"] = "vector"
+    """The core that the kernels run on. It decides the status of a fault."""
+    const_outputs: bool = False
+    """Whether the outputs are declared `const aclTensor *`, as the inputs are."""
+
+
 class Op(ABC):
     """Subclass it, and name an instance in the entry-point group `davsim.ops`."""
 
@@ -46,6 +59,8 @@ class Op(ABC):
     """Raise it when the op's bytes change, so that replay can say "the model changed"."""
     exact: bool = True
     """False when the outputs are reference values, and not a prediction of every bit."""
+    c_api: CApi | None = None
+    """With this, the op can be called from C and goes into kits."""
 
     @abstractmethod
     def plan(self, call: Call, soc: Soc) -> Plan:
