@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from davsim import DType, ExitStatus, Finding, Shape
+from davsim import DType, ExitStatus, Finding, Judged, Shape
 
 from .calls import Calls
 from .families import LeftOut
 from .manifest import ManifestWeight
 
 
-class WeightResult(msgspec.Struct, frozen=True, kw_only=True):
+class WeightResult(Judged, frozen=True, kw_only=True):
     name: str
     family: str
     shape: Shape
@@ -72,7 +71,7 @@ class WeightResult(msgspec.Struct, frozen=True, kw_only=True):
         return ExitStatus.UNJUDGED if self.error else ExitStatus.FINE
 
 
-class CheckpointResult(msgspec.Struct, frozen=True, kw_only=True):
+class CheckpointResult(Judged, frozen=True, kw_only=True):
     path: Path
     tp: int
     weights: tuple[WeightResult, ...]

@@ -8,7 +8,7 @@ from .cases import CaseResult
 from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare_files
 from .executor import open_executor, spread
-from .exit_status import ExitStatus
+from .exit_status import ExitStatus, Judged
 from .export import Exported, export_dump
 from .extract import Extracted, extract
 from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all, inspectable
@@ -33,6 +33,7 @@ __all__ = [
     "Hop",
     "Inspected",
     "InspectedTensor",
+    "Judged",
     "KernelComparison",
     "LaunchSummary",
     "LiveTensor",

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from davsim.compare import within_one_ulp
@@ -12,12 +11,12 @@ from davsim.files import Case, TensorSpec
 from davsim.model import Descriptor, InputError, Ranges, respell
 from davsim.runtime import Device, Op, Outcome, Plan, Tensor, find_op
 
-from .exit_status import ExitStatus
+from .exit_status import ExitStatus, Judged
 
 _VERDICT_KEYS = ("status", "flow", "mode", "rule", "launched")
 
 
-class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
+class CaseResult(Judged, frozen=True, kw_only=True):
     """From `status` to `quirks` it is the call's own verdict, as upstream gives it."""
 
     id: str

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import msgspec
 
 
 class ExitStatus(IntEnum):
@@ -13,7 +16,7 @@ class ExitStatus(IntEnum):
 
     @classmethod
     def of_all(cls, statuses: Iterable["ExitStatus"]) -> "ExitStatus":
-        """Any finding outweighs what could not be judged. So does nothing at all to judge."""
+        """Return 1 if any status is 1, else 2 if any is 2 or there is none, else 0."""
         seen = set(statuses)
         return cls.FINDING if cls.FINDING in seen else max(seen, default=cls.UNJUDGED)
 
@@ -25,6 +28,21 @@ class ExitStatus(IntEnum):
     @classmethod
     def of_comparison(cls, equal: bool | None) -> "ExitStatus":
         return {True: cls.FINE, False: cls.FINDING, None: cls.UNJUDGED}[equal]
+
+
+class Judged(msgspec.Struct, frozen=True):
+    """A result that is true when its `exit_status` is 0, so that `assert result` tests it.
+
+    A subclass gives `exit_status`, as a field or as a property.
+    """
+
+    if TYPE_CHECKING:
+
+        @property
+        def exit_status(self) -> ExitStatus: ...
+
+    def __bool__(self) -> bool:
+        return self.exit_status is ExitStatus.FINE
 
 
 _BY_VERDICT = {

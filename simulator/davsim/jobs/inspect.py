@@ -11,7 +11,7 @@ from davsim.files import Origin, StoredTensor, TensorFile, Unreadable, files_und
 from davsim.model import DavsimError, Shape
 from davsim.trace import RECORDS_FILE, TracedCall, is_trace, read_trace
 
-from .exit_status import ExitStatus
+from .exit_status import ExitStatus, Judged
 
 
 class InspectedTensor(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,12 +38,12 @@ class Placement(NamedTuple):
     size: int
 
 
-class Inspected(msgspec.Struct, frozen=True, kw_only=True):
+class Inspected(Judged, frozen=True, kw_only=True):
     path: str
     kind: str | None
     """None for a file that cannot be read at all."""
     tensors: tuple[InspectedTensor, ...] = ()
-    details: dict[str, object] = {}
+    details: dict[str, object] = msgspec.field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     error: str | None = None
     synthetic: bool = False

@@ -41,7 +41,7 @@ from davsim.trace import (
     read_trace,
 )
 
-from .exit_status import ExitStatus
+from .exit_status import ExitStatus, Judged
 
 Cause = Literal["corrupt", "model-changed", "plugin-missing", "replaced", "diverged"]
 
@@ -61,7 +61,7 @@ class LiveTensor(msgspec.Struct, frozen=True):
     never_written_bytes: int
 
 
-class ReplayResult(msgspec.Struct, frozen=True, kw_only=True):
+class ReplayResult(Judged, frozen=True, kw_only=True):
     equal: bool | None
     """None when a missing plugin kept the trace from being judged."""
     exit_status: ExitStatus
@@ -81,6 +81,9 @@ class Replay:
     result: ReplayResult
     tensors: Mapping[str, Tensor] = field(repr=False)
     """With `until`, the tensors that are live at that step, by name or `N:name`."""
+
+    def __bool__(self) -> bool:
+        return bool(self.result)
 
 
 def replay(
