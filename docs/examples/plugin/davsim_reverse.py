@@ -28,6 +28,7 @@ SAME_SIZE = Rule[tuple[Descriptor, Descriptor]](
 
 class Reverse(davsim.KernelOp):
     name = "Reverse"
+    c_api = davsim.CApi("aclnnop/reverse.h")
 
     def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
         if refusal := davsim.first_violation(self.name, [SAME_SIZE], (src, dst)):

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from davsim import DType, Format, find_op, op_names, read_trace, replay
+from davsim import DType, Format, read_trace, replay
 from support.cli import davsim
 from support.cpp import EXAMPLES, build, run, unwrapped
 
@@ -164,11 +164,6 @@ def test_the_headers_agree_with_the_model(home):
         rows = re.findall(r"(\w+) = (-?\d+)", re.search(rf"enum {name} {{(.*?)}}", base, re.S)[1])
         assert len(rows) > 15
         assert [table.parse(key).number for key, _ in rows] == [int(value) for _, value in rows]
-    ops = "".join(path.read_text() for path in (home / "include/aclnnop").iterdir())
-    for op in (find_op(name) for name in op_names() if name.startswith("aclnn")):
-        signature = re.search(rf"{op.name}GetWorkspaceSize(\(.*?\))", ops, re.S)[1]
-        declared = re.findall(r"(\w+)[,)]", signature)[:-2]
-        assert declared == [each.name for each in op.parameters if each.in_aclnn]
 
 
 def test_the_tcg_example_is_clean_under_address_sanitizer(home, tmp_path):

@@ -8,11 +8,12 @@ from pathlib import Path
 import click
 
 from davsim import read_cases
-from davsim.cli import emit, json_option
+from davsim.cli import echo, emit, json_option
 from davsim.report import Lines, plural, wrap
 
 from .home import acl_home
 from .kit import Kit, write_kit
+from .signatures import installed_signatures
 
 _MOST_REASONS = 5
 
@@ -31,6 +32,8 @@ def home_command(as_json: bool) -> None:
       g++ prog.cpp -I$H/include -L$H/lib64 -lopapi_math -lopapi_nn -lascendcl -lnnopbase
       DAVSIM_TRACE=prog.trace ./a.out
     """
+    _, problems = installed_signatures()
+    echo([f"davsim: warning: left out: {problem}" for problem in problems], err=True)
     emit({"path": os.fspath(acl_home())}, as_json, dict.values)
 
 

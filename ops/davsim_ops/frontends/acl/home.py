@@ -1,4 +1,4 @@
-"""Builds the folder that stands in for `ASCEND_HOME_PATH`, once for each installation."""
+"""Builds the folder that stands in for `ASCEND_HOME_PATH`, once for each set of ops."""
 
 import os
 import shlex
@@ -7,11 +7,13 @@ import site
 import subprocess
 import sys
 from hashlib import sha256
-from importlib.metadata import distribution
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from davsim import InputError, atomic_folder
+from davsim import InputError, atomic_folder, writing
+
+from .signatures import INCLUDE, installed_signatures, op_headers
 
 LIBRARIES = ("ascendcl", "acl_rt", "nnopbase", "opapi", "opapi_math", "opapi_nn")
 
@@ -33,23 +35,38 @@ def acl_home() -> Path:
     """A folder with `include` and `lib64`. The first call compiles the shim.
 
     It lies under `DAVSIM_CACHE`, or else in the user's cache. `CXX` chooses the compiler.
+    It offers every installed op that has a `c_api`; a broken plugin is left out.
     """
     if sys.platform != "linux":
         raise InputError(f"the C front door needs Linux, and this is {sys.platform}")
-    compiler, interpreter = _compiler(), _interpreter_header()
-    sources = sorted(path for part in ("include", "shim") for path in (_PACKAGE / part).rglob("*"))
-    key = sha256(repr((compiler, _FLAGS, LIBRARIES, interpreter)).encode())
-    for source in filter(Path.is_file, sources):
-        key.update(source.read_bytes())
+    compiler, sources = _compiler(), _sources()
+    key = sha256(repr((compiler, _FLAGS, LIBRARIES, sorted(sources.items()))).encode())
     home = _cache() / f"acl-{key.hexdigest()[:16]}"
     if not _is_built(home):
         try:
             with atomic_folder(home, lambda _: not _is_built(home)) as draft:
-                _build(draft, home, compiler, interpreter)
+                _build(draft, home, compiler, sources)
         except InputError:
             if not _is_built(home):  # Otherwise another process built it meanwhile.
                 raise
     return home
+
+
+def _sources() -> dict[str, str]:
+    """All that the folder is built from: the text of each file, by its path in the folder."""
+    shim = sorted((_PACKAGE / "shim").iterdir())
+    sources = {
+        str(path.relative_to(_PACKAGE)): path.read_text() for path in (*INCLUDE.rglob("*.h"), *shim)
+    }
+    signatures, _ = installed_signatures()
+    for path, text in op_headers(signatures).items():
+        sources[f"include/{path}"] = text
+    sources["shim/entries.h"] = "".join(each.shim_entries() for each in signatures)
+    sources["shim/interpreter.h"] = _interpreter_header()
+    # One translation unit, so that the standard headers are parsed once.
+    units = [path.name for path in shim if path.suffix == ".cpp"]
+    sources["shim/all.cpp"] = "".join(f'#include "{name}"\n' for name in units)
+    return sources
 
 
 def _cache() -> Path:
@@ -76,10 +93,11 @@ def _compiler() -> list[str]:
 
 
 def _interpreter_header() -> str:
-    """How the shim finds this installation. The child runs isolated from `PYTHONPATH`."""
+    """How the shim finds davsim and its plugins. The child runs isolated from `PYTHONPATH`."""
     specs = map(find_spec, ("davsim", "davsim_ops", "numpy", "msgspec"))
     folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
-    folders.append(Path(str(distribution("davsim").locate_file(""))))
+    providers = [entry.dist for entry in entry_points(group="davsim.ops")]
+    folders += sorted({Path(str(each.locate_file(""))) for each in providers if each})
     if site.ENABLE_USER_SITE:
         folders.append(Path(site.getusersitepackages()))
     import_path = dict.fromkeys(_c_string(str(folder.absolute())) for folder in folders)
@@ -95,21 +113,17 @@ def _c_string(text: str) -> str:
     return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
 
 
-def _build(draft: Path, home: Path, compiler: list[str], interpreter: str) -> None:
-    for header in (_PACKAGE / "include").rglob("*.h"):  # Not copytree: it keeps read-only modes.
-        copy = draft / header.relative_to(_PACKAGE)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(header, copy)
+def _build(draft: Path, home: Path, compiler: list[str], sources: dict[str, str]) -> None:
+    with writing(home):
+        for name, text in sources.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_text(text)
     (libraries := draft / "lib64").mkdir()
-    (draft / "interpreter.h").write_text(interpreter)
-    # One translation unit, so that the standard headers are parsed once.
-    sources = sorted((_PACKAGE / "shim").glob("*.cpp"))
-    (draft / "shim.cpp").write_text("".join(f'#include "{each.name}"\n' for each in sources))
     command = [
         *compiler,
         *_FLAGS,
-        *(f"-I{folder}" for folder in (draft, draft / "include", _PACKAGE / "shim")),
-        str(draft / "shim.cpp"),
+        f"-I{draft / 'include'}",
+        str(draft / "shim/all.cpp"),
         # With its path as its soname the library needs no LD_LIBRARY_PATH, and loads once.
         *("-Xlinker", f"-soname={home / 'lib64' / _SHIM}", "-o", str(libraries / _SHIM)),
     ]
@@ -118,7 +132,6 @@ def _build(draft: Path, home: Path, compiler: list[str], interpreter: str) -> No
         lines = ran.stderr.strip().splitlines() or [f"exit status {ran.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
         raise InputError(f"the C++ compiler {compiler[0]} cannot build the shim: {cause:.300}")
-    (draft / "shim.cpp").unlink()
-    (draft / "interpreter.h").unlink()
+    shutil.rmtree(draft / "shim")
     for name in LIBRARIES:
         (libraries / f"lib{name}.so").symlink_to(_SHIM)

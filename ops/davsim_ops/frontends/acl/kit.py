@@ -19,7 +19,8 @@ from davsim import (
     writing,
 )
 
-from .kit_source import Entry, headers, program
+from .kit_source import Entry, program
+from .signatures import Signature
 
 MAX_CASE_BYTES = 16 << 30
 
@@ -85,8 +86,10 @@ def _entry(case: Case) -> Entry | str:
     """The case as the program runs it, or why it cannot."""
     op, soc = find_op(case.op), Soc.named(case.soc)
     call = op.bind(case.descriptors, case.attrs)
-    if op.name not in headers():
-        return f"{op.name} has no public aclnn API"
+    try:
+        Signature.of(op)
+    except InputError as error:
+        return str(error)
     if reason := (plan := op.prepare(call, soc)).not_modelled:
         return f"not modelled: {reason}"
     # The card's CANN may be of either version, so the data must be there if either runs the call.

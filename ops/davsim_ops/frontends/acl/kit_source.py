@@ -1,15 +1,15 @@
 """The C++ of a kit: tables of its cases, set into kit_runner.cpp."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from davsim import Call, DType, KitFolder, Op
 
+from .signatures import C_TYPES, Signature
+
 _PACKAGE = Path(__file__).parent
-_CASTS = {"int": "{}", "bool": "{} != 0", "dtype": "static_cast<aclDataType>({})"}
 
 
 class Entry(NamedTuple):
@@ -20,16 +20,6 @@ class Entry(NamedTuple):
     """False for a call that has no defined result, of which only the status is wanted."""
 
 
-@cache
-def headers() -> Mapping[str, str]:
-    """The header of each op that has a public C API."""
-    return {
-        name: f"aclnnop/{path.name}"
-        for path in sorted((_PACKAGE / "include/aclnnop").glob("*.h"))
-        for name in re.findall(r"(\w+)GetWorkspaceSize\(", path.read_text())
-    }
-
-
 def program(entries: Sequence[Entry]) -> str:
     ops = list({entry.op.name: entry.op for entry in entries}.values())
     tensors = [tensor for entry in entries for tensor in entry.call.tensors.values()]
@@ -38,8 +28,9 @@ def program(entries: Sequence[Entry]) -> str:
         "kMaxTensors": (len(op.inputs + op.outputs) for op in ops),
         "kMaxAttributes": (len(_attributes(op)) for op in ops),
     }
+    headers = dict.fromkeys(Signature.of(op).api.header for op in ops)
     parts = {
-        "INCLUDES": [f'#include "{headers()[op.name]}"' for op in ops],
+        "INCLUDES": [f'#include "{header}"' for header in headers],
         "CONSTANTS": [
             *(f"const size_t {name} = {max([1, *sizes])};" for name, sizes in limits.items()),
             f'const char kCaseFile[] = "{KitFolder.CASES}", kResults[] = "{KitFolder.RESULTS}";',
@@ -55,16 +46,15 @@ def _attributes(op: Op) -> list[str]:
 
 
 def _op(op: Op) -> Iterator[str]:
-    values = {name: f"t[{slot}]" for slot, name in enumerate(op.inputs + op.outputs)}
-    for slot, name in enumerate(attributes := _attributes(op)):
-        values[name] = _CASTS[op.attributes[name].kind].format(f"a[{slot}]")
+    tensors, attributes = op.inputs + op.outputs, _attributes(op)
+    slots = {name: slot for names in (tensors, attributes) for slot, name in enumerate(names)}
+    numbers = "a" if attributes else ""  # An unused parameter with a name gives a warning.
     yield f"aclnnStatus plan_{op.name}("
-    yield (
-        f"    aclTensor **t, const int64_t *{'a' * bool(attributes)}, uint64_t *size, "
-        "aclOpExecutor **executor) {"
-    )
+    yield f"    aclTensor **t, const int64_t *{numbers}, uint64_t *size,"
+    yield "    aclOpExecutor **executor) {"
     yield f"    return {op.name}GetWorkspaceSize("
-    yield from (f"        {values[p.name]},  // {p.name}" for p in op.parameters if p.in_aclnn)
+    for each in Signature.of(op).parameters:
+        yield f"        {C_TYPES[each.kind].in_kit.format(slots[each.name])},  // {each.name}"
     yield "        size, executor);\n}"
     yield f"const Op op_{op.name} = {{\n    plan_{op.name}, {op.name}}};\n"
 

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from davsim import Call, Descriptor, Device, Finding, Observer, Op, Operand, Outcome, Plan, Tensor
+from davsim_ops.frontends.acl.signatures import Signature
 
 from .blocks import Block
 from .diagnostics import RT_AICORE_EXCEPTION, RT_VECTOR_CORE_EXCEPTION, Failure, Log
 from .memory import Memory
 from .streams import Access, Streams
+
+_FAULT_STATUS = {"vector": RT_VECTOR_CORE_EXCEPTION, "cube": RT_AICORE_EXCEPTION}
 
 
 class Launcher:
@@ -33,7 +36,7 @@ class Launcher:
         outcome = self._attempt(op, call, tensors, dump)
         plan = outcome.plan
         if plan.fault:
-            status = RT_AICORE_EXCEPTION if "Matmul" in op.name else RT_VECTOR_CORE_EXCEPTION
+            status = _FAULT_STATUS[Signature.of(op).api.fault_core]
             unexplained = Failure(status, "fault", plan.fault)
             cause = next(_bad_pointers(outcome, blocks, pointers), unexplained)
             rule, message, hint = cause.rule, cause.message, cause.hint

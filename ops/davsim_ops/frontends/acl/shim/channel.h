@@ -3,14 +3,8 @@
 
 #pragma GCC visibility push(default)
 #include "acl/acl.h"
+#include "aclnn/aclnn_base.h"
 #include "aclnn/opdev/op_errno.h"
-#include "aclnnop/aclnn_copy.h"
-#include "aclnnop/aclnn_npu_format_cast.h"
-#include "aclnnop/aclnn_quant_matmul_v5.h"
-#include "aclnnop/aclnn_quant_matmul_weight_nz.h"
-#include "aclnnop/aclnn_trans_quant_param_v2.h"
-#include "aclnnop/aclnn_trans_quant_param_v3.h"
-#include "aclnnop/aclnn_weight_quant_preprocess.h"
 #pragma GCC visibility pop
 
 #include <string>
