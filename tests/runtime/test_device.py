@@ -37,7 +37,7 @@ def test_16_bit_words_are_the_bits_of_bf16():
 @pytest.mark.parametrize(
     ("array", "options", "message"),
     [
-        ([0.3], {"dtype": "fp4"}, "0.3 is not a FLOAT4_E2M1 value"),
+        ([0.3], {"dtype": "fp4"}, "is 0.3 .DOUBLE., which FLOAT4_E2M1 cannot hold"),
         (np.zeros(3, np.uint8), {"dtype": "fp4", "shape": (2, 4)}, "8 elements in 4 bytes"),
         (np.zeros(4, np.uint8), {"dtype": "fp4"}, "give the shape"),
         (np.full(4, 16, np.uint8), {"dtype": "fp4", "shape": (4,)}, "values above 15"),

@@ -27,15 +27,13 @@ from davsim.model import (
     row_major,
     unpack,
 )
+from davsim.model.arrays import carries
 
 from .expected import Expected
 from .pair import Pair
 from .results import Basis
 
-_BYTES = {DType.UINT8, DType.INT8}
-_WORDS = {DType.UINT16, DType.INT16}
 _FLOATS = {DType.FLOAT16, DType.BF16, DType.FLOAT, DType.DOUBLE}
-_FOUR_BIT_CONTAINERS = _BYTES | {DType.INT32, DType.FLOAT}
 
 LAYOUT_UNSEEN = "the file holds logical values, so layout and padding were not compared"
 
@@ -81,16 +79,12 @@ def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
         return True
     if stored.misshapen:
         return False  # A container's shape counts its own items.
-    for narrow, container in ((dtype, label), (label, dtype)):
-        if narrow.bits == 4 and container in _FOUR_BIT_CONTAINERS:
-            return True
-        if narrow in (DType.FLOAT8_E8M0, DType.HIFLOAT8) and container in _BYTES:
-            return True
+    if carries(label, dtype, "dump") or carries(dtype, label, "dump"):
+        return True
     if _from_device(stored):
         return False
-    # An array library has no name for some dtypes, and flat bytes claim none.
-    unnamed = dtype.native is None and label in _BYTES | _WORDS and label.bits in (8, dtype.bits)
-    return unnamed or (label is DType.UINT8 and len(stored.shape or ()) == 1)
+    flat_bytes = label is DType.UINT8 and len(stored.shape or ()) == 1  # They claim no dtype.
+    return flat_bytes or carries(label, dtype, "result")
 
 
 def _from_device(stored: StoredTensor) -> bool:

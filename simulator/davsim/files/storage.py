@@ -14,18 +14,16 @@ from davsim.model import (
     Layout,
     Shape,
     align,
-    decode,
-    encode,
     pack,
     swap_last,
     unpack,
 )
+from davsim.model.arrays import carries, narrow_exactly
 
 from .record import StoredTensor
 
-_CARRIERS = {DType.UINT8, DType.INT8, DType.UINT16, DType.INT16, DType.UINT32, DType.INT32}
-"""The integer types in which people keep the bits of another type."""
-_BLOCK_ELEMENTS = 1 << 20
+_MSACCUCMP_NAN = 480.0
+"""msaccucmp writes the two NaN codes of FLOAT8_E4M3FN as the numbers that their fields spell."""
 
 
 def storage_for(stored: StoredTensor, descriptor: Descriptor) -> Bytes:
@@ -133,8 +131,8 @@ def _packed(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) ->
     if stored.element_shape is not None and prod(stored.element_shape) <= held:
         held = prod(stored.element_shape)
         payload = payload[: found.nbytes(held)]
-    as_container = found.bits == 4 and _carries(dtype, found)
-    same_bits = found is dtype or _carries(found, dtype) or as_container
+    as_container = found.bits == 4 and carries(dtype, found, "file")
+    same_bits = found is dtype or carries(found, dtype, "file") or as_container
     if same_bits and payload.size == need and (found.bits != dtype.bits or held == count):
         return payload
     if held != count:
@@ -143,16 +141,9 @@ def _packed(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) ->
         )
     if found is DType.UINT8 and dtype.bits == 4:
         return _one_to_a_byte(payload, dtype)
-    return pack(_narrowed(stored, unpack(payload, found)[:count], found, dtype), dtype)
-
-
-def _carries(carrier: DType, dtype: DType) -> bool:
-    """Whether integers of this type are taken as the bits of `dtype`, not as its values."""
-    if carrier not in _CARRIERS:
-        return False
-    if carrier.bits == dtype.bits:
-        return dtype.native is None or dtype is DType.FLOAT16
-    return dtype.bits == 4 or carrier is DType.UINT8
+    widened_fp8 = (found, dtype) == (DType.DOUBLE, DType.FLOAT8_E4M3FN) and stored.role != "tensor"
+    nan = _MSACCUCMP_NAN if widened_fp8 else None
+    return pack(narrow_exactly(unpack(payload, found)[:count], found, dtype, nan), dtype)
 
 
 def _untyped(stored: StoredTensor, payload: Bytes, dtype: DType, shape: Shape) -> Bytes:
@@ -188,30 +179,6 @@ def _one_to_a_byte(payload: Bytes, dtype: DType) -> Bytes:
             f"(it takes {dtype.nbytes(payload.size):,} bytes)"
         )
     return pack(payload, dtype)
-
-
-def _narrowed(stored: StoredTensor, codes: Array, found: DType, dtype: DType) -> Array:
-    narrow = np.empty(codes.size, dtype.code_type)
-    for start in range(0, codes.size, _BLOCK_ELEMENTS):
-        block = slice(start, start + _BLOCK_ELEMENTS)
-        values = decode(codes[block], found)
-        if dtype is DType.FLOAT8_E4M3FN and found is DType.DOUBLE and stored.role != "tensor":
-            # msaccucmp writes the two NaN codes as the numbers that their fields spell.
-            values = np.where(np.abs(values) == 480, np.copysign(np.nan, values), values)
-        if values.dtype.kind == "c" and "COMPLEX" not in dtype.name:
-            raise InputError(f"it holds {found} values, but the tensor is {dtype}")
-        narrow[block] = encode(values, dtype)
-        back = decode(narrow[block], dtype)
-        with np.errstate(all="ignore"):
-            same = (back == values) & (back.astype(values.dtype) == values)
-            exact = same | ((back != back) & (values != values))
-        if not exact.all():
-            at = int(np.argmin(exact))
-            raise InputError(
-                f"element {start + at:,} is {values[at]} ({found}), which {dtype} cannot hold "
-                f"exactly; values are never rounded, so convert or quantise them first"
-            )
-    return narrow
 
 
 def _wrong_size(holds: str, found: int, need: int, dtype: DType, shape: Shape) -> InputError:

@@ -116,6 +116,7 @@ class Device:
 
         With another `dtype`, a uint8 array holds the bytes (or 4-bit codes, one to a byte), and a
         uint16 array the bits of 16-bit floats. Any other holds values, which must convert exactly.
+        It warns where the same array in a file would be read as bits.
         """
         return self.upload(
             *as_storage(array, dtype, shape, strides, offset, format, storage_shape, c0_axis)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from math import prod
+from warnings import warn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,14 +14,13 @@ from davsim.model import (
     DType,
     Format,
     InputError,
-    decode,
-    encode,
     nz_storage_shape,
     pack,
     parse_shape,
     row_major,
     swap_last,
 )
+from davsim.model.arrays import carries, narrow_exactly
 
 
 def as_storage(
@@ -40,7 +40,8 @@ def as_storage(
         array = array.astype(array.dtype.newbyteorder("<"))
     own = DType.of_array(array.dtype)
     wanted = own if dtype is None else DType.parse(dtype)
-    holds_bytes = own is DType.UINT8 and wanted is not own
+    holds_bits = wanted is own or carries(own, wanted, "array")
+    holds_bytes = holds_bits and own is DType.UINT8 and wanted is not own
     if shape is None and holds_bytes and wanted.bits != 8:
         raise InputError(f"give the shape of the {wanted} tensor that these bytes hold")
     sizes = array.shape if shape is None else parse_shape(shape)
@@ -66,12 +67,22 @@ def as_storage(
             f"packed data would be {tensor.nbytes} bytes"
         )
     codes = array.view(own.code_type)
-    are_bits = (
-        holds_bytes
-        or wanted is own
-        or (own is DType.UINT16 and wanted.bits == 16 and "INT" not in wanted)
-    )
-    return tensor, pack(codes if are_bits else _exactly(codes, own, wanted), wanted)
+    if holds_bits:
+        return tensor, pack(codes, wanted)
+    storage = pack(narrow_exactly(codes, own, wanted), wanted)
+    _warn_if_a_file_differs(pack(codes, own), own, storage, wanted)
+    return tensor, storage
+
+
+def _warn_if_a_file_differs(given: Bytes, own: DType, storage: Bytes, wanted: DType) -> None:
+    """The array was read as values. Warn if the same array in a file would be read as bits."""
+    bits_in_a_file = carries(own, wanted, "file") and given.size == storage.size
+    if bits_in_a_file and not np.array_equal(given, storage):
+        warn(
+            f"the {own} array is read as {wanted} values, but in a file it would be read as their "
+            "bits; pass array.view(np.uint8) for bits, or array.astype(np.float32) for values",
+            stacklevel=4,
+        )
 
 
 def _refuse_reordered(array: Array, tensor: Descriptor, holds_bytes: bool) -> None:
@@ -94,16 +105,3 @@ def _refuse_reordered(array: Array, tensor: Descriptor, holds_bytes: bool) -> No
         raise InputError(
             "the array is the storage, and strides apply on top of it; pass it untransposed"
         )
-
-
-def _exactly(codes: Array, own: DType, wanted: DType) -> Array:
-    values = decode(codes, own)
-    narrowed = encode(values, wanted)
-    with np.errstate(invalid="ignore"):
-        back = decode(narrowed, wanted).astype(values.dtype)
-    if (changed := (back != values) & (values == values)).any():
-        raise InputError(
-            f"{values[changed][0]} is not a {wanted} value, and davsim never rounds an input; "
-            "round it first with davsim.encode"
-        )
-    return narrowed
