@@ -1,6 +1,6 @@
 """aclnnWeightQuantPreprocess: lays a quantised weight out for the matmul that will read it."""
 
-from .consumers.a8w4 import Choices
+from .consumers.choices import Choices
 from .op import WEIGHT_QUANT_PREPROCESS, entry_for
 from .registry import REGISTRY, DataFlowEntry, QuantDataFlow
 from .tools.api import Preprocessed, preprocess

@@ -26,7 +26,8 @@ from davsim import (
 )
 from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
 
-from .consumers.a8w4 import FINDINGS, Choices, chain
+from .chain import FINDINGS, follow, follow_near_miss
+from .consumers.choices import Choices
 from .hints import explained, nearest
 from .quirks import MEANINGS
 from .rebuild import rebuild
@@ -150,9 +151,10 @@ class WeightQuantPreprocess(Op):
         """`choices` are the fields of `Choices`. A refused call is followed as it should be."""
         chosen = Choices(**respell(choices, Choices.__annotations__, "choice of the matmul"))
         request = Request.of(call)
-        return chain(
-            _as_needed(request) if plan.refusal and plan.flow else request, plan, soc, chosen
-        )
+        entry = _entry(request, soc.arch)
+        if entry is None or plan.flow is None:
+            return follow_near_miss(request, plan, soc, chosen)
+        return follow(entry, _as_needed(request) if plan.refusal else request, plan, soc, chosen)
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(self, evidence)

@@ -1,10 +1,15 @@
 """The data flows of each architecture. The first entry whose judge holds takes the call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from davsim import DType, Format, NpuArch
+from davsim import Chain, DType, Format, NpuArch, Plan, Soc
 
+from .consumers.a8w4 import mx_matmul, tcg_matmul
+from .consumers.a16 import a16_matmul
+from .consumers.choices import Choices
+from .consumers.gmm import grouped_matmul
 from .judges import (
     NOT_TRANSPOSED,
     OUT_C0_16,
@@ -18,7 +23,7 @@ from .judges import (
     judge,
 )
 from .processes import Copy, Drop, MxScaleToFractal, Process, ToFractal
-from .request import BIAS, OFFSET, SCALE, WEIGHT
+from .request import BIAS, OFFSET, SCALE, WEIGHT, Request
 from .rules import (
     BASE,
     FOUR_BIT,
@@ -55,10 +60,14 @@ class QuantDataFlow(IntEnum):
 
 @dataclass(frozen=True)
 class DataFlowEntry:
+    """One data flow: which calls it takes, what it checks and does, and who reads its outputs."""
+
     flow: QuantDataFlow
     judge: Judge
     checks: Checks
     processes: tuple[Process, ...]
+    consumer: Callable[[Request, Plan, Soc, Choices], Chain] | None = None
+    """Holds the outputs against the op that reads them. With None, `check` cannot pass a call."""
 
 
 _ANY, _F16 = (), (DType.FLOAT16, DType.BF16)
@@ -103,47 +112,47 @@ REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
         _Entry(_Flow.MM_MX_A8W4, IS_MM_MX_A8W4,
                (*BASE, IS_TRANSPOSED, *MX_SCALE_IN, *NO_OFFSET, GROUP_SIZE_32,
                 *fractal(*_NZ32_K), *MX_SCALE_OUT, *same(BIAS)),
-               (ToFractal(WEIGHT, *_NZ32_K), MxScaleToFractal(SCALE), Copy(BIAS))),
+               (ToFractal(WEIGHT, *_NZ32_K), MxScaleToFractal(SCALE), Copy(BIAS)), mx_matmul),
         _Entry(_Flow.GMM_MX_A8W4, IS_GMM_MX_A8W4,
-               *_MX_WITH_ND_SCALE),
+               *_MX_WITH_ND_SCALE, grouped_matmul),
         _Entry(_Flow.MM_A16S4_PERTENSOR, judge(_F16, _INT4, _ANY, PER_TENSOR),
-               *_INT4_AS_ND),
+               *_INT4_AS_ND, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERCHANNEL, judge(_F16, _INT4, _ANY, PER_CHANNEL, TRANSPOSED),
-               *_INT4_AS_ND),
+               *_INT4_AS_ND, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERCHANNEL,
                judge(_F16, _INT4, _ANY, PER_CHANNEL, NOT_TRANSPOSED, OUT_C0_16),
-               *_INT4_TO_NZ),
+               *_INT4_TO_NZ, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERGROUP, judge(_F16, _INT4, _ANY, PER_GROUP, TRANSPOSED),
-               *_INT4_AS_ND),
+               *_INT4_AS_ND, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERGROUP,
                judge(_F16, _INT4, _ANY, PER_GROUP, NOT_TRANSPOSED, OUT_C0_16),
-               *_INT4_TO_NZ),
+               *_INT4_TO_NZ, a16_matmul),
         _Entry(_Flow.MM_A16F4_PERGROUP, judge(_F16, _FP4, _F16, PER_GROUP),
-               *_FP4_TO_NZ),
+               *_FP4_TO_NZ, a16_matmul),
         _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, TRANSPOSED),
                (*FOUR_BIT, *NO_OFFSET, *same(WEIGHT), *TAIL),
-               (Copy(WEIGHT), *_SCALE_BIAS)),
+               (Copy(WEIGHT), *_SCALE_BIAS), a16_matmul),
         _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, NOT_TRANSPOSED, OUT_C0_16),
-               *_FP4_TO_NZ),
+               *_FP4_TO_NZ, a16_matmul),
         _Entry(_Flow.MM_A16INT8_PERTENSOR, judge(_F16, _INT8, _F16, PER_TENSOR),
-               *_8_BIT),
+               *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16INT8_PERCHANNEL, judge(_F16, _INT8, _F16, PER_CHANNEL),
-               *_8_BIT),
+               *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16INT8_PERGROUP, judge(_F16, _INT8, _F16, PER_GROUP),
-               *_8_BIT),
+               *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16FP8HIF8_PERCHANNEL,
                judge(_F16, (*_E4M3, DType.HIFLOAT8), _F16, PER_CHANNEL),
                (*same(WEIGHT), *TAIL),
-               (Copy(WEIGHT), Copy(SCALE), Drop(OFFSET), Copy(BIAS))),
+               (Copy(WEIGHT), Copy(SCALE), Drop(OFFSET), Copy(BIAS)), a16_matmul),
         _Entry(_Flow.MM_A8F4_TCG, IS_MM_A8F4_TCG_TRANS,
                (*BASE, *PACKED, *same(WEIGHT), *TAIL),
-               _COPY_ALL),
+               _COPY_ALL, tcg_matmul),
         _Entry(_Flow.MM_A8F4_TCG, IS_MM_A8F4_TCG_NON_TRANS,
                (*FOUR_BIT, *fractal(*_NZ32_N), *TAIL),
-               (ToFractal(WEIGHT, *_NZ32_N), *_SCALE_OFFSET_BIAS)),
+               (ToFractal(WEIGHT, *_NZ32_N), *_SCALE_OFFSET_BIAS), tcg_matmul),
     ),
 }
 # fmt: on
 
-ND_MX_SCALE = DataFlowEntry(QuantDataFlow.MM_MX_A8W4, IS_MM_MX_A8W4, *_MX_WITH_ND_SCALE)
+ND_MX_SCALE = DataFlowEntry(QuantDataFlow.MM_MX_A8W4, IS_MM_MX_A8W4, *_MX_WITH_ND_SCALE, mx_matmul)
 """Entry 1-ND: the first entry as older CANN has it, and as today's MX callers need it."""

@@ -21,6 +21,8 @@ class Consumer(msgspec.Struct, frozen=True):
     op: str
     tensors: Mapping[str, Descriptor]
     attrs: Mapping[str, object]
+    not_modelled: str | None = None
+    """Why it could not be judged."""
 
 
 class CheckResult(CaseResult, frozen=True, kw_only=True):
@@ -95,13 +97,14 @@ def _result(
         violations += chain.violations
         warnings += chain.warnings + chain.notes
         call = chain.call
-        consumer = Consumer(
-            chain.consumer, call.tensors if call else {}, call.attrs if call else {}
-        )
+        tensors, attrs = (call.tensors, call.attrs) if call else ({}, {})
+        consumer = Consumer(chain.consumer, tensors, attrs, chain.not_modelled)
     if case.expect:  # Such a case passes when it meets what it expects.
         exit_status = case_status(case, plan.replace(fault=None), unmet)
     else:
         exit_status = ExitStatus.FINDING if violations else case_status(case, plan, unmet)
+        if chain and chain.not_modelled and case.quirks is None:
+            exit_status = ExitStatus.of_all([exit_status, ExitStatus.UNJUDGED])
     return CheckResult(
         **verdict_fields(case, plan, unmet),
         op=op,

@@ -1,6 +1,6 @@
 """A contract check, as text."""
 
-from davsim.jobs import CheckResult, ExitStatus
+from davsim.jobs import CheckResult, Consumer, ExitStatus
 
 from .run import heading_lines
 from .text import Lines, finding_lines, plural, wrap
@@ -16,10 +16,7 @@ def check_lines(result: CheckResult, brief: bool = False) -> Lines:
     yield from wrap(result.fault or result.not_modelled or "", 2)
     yield from _findings(result, own=True)
     if consumer := result.consumer:
-        broken = sum(each.op == consumer.op for each in result.violations)
-        yield from wrap(
-            f"then {consumer.op}: {plural(broken, 'violation') if broken else 'passes'}"
-        )
+        yield from wrap(f"then {consumer.op}: {_consumer_verdict(result, consumer)}")
         yield from _findings(result, own=False)
         if brief or not consumer.tensors:
             return
@@ -39,6 +36,13 @@ def _findings(result: CheckResult, own: bool) -> Lines:
                 yield from finding_lines(label, each)
 
 
+def _consumer_verdict(result: CheckResult, consumer: Consumer) -> str:
+    broken = [each for each in result.violations if each.op == consumer.op]
+    if broken:
+        return plural(len(broken), "violation")
+    return "not modelled" if consumer.not_modelled else "passes"
+
+
 def _verdict(result: CheckResult) -> str:
     if result.unmet:
         return "FAILED"
@@ -50,5 +54,7 @@ def _verdict(result: CheckResult) -> str:
         return "FAULT" if result.fault else "NOT MODELLED"
     if result.violations:
         return "REFUSED LATER"
+    if result.exit_status is ExitStatus.UNJUDGED:
+        return "NOT MODELLED"
     wrong = result.quirks or any(each.hazard for each in result.warnings)
     return "ACCEPTED BUT WRONG" if wrong else "OK"

@@ -32,6 +32,8 @@ class Chain(msgspec.Struct, frozen=True):
     warnings: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
     """What the judgement rests on. They say nothing against the call."""
+    not_modelled: str | None = None
+    """Why the consumer could not be judged. `check` does not pass such a chain."""
 
     def strictly(self) -> "Chain":
         """The same chain, with each hazard as a violation."""
