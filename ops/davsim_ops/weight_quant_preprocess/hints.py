@@ -1,4 +1,4 @@
-"""For a refused call: every check that fails, a fix for each, and the likely causes."""
+"""For a refused call: every check that fails, the fixes that need the flow, and likely causes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import dropwhile
@@ -12,7 +12,7 @@ from davsim_ops.quant.operands import CONTAINERS, GROUP, restrided
 
 from .judges import PER_GROUP, SCALE_DTYPE, Condition
 from .registry import DataFlowEntry
-from .request import MX_GROUP_PAIR, NAME, ROLES, SCALE, WEIGHT, Request
+from .request import NAME, ROLES, SCALE, WEIGHT, Request
 
 _NO_FLOW = ("flow-supported",)
 _FOUR_BIT = (DType.FLOAT4_E2M1, DType.INT4)
@@ -50,39 +50,8 @@ def nearest(r: Request, entries: Iterable[DataFlowEntry]) -> tuple[DataFlowEntry
     return best
 
 
-def _mx_scale(r: Request) -> str:
-    pairs = ceil_div(r.k, MX_GROUP_PAIR)
-    return f"pass weightScale as {[pairs, r.n, 2]} with the strides {[2, 2 * pairs, 1]}"
-
-
-def _store(r: Request, transposed: bool) -> str:
-    return f"store weight with the strides {list(restrided(r.weight, not transposed).strides)}"
-
-
-_FIXES: dict[str, Callable[[Request], str]] = {
-    "weight-not-null": lambda r: "pass weight",
-    "scale-not-null": lambda r: "pass weightScale",
-    "weight-not-empty": lambda r: "skip the call for an empty weight",
-    "scale-not-empty": _mx_scale,
-    "weight-format-nd": lambda r: "pass weight in ND",
-    "scale-format-nd": lambda r: "pass weightScale in ND",
-    "weight-transposed": lambda r: _store(r, transposed=True),
-    "weight-row-major": lambda r: _store(r, transposed=False),
-    "weight-packed-layout": lambda r: _store(r, transposed=False),
-    "weight-packed-dim-even": lambda r: f"pad {r.packed_dim[0]} to {r.packed_dim[1] + 1}",
-    "weight-packed-offset-even": lambda r: "start weight and outWeight on whole bytes",
-    "offset-absent": lambda r: "pass null for weightOffsetOptional",
-    "out-offset-absent": lambda r: "pass null for outWeightOffsetOptional",
-    "group-size-32": lambda r: f"set kGroupSize to {GROUP}",
-    "scale-mx-rank": _mx_scale,
-    "scale-mx-shape": _mx_scale,
-    "scale-mx-transposed": _mx_scale,
-}
-
-
 def _fix(rule: str, r: Request, as_needed: Request, entries: Sequence[DataFlowEntry]) -> str:
-    if rule in _FIXES:
-        return _FIXES[rule](r)
+    """The fix of a rule that has none of its own, because it depends on the whole flow."""
     for role in ROLES:
         if rule.startswith(f"out-{role.id}-"):
             if role.target not in as_needed:

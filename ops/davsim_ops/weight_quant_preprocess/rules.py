@@ -13,12 +13,31 @@ from davsim import (
     Shape,
     ceil_div,
 )
+from davsim_ops.quant.operands import GROUP, restrided
 from davsim_ops.view_copy import AI_CPU_DTYPES, VECTOR_DTYPES
 
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, SCALE, WEIGHT, Request, Role
 
 Check = Rule[Request]
 Checks = tuple[Check, ...]
+Fix = Callable[[Request], str | None]
+
+
+def _no_fix(r: Request) -> None:
+    """For a check on an output: only the flow knows how to describe it, so hints.py says that."""
+
+
+def _pass_mx_scale(r: Request) -> str:
+    pairs = ceil_div(r.k, MX_GROUP_PAIR)
+    return f"pass weightScale as {[pairs, r.n, 2]} with the strides {[2, 2 * pairs, 1]}"
+
+
+def _store_transposed(r: Request) -> str:
+    return f"store weight with the strides {list(restrided(r.weight, False).strides)}"
+
+
+def _store_row_major(r: Request) -> str:
+    return f"store weight with the strides {list(restrided(r.weight, True).strides)}"
 
 
 def _shown(value: object) -> object:
@@ -31,22 +50,25 @@ def _equal(
     subject: str,
     found: Callable[[Request], object],
     needed: Callable[[Request], object],
+    fix: Fix = _no_fix,
 ) -> Check:
     return Check(
         id,
         requires,
         lambda r: found(r) == needed(r),
         lambda r: f"{subject} is {_shown(found(r))}, and must be {_shown(needed(r))}",
+        hint=fix,
     )
 
 
-def _not_null(id: str, name: str) -> Check:
+def _not_null(id: str, name: str, fix: Fix = _no_fix) -> Check:
     return Check(
         f"{id}-not-null",
         f"{name} is not null",
         lambda r: name in r,
         lambda r: f"{name} is null, and is required",
         PARAM_NULLPTR,
+        fix,
     )
 
 
@@ -56,15 +78,17 @@ def _absent(id: str, name: str) -> Check:
         f"{name} is null",
         lambda r: name not in r,
         lambda r: f"{name} is {r[name]}, and must be null in this flow",
+        hint=lambda r: f"pass null for {name}",
     )
 
 
-def _not_empty(id: str, name: str) -> Check:
+def _not_empty(id: str, name: str, fix: Fix = _no_fix) -> Check:
     return Check(
         f"{id}-not-empty",
         f"no dim of {name} is 0",
         lambda r: name not in r or not r[name].empty,
         lambda r: f"{name} has shape {list(r[name].shape)}, and no dim may be 0",
+        hint=fix,
     )
 
 
@@ -74,6 +98,7 @@ def _format_nd(role: Role) -> Check:
         f"{role.source}'s format is ND or NCL",
         lambda r: r[role.source].format in (Format.ND, Format.NCL),
         lambda r: f"{role.source}'s format is {r[role.source].format}, and must be ND or NCL",
+        hint=lambda r: f"pass {role.source} in ND",
     )
 
 
@@ -116,8 +141,9 @@ def same(role: Role) -> Checks:
         ),
         PARAM_NULLPTR,
     )
+    optional = [paired] if role in (OFFSET, BIAS) else []
     return (
-        *[paired] * (role in (OFFSET, BIAS)),
+        *optional,
         _not_empty(f"out-{role.id}", role.target),
         *(_like_input(role, aspect) for aspect in _ASPECTS),
     )
@@ -159,13 +185,16 @@ def mx_scale_storage(request: Request) -> Shape:
 
 
 NOT_NULL = (
-    _not_null("weight", WEIGHT.source),
-    _not_null("scale", SCALE.source),
+    _not_null("weight", WEIGHT.source, lambda r: "pass weight"),
+    _not_null("scale", SCALE.source, lambda r: "pass weightScale"),
     _not_null("out-weight", WEIGHT.target),
     _not_null("out-scale", SCALE.target),
 )
 
-BASE = (_not_empty("weight", WEIGHT.source), _format_nd(WEIGHT))
+BASE = (
+    _not_empty("weight", WEIGHT.source, lambda r: "skip the call for an empty weight"),
+    _format_nd(WEIGHT),
+)
 
 IS_TRANSPOSED = _equal(
     "weight-transposed",
@@ -173,6 +202,7 @@ IS_TRANSPOSED = _equal(
     "the end of weight's strides",
     lambda r: r.weight.strides[-2:],
     lambda r: (1, r.k),
+    _store_transposed,
 )
 
 IS_ROW_MAJOR = _equal(
@@ -181,6 +211,7 @@ IS_ROW_MAJOR = _equal(
     "the end of weight's strides",
     lambda r: r.weight.strides[-2:],
     lambda r: (r.n, 1),
+    _store_row_major,
 )
 
 PACKED = (
@@ -191,6 +222,7 @@ PACKED = (
         lambda r: (
             f"weight's strides are {list(r.weight.strides)}, and must be [{r.n}, 1] or [1, {r.k}]"
         ),
+        hint=_store_row_major,
     ),
     Check(
         "weight-packed-offset-even",
@@ -200,6 +232,7 @@ PACKED = (
             f"the offsets of weight and outWeight are {r.weight.offset} and "
             f"{r.out_weight.offset}, and both must be even"
         ),
+        hint=lambda r: "start weight and outWeight on whole bytes",
     ),
 )
 
@@ -210,6 +243,7 @@ FOUR_BIT = (
         "the dim that weight packs along is even: K if its stride is 1 and K > 1, otherwise N",
         lambda r: r.packed_dim[1] % 2 == 0,
         lambda r: "weight packs along {}, which is {}, and must be even".format(*r.packed_dim),
+        hint=lambda r: f"pad {r.packed_dim[0]} to {r.packed_dim[1] + 1}",
     ),
     *PACKED,
 )
@@ -217,11 +251,16 @@ FOUR_BIT = (
 NO_OFFSET = (_absent("offset", OFFSET.source), _absent("out-offset", OFFSET.target))
 
 GROUP_SIZE_32 = _equal(
-    "group-size-32", "kGroupSize is 32", "kGroupSize", lambda r: r.k_group_size, lambda r: 32
+    "group-size-32",
+    "kGroupSize is 32",
+    "kGroupSize",
+    lambda r: r.k_group_size,
+    lambda r: GROUP,
+    lambda r: f"set kGroupSize to {GROUP}",
 )
 
 MX_SCALE_IN = (
-    _not_empty("scale", SCALE.source),
+    _not_empty("scale", SCALE.source, _pass_mx_scale),
     _format_nd(SCALE),
     _equal(
         "scale-mx-rank",
@@ -229,6 +268,7 @@ MX_SCALE_IN = (
         "weightScale's rank",
         lambda r: r.scale.rank,
         lambda r: 3,
+        _pass_mx_scale,
     ),
     _equal(
         "scale-mx-shape",
@@ -236,6 +276,7 @@ MX_SCALE_IN = (
         "weightScale's shape",
         lambda r: r.scale.shape,
         lambda r: (ceil_div(r.k, MX_GROUP_PAIR), r.n, 2),
+        _pass_mx_scale,
     ),
     _equal(
         "scale-mx-transposed",
@@ -243,6 +284,7 @@ MX_SCALE_IN = (
         "weightScale's second stride",
         lambda r: r.scale.strides[1],
         lambda r: r.scale.strides[0] * r.scale.shape[0],
+        _pass_mx_scale,
     ),
 )
 
