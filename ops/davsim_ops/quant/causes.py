@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from davsim import Descriptor, DType, Finding, ceil_div
 
 from .operands import CONTAINERS, GROUP
@@ -18,17 +16,13 @@ class Cause(NamedTuple):
     explains: Collection[str]
     """The rules that it can break. It is told once, with the first of them."""
 
-    def __str__(self) -> str:
-        return f"likely cause {self.id}: {self.text}"
-
 
 def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[Finding, ...]:
     told = list(findings)
     for cause in causes:
         for place, finding in enumerate(told):
             if finding.rule in cause.explains:
-                hint = f"{finding.hint}; {cause}" if finding.hint else str(cause)
-                told[place] = replace(finding, hint=hint)
+                told[place] = finding.with_cause(cause.id, cause.text)
                 break
     return tuple(told)
 

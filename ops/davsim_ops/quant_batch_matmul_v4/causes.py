@@ -25,7 +25,8 @@ def container_notes(a: Arguments) -> Iterator[Finding]:
     packed = a.mode == OTHER and a["x1"].dtype is E4M3 and a["x2"].dtype in CONTAINERS
     if packed and (x2 := a["x2"]).rank == 2:
         cause = container_cause("x2", x2, -2 if x2.strides[-1] > 1 else -1, ())
-        yield Finding(a.op, cause.id, f"no mode takes {E4M3} by {x2.dtype}", str(cause))
+        note = Finding(a.op, cause.id, f"no mode takes {E4M3} by {x2.dtype}")
+        yield note.with_cause(cause.id, cause.text)
 
 
 def _groups(a: Arguments) -> Iterator[Cause]:

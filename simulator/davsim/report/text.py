@@ -10,6 +10,7 @@ import msgspec
 
 from davsim.compare import Picture
 from davsim.model import Finding
+from davsim.model.finding import Hint
 
 WIDTH = 100
 Lines = Iterator[str]
@@ -55,8 +56,11 @@ def finding_lines(label: str, finding: Finding, indent: int = 2) -> Lines:
 
 def hint_lines(hint: str, indent: int) -> Lines:
     """The fix, and each likely cause on a line of its own."""
-    for part in re.split("; (?=likely cause )", hint):
-        yield from wrap(part if part.startswith("likely cause ") else f"fix: {part}", indent)
+    fix, causes = Hint.parse(hint)
+    if fix:
+        yield from wrap(f"fix: {fix}", indent)
+    for cause in causes:
+        yield from wrap(cause, indent)
 
 
 def plural(count: int, noun: str) -> str:
