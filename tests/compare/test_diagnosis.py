@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from davsim.compare.diagnosis import leftovers
+from davsim.compare.diagnosis import leftovers, numbers
 from davsim.compare.diagnosis.kinds import registry as kinds
+from davsim_ops.quant.mistakes import MISTAKES
+from davsim_ops.quant_batch_matmul_v4.kernel import TCG_MISTAKES
 from support import injected as inject
 from support.injected import Weight, nz, random_weight
 
@@ -230,7 +232,8 @@ def test_faults_in_a_tensor_of_several_windows():
 def test_the_manual_has_a_row_for_every_kind():
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE))
-    assert listed == {*kinds.ADVICE, *leftovers.CAUSELESS, "output-unwritten"}
+    numeric = {*numbers.ADVICE, *(each.id for each in (*MISTAKES, *TCG_MISTAKES))}
+    assert listed == {*kinds.ADVICE, *leftovers.CAUSELESS, "output-unwritten", *numeric}
 
 
 def test_every_small_shape_gets_an_answer():

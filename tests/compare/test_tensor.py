@@ -157,10 +157,29 @@ def test_reference_outputs_are_held_to_upstreams_tolerance():
     result = reference(golden.view(np.uint16) + np.uint16(1), golden)
     assert (result.verdict, result.equal, result.basis) == ("close", False, "tolerance")
     assert (result.distance.max_ulp, result.distance.failing) == (1, 0)
-    for wrong, verdict in ((2, "close"), (3, "different")):
-        actual = golden.copy()
-        actual[:wrong] = [np.nan, np.inf, 0][:wrong]
+    for wrong, verdict in (([0, 0], "close"), ([0, 0, 0], "different")):
+        actual = np.concatenate([np.float16(wrong), golden[len(wrong) :]])
         assert reference(actual, golden).verdict == verdict
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_upstreams_tolerance_passes_nothing_that_is_not_a_number(value):
+    golden = np.linspace(-8, 8, 2000).astype(np.float16)
+    actual = golden.copy()
+    actual[5] = value
+    result = reference(actual, golden)
+    assert (result.verdict, result.distance.not_finite) == ("different", 1)
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(2, "close"), (3, "different")])
+def test_the_value_of_upstreams_tolerance(steps, verdict):
+    golden = np.ones(8, np.float16)  # 0.001 + 0.001 * 1 lies between 2 and 3 steps of 2^-10.
+    assert reference(golden + np.float16(steps * 2**-10), golden).verdict == verdict
+
+
+def test_upstreams_tolerance_cannot_judge_values_below_it():
+    golden = np.full(8, 1e-4, np.float16)
+    assert reference(golden * 0, golden).verdict == "not_compared"
 
 
 @pytest.mark.parametrize("shape", [(48, 32), (16, 96), (40, 20), (64, 128), (40, 72)])

@@ -4,26 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, float4_e2m1fn, float8_e4m3fn
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import davsim
 from davsim import Descriptor, DType
 from davsim_ops.npu_format_cast import npu_format_cast
-from davsim_ops.quant_batch_matmul_v4 import kernel, quant_matmul
+from davsim_ops.quant import product
+from davsim_ops.quant_batch_matmul_v4 import quant_matmul
 from davsim_ops.quant_batch_matmul_v4.numerics import weight_table
 from davsim_ops.trans_quant_param import trans_quant_param
 from davsim_ops.weight_quant_preprocess import preprocess
 from support.formulas import packed
+from support.layer import FP4, HALVES, requantised
 from support.matmul import NZ, V5, cd
-
-FP4 = np.arange(16, dtype=np.uint8).view(float4_e2m1fn).astype(np.float64)
-HALVES = {"FLOAT16": np.float16, "BF16": bfloat16}
-
-
-def requantised(weights, scales, half):
-    with np.errstate(all="ignore"):
-        product = (weights * scales.astype(np.float64)).astype(np.float32).astype(half)
-        return product.astype(np.float32).astype(float8_e4m3fn).astype(np.float64)
 
 
 def assert_nearest(out, exact):
@@ -91,7 +84,7 @@ def test_tcg(op, dtype, k, n):
 
 
 def test_rows_in_blocks_are_counted_once(monkeypatch):
-    monkeypatch.setattr(kernel, "_X1_BLOCK_ELEMENTS", 200)
+    monkeypatch.setattr(product, "_X_BLOCK_ELEMENTS", 200)
     tcg = Tcg(m=7)
     tcg.scales[0, 0] = 2.0**-14
     assert_nearest(tcg.attempt().outputs["out"], tcg.exact)

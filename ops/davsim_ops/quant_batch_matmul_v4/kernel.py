@@ -1,33 +1,39 @@
-"""The reference matmul: sums in float64, tile by tile, and rounds once."""
+"""The A8W4 kernel: its formula, what is unknown about a device, and how a dump shows it."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from davsim import (
-    FRACTAL_ROWS,
     Array,
     Bytes,
     DType,
+    ErrorBound,
     Finding,
     Kernel,
-    align,
+    Variant,
     ceil_div,
-    encode,
     unpack,
 )
-from davsim_ops.quant.operands import GROUP
+from davsim_ops.quant.mistakes import MISTAKES, Changes, Mistake, variants
+from davsim_ops.quant.operands import GROUP, HALVES
+from davsim_ops.quant.product import Activations, Product
+from davsim_ops.quant.weights import PackedWeight, ScaledWeight, Scales, ScaleTable, values_of
 
 from .arguments import C0
-from .modes import E4M3, E8M0, FP4
-from .numerics import FP8_LIMIT, Y_SCALE_DROPPED, values_of, weight_table, y_scale_factors
-
-# One tile of the weight, as indices and as floats, stays in the L2 cache.
-_TILE_K, _TILE_N = 256, 256
-_X1_BLOCK_ELEMENTS = 1 << 22
-_FP4_CODES = 16
+from .modes import E4M3, E8M0
+from .numerics import (
+    FP8_LARGEST,
+    FP8_LIMIT,
+    Y_SCALE_DROPPED,
+    mx_bias_error,
+    saturated,
+    unrounded_weights,
+    weight_table,
+    y_scale_factors,
+)
 
 DATA_WARNINGS = {
     "fp8-overflow": (
@@ -50,130 +56,136 @@ DATA_WARNINGS = {
 }
 
 
-@dataclass(frozen=True)
-class PackedWeight:
-    """The FP4 matrix [K, N], left as it is stored."""
-
-    data: Bytes
-    k: int
-    n: int
-    fractal: bool
-    k_major: bool
-
-    def stored(self, k: slice, n: slice) -> tuple[slice, slice]:
-        """The rows and columns of the storage that hold a tile."""
-        return (k, n) if self.k_major else (n, k)
-
-    @property
-    def _strips(self) -> Bytes:
-        rows = self.k if self.k_major else self.n
-        return self.data.reshape(-1, align(rows, FRACTAL_ROWS), C0 // 2)
-
-    def codes(self, rows: slice, columns: slice) -> Array:
-        if self.fractal:
-            strips = self._strips[columns.start // C0 : ceil_div(columns.stop, C0), rows]
-            packed = strips.view(f"V{C0 // 2}")[..., 0].T.copy().view(np.uint8)
-        else:
-            packed = self.data.reshape(self.n, -1)[rows, columns.start // 2 : columns.stop // 2]
-        return unpack(packed, FP4).reshape(len(packed), -1)[:, : columns.stop - columns.start]
-
-    def dirty_padding(self) -> int:
-        if not self.fractal:
-            return 0
-        rows, columns = (self.k, self.n) if self.k_major else (self.n, self.k)
-        tail = self._strips[-1, :rows, (columns % C0 or C0) // 2 :]
-        return int(np.count_nonzero(self._strips[:, rows:]) + np.count_nonzero(tail))
-
-
-class ScaledWeight:
-    """Turns tiles of a weight into floats by table look-up, and counts what FP8 loses."""
-
-    def __init__(self, weight: PackedWeight, scales: Array, dtype: DType) -> None:
-        self.weight, self.scales = weight, scales
-        used = np.zeros(1 << dtype.bits, bool)
-        used[scales] = True
-        self.table = weight_table(np.flatnonzero(used), dtype)
-        self.table_row = np.cumsum(used) - 1
-        self.finite = np.isfinite(values_of(np.flatnonzero(used), dtype))
-        losses = {"fp8-overflow": self.table.overflows, "weights-flushed": self.table.flushed}
-        self.losses = [(rule, lost, lost.max(1)) for rule, lost in losses.items() if lost.any()]
-
-    def odd_scales(self) -> int:
-        """How many scales are infinite or NaN."""
-        if self.finite.all():
-            return 0
-        return int(np.count_nonzero(~self.finite[self.table_row][self.scales]))
-
-    def product(self, x: Array, n: slice, counts: Counter[str]) -> Array:
-        total = np.zeros((len(x), n.stop - n.start))
-        for k in _cuts(self.weight.k, _TILE_K):
-            total += x[:, k] @ self._tile(k, n, counts)
-        return total
-
-    def _tile(self, k: slice, n: slice, counts: Counter[str]) -> Array:
-        weight = self.weight
-        codes = weight.codes(*weight.stored(k, n))
-        groups = slice(k.start // GROUP, ceil_div(k.stop, GROUP))
-        rows = self.table_row[self.scales[weight.stored(groups, n)]]
-        index = (rows * _FP4_CODES).repeat(GROUP, 0 if weight.k_major else 1)[:, : codes.shape[1]]
-        index += codes
-        for rule, lost, at_risk in self.losses:
-            if at_risk[rows].any():
-                counts[rule] += int(np.count_nonzero(lost.take(index, mode="wrap")))
-        values: Array = self.table.values.take(index, mode="wrap")  # Quicker than checking bounds.
-        return values if weight.k_major else values.T
-
-
-def _cuts(size: int, step: int) -> Iterator[slice]:
-    return (slice(at, min(at + step, size)) for at in range(0, size, step))
+def input_names(mx: bool) -> tuple[str, ...]:
+    """The kernel's inputs in the order of `QuantMatmul.inputs`. The bias may be absent."""
+    return ("x1", "x2", "x2Scale", "x1Scale", "bias") if mx else ("x1", "x2", "x2Scale", "yScale")
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantMatmul(Kernel):
-    """Its inputs are dense: x1, x2, x2Scale, then yScale (T-CG) or x1Scale and any bias (MX)."""
+    """Its inputs are dense, and `input_names` says which they are."""
 
     name = "QuantBatchMatmulV4"
 
     op: str
     fractal: bool
 
+    @property
+    def _scale_dtype(self) -> DType:
+        return self.inputs[2].descriptor.dtype
+
+    @property
+    def _mx(self) -> bool:
+        return self._scale_dtype is E8M0
+
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> list[Finding]:
-        dtype, (m, n) = self.output.descriptor.dtype, self.output.descriptor.shape
-        scale_dtype = self.inputs[2].descriptor.dtype
-        mx, x1 = scale_dtype is E8M0, inputs[0].reshape(m, -1)
-        k = x1.shape[1]
-        packed = PackedWeight(inputs[1], k, n, self.fractal, k_major=self.fractal and not mx)
-        scales = unpack(inputs[2], scale_dtype)
-        scales = (
-            scales.reshape(-1, n)
-            if packed.k_major
-            else scales.reshape(n, -1)[:, : ceil_div(k, GROUP)]
-        )
-        weight = ScaledWeight(packed, scales, scale_dtype)
-        counts = Counter({"scale-not-finite": weight.odd_scales()})
-        counts["nz-padding-not-zero"] = packed.dirty_padding()
-
-        factors, bias = np.ones(n), None
-        if not mx:
+        product = self._product(inputs)
+        counts = product.write(output.view(product.dtype.code_type).reshape(product.shape))
+        counts["nz-padding-not-zero"] = product.weight.packed.dirty_padding()
+        counts["scale-not-finite"] = self._count_odd_scales(product)
+        if not self._mx:
             words = inputs[3].view(np.uint64)
-            factors = y_scale_factors(words)
             counts["yscale-truncated"] = int(np.count_nonzero(words & Y_SCALE_DROPPED))
-            counts["scale-not-finite"] += int(np.count_nonzero(~np.isfinite(factors)))
-        elif len(inputs) > 4:
-            bias = values_of(unpack(inputs[4], dtype), dtype)
-
-        result = output.view(dtype.code_type).reshape(m, n)
-        with np.errstate(all="ignore"):
-            for rows in _cuts(m, max(1, _X1_BLOCK_ELEMENTS // k)):
-                x = values_of(x1[rows], E4M3)
-                if mx:
-                    x *= values_of(inputs[3].reshape(m, -1)[rows], E8M0).repeat(GROUP, 1)[:, :k]
-                for columns in _cuts(n, _TILE_N):
-                    total = weight.product(x, columns, Counter() if rows.start else counts)
-                    total = total * factors[columns] if bias is None else total + bias[columns]
-                    result[rows, columns] = encode(total, dtype)
         return [
             Finding(self.op, rule, f"{counts[rule]} {message}", hint)
             for rule, (message, hint) in DATA_WARNINGS.items()
             if counts[rule]
         ]
+
+    def error_bound(self, inputs: Sequence[Bytes]) -> ErrorBound:
+        product = cache(partial(self._product, inputs))
+        return ErrorBound(
+            shape=self.output.descriptor.shape,
+            dtype=self.output.descriptor.dtype,
+            estimate=lambda columns: product().estimate(columns),
+            behaviours=lambda: _behaviours(product()),
+            faults=lambda found: _faults(product(), found),
+        )
+
+    def _product(self, inputs: Sequence[Bytes]) -> Product:
+        dtype, (m, n) = self.output.descriptor.dtype, self.output.descriptor.shape
+        x = Activations(inputs[0].reshape(m, -1), E4M3)
+        k, k_major = x.codes.shape[1], self.fractal and not self._mx
+        packed = PackedWeight(inputs[1], k, n, k_major, C0 if self.fractal else None)
+        stored = unpack(inputs[2], self._scale_dtype).reshape(self.inputs[2].descriptor.shape)
+        scales = Scales(stored, k_major)
+        weight = ScaledWeight(packed, scales, _scale_table(scales, self._scale_dtype))
+        product = Product(x=x, weight=weight, dtype=dtype, depth=k)
+        if not self._mx:
+            return replace(product, factors=y_scale_factors(inputs[3].view(np.uint64)))
+        product = replace(product, x=replace(x, scales=Scales(inputs[3].reshape(m, -1, 2))))
+        if len(inputs) == 4:
+            return product
+        bias = values_of(unpack(inputs[4], dtype), dtype)
+        return replace(product, bias=bias, bias_error=mx_bias_error(bias, dtype))
+
+    def _count_odd_scales(self, product: Product) -> int:
+        """Count the scales in use that are infinite or NaN."""
+        count = 0
+        if not np.isfinite(product.weight.table.entries).all():
+            used = product.weight.scales.by_line[:, : ceil_div(product.depth, GROUP)]
+            count += int(np.count_nonzero(~np.isfinite(values_of(used, self._scale_dtype))))
+        if product.factors is not None:
+            count += int(np.count_nonzero(~np.isfinite(product.factors)))
+        return count
+
+
+def _scale_table(scales: Scales, dtype: DType) -> ScaleTable:
+    codes = scales.distinct()
+    table = weight_table(codes, dtype)
+    marks = {"fp8-overflow": table.overflows, "weights-flushed": table.flushed}
+    return ScaleTable.of(codes, table.values, marks)
+
+
+def _is_tcg(product: Product) -> bool:
+    return product.x.scales is None
+
+
+def _with_table(product: Product, table: ScaleTable) -> Product:
+    return replace(product, weight=replace(product.weight, table=table))
+
+
+def _saturating(product: Product) -> Product | None:
+    """The product on a device whose cast to FP8 saturates. None if that changes nothing."""
+    if not _is_tcg(product) or np.isfinite(product.weight.table.entries).all():
+        return None
+    codes, dtype = product.weight.scales.distinct(), product.dtype
+    values = saturated(weight_table(codes, dtype), codes, dtype)
+    return _with_table(product, ScaleTable.of(codes, values, {}))
+
+
+def _behaviours(product: Product) -> Iterator[Variant]:
+    saturating = _saturating(product)
+    if saturating is not None:
+        yield Variant("fp8-overflow-nan", "weights that overflow FP8 become NaN", product.estimate)
+        seen = f"weights that overflow FP8 saturate at {FP8_LARGEST}, and NaN becomes 0"
+        yield Variant("fp8-overflow-saturates", seen, saturating.estimate)
+
+
+def _faults(product: Product, found: Array) -> Iterator[Variant]:
+    for each in filter(None, (product, _saturating(product))):
+        yield from variants((*MISTAKES, *TCG_MISTAKES), each, found)
+
+
+def _not_requantised(product: Product, _: Array) -> Changes:
+    if _is_tcg(product):
+        codes = product.weight.scales.distinct()
+        table = ScaleTable.of(codes, unrounded_weights(codes, product.dtype), {})
+        yield "The scaled weights were not rounded to FP8.", _with_table(product, table)
+
+
+def _scale_dtype_misread(product: Product, _: Array) -> Changes:
+    if _is_tcg(product):
+        (other,) = set(HALVES) - {product.dtype}
+        table = _scale_table(product.weight.scales, other)
+        yield f"The bits of the scales were read as {other}.", _with_table(product, table)
+
+
+TCG_MISTAKES = (
+    Mistake(
+        "weight-not-requantised",
+        _not_requantised,
+        "The kernel rounds w * scale to FLOAT8_E4M3FN, and a golden must do so too.",
+    ),
+    Mistake("scale-dtype-misread", _scale_dtype_misread, "Give x2Scale the dtype of out."),
+)

@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from davsim import Array, DType, decode, encode, value_table
+from davsim import Array, DType, encode, value_table
+from davsim_ops.quant.weights import values_of
 
 from .modes import E4M3, E8M0, FP4
 
 FP8_LIMIT = 464
 """The largest magnitude that still rounds to FLOAT8_E4M3FN's 448."""
+FP8_LARGEST = 448
+_MX_SHIFT = 64
+"""The MX kernel works on the weights and the bias divided by this, and multiplies at the end."""
 Y_SCALE_DROPPED = np.uint64(0x1FFF)
 """The fixpipe reads a sign, 8 exponent bits and 10 fraction bits of each word."""
 
@@ -22,15 +26,15 @@ class WeightTable(NamedTuple):
     flushed: Array
 
 
-def values_of(codes: Array, dtype: DType) -> Array:
-    with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
-        return decode(codes, dtype).astype(np.float64, copy=False)
+def unrounded_weights(scale_codes: Array, dtype: DType) -> Array:
+    """Each scale times each FP4 value."""
+    with np.errstate(invalid="ignore"):
+        return np.outer(values_of(scale_codes, dtype), value_table(FP4))
 
 
 def weight_table(scale_codes: Array, dtype: DType) -> WeightTable:
     """MX scales exactly. T-CG rounds twice: to the scale's dtype, and then to FP8."""
-    with np.errstate(invalid="ignore"):
-        exact = np.outer(values_of(scale_codes, dtype), value_table(FP4))
+    exact = unrounded_weights(scale_codes, dtype)
     if dtype is E8M0:
         return WeightTable(exact, *np.zeros((2, *exact.shape), bool))
     product = values_of(encode(exact, dtype), dtype)
@@ -40,3 +44,16 @@ def weight_table(scale_codes: Array, dtype: DType) -> WeightTable:
 
 def y_scale_factors(words: Array) -> Array:
     return values_of((words & ~Y_SCALE_DROPPED).astype(np.uint32), DType.FLOAT)
+
+
+def saturated(table: WeightTable, scale_codes: Array, dtype: DType) -> Array:
+    """The values on a device whose cast to FP8 saturates, and turns NaN into 0."""
+    signs = np.sign(unrounded_weights(scale_codes, dtype))
+    return np.where(table.overflows, signs * FP8_LARGEST, np.nan_to_num(table.values))
+
+
+def mx_bias_error(bias: Array, dtype: DType) -> Array:
+    """What the MX kernel loses of a bias, which it divides in the output's dtype."""
+    with np.errstate(invalid="ignore"):
+        kept = values_of(encode(bias / _MX_SHIFT, dtype), dtype) * _MX_SHIFT
+        return np.asarray(np.abs(kept - bias))

@@ -10,7 +10,8 @@ from davsim.model import FRACTAL_ROWS, Array, Axis, Bytes, Layout, align, ceil_d
 from .diagnosis.subject import dense
 from .pair import Pair, windows
 from .relayout import relayout
-from .results import Grid, Picture
+from .results import ErrorMap, Grid, Picture
+from .tolerance import Judged
 
 MOST_PICTURES = 4
 """About as many as fit a page."""
@@ -27,7 +28,8 @@ class _Plan:
     fractal: tuple[int, int] | None = None
 
 
-def picture_of(pair: Pair) -> Picture:
+def picture_of(pair: Pair, judged: Judged | None = None) -> Picture:
+    """Draw where the bytes differ and, for a reference output that was `judged`, by how much."""
     elements = pair.expected.size * 8 // pair.dtype.bits
     storage = _storage_plan(pair, elements)
     flips = np.zeros(pair.dtype.nbytes(max(elements, prod(storage.layout.shape))), np.uint8)
@@ -35,7 +37,26 @@ def picture_of(pair: Pair) -> Picture:
         flips[window] = pair.flips(window)
     flips[pair.common : pair.expected.size] = 0xFF
     logical = _logical_plan(pair)
-    return Picture(_grid(pair, logical, flips) if logical else None, _grid(pair, storage, flips))
+    return Picture(
+        _grid(pair, logical, flips) if logical else None,
+        _grid(pair, storage, flips),
+        _error_map(judged) if judged else None,
+    )
+
+
+def _error_map(judged: Judged) -> ErrorMap:
+    ratio = judged.fit.ratio
+    rows, columns = ratio.shape
+    height, width = _cell_size(rows, columns, _MOST_CELLS // 2)
+    down, across = ceil_div(rows, height), ceil_div(columns, width)
+    padded = np.pad(ratio, ((0, -rows % height), (0, -columns % width)), constant_values=-1)
+    cells = padded.reshape(down, height, across, width).swapaxes(1, 2).reshape(down, across, -1)
+    row, column = np.divmod(cells.argmax(axis=2), width)
+    top, left = np.indices((down, across))
+    at = (top * height + row).ravel(), (left * width + column).ravel()
+    fields = (*at, judged.fit.reference[at], judged.values.found[at])
+    worst = list(zip(*(field.tolist() for field in fields), strict=True))
+    return ErrorMap((rows, columns), (height, width), ratio[at].tolist(), worst)
 
 
 def _wrapped(elements: int, offset: int = 0) -> Layout:

@@ -66,6 +66,16 @@ class Distance(msgspec.Struct, frozen=True, kw_only=True):
     allowed: int
     max_ulp: int | None
     max_absolute: float | None
+    max_relative: float | None = None
+    """The largest error over its element's reference. All three count finite values only."""
+    not_finite: int = 0
+    """The elements that are NaN or infinite where the reference is finite. None is allowed."""
+    criterion: Literal["bound", "upstream"] = "upstream"
+    """What decides: the kernel's error bound or, where it gives none, upstream's criterion."""
+    behaviour: str | None = None
+    """Which it is, where a device may do one of several things with these inputs."""
+    upstream_failing: int = 0
+    upstream_allowed: int = 0
 
 
 class BlindSpot(msgspec.Struct, frozen=True):
@@ -98,11 +108,22 @@ class Grid(NamedTuple):
     unwritten: list[bool]
 
 
+class ErrorMap(NamedTuple):
+    """The errors of a reference output, cut into cells. The lists run over them row by row."""
+
+    shape: tuple[int, int]
+    cell: tuple[int, int]
+    ratios: list[float]
+    """The largest error over its tolerance in each cell: above 1 fails. It may be infinite."""
+    worst: list[tuple[int, int, float, float]]
+    """That element's row and column, its reference value, and the value found."""
+
+
 class Picture:
     """What an HTML report draws. It has no JSON form."""
 
-    def __init__(self, logical: Grid | None, storage: Grid) -> None:
-        self.logical, self.storage = logical, storage
+    def __init__(self, logical: Grid | None, storage: Grid, errors: ErrorMap | None = None) -> None:
+        self.logical, self.storage, self.errors = logical, storage, errors
 
 
 class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):

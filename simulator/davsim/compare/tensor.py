@@ -10,12 +10,21 @@ from davsim.model import Bytes, InputError
 
 from .diagnosis.blind_spots import blind_spots
 from .diagnosis.diagnosis import diagnose
+from .diagnosis.numbers import diagnose_numbers
 from .digests import compare_checksum, compare_digests, compare_hashed
 from .expected import Expected
+from .pair import Pair
 from .picture import picture_of
 from .reading import Reading, labels_agree, readings
-from .results import TensorComparison, Verdict, not_compared, nothing_to_compare
-from .tolerance import distance
+from .results import (
+    Diagnosis,
+    Difference,
+    TensorComparison,
+    Verdict,
+    not_compared,
+    nothing_to_compare,
+)
+from .tolerance import Judged, judge
 
 
 def compare_tensor(
@@ -114,10 +123,12 @@ def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
     if agrees and not written:
         return nothing_to_compare(source.name)
     verdict: Verdict = "equal" if agrees and not pair.differing else "different"
-    apart = None if source.exact or verdict == "equal" else distance(pair)
-    if apart is not None:
-        basis, verdict = "tolerance", "close" if apart.failing <= apart.allowed else "different"
-    findings = diagnose(pair) if explain and verdict == "different" else ()
+    judged = None
+    if not source.exact and verdict == "different":
+        judged = judge(pair, every_bound=draw)
+    if judged is not None:
+        basis, verdict, notes = "tolerance", judged.verdict, (*judged.notes, *notes)
+    findings = _findings(pair, judged) if explain and verdict == "different" else ()
     passed = explain and verdict == "equal" and basis == "bytes"
     return TensorComparison(
         name=source.name,
@@ -130,11 +141,22 @@ def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
         compared_bytes=written,
         differing_bytes=pair.differing,
         counts=pair.counts,
-        first=next(iter(pair.differences(1)), None),
+        first=_first(pair, judged),
         faults=tuple(finding.id for finding in findings),
         findings=findings,
-        distance=apart,
+        distance=judged.distance if judged else None,
         blind_spots=blind_spots(pair) if passed else (),
         notes=notes,
-        picture=picture_of(pair) if draw and verdict != "equal" and pair.common else None,
+        picture=picture_of(pair, judged) if draw and verdict != "equal" and pair.common else None,
     )
+
+
+def _findings(pair: Pair, judged: Judged | None) -> tuple[Diagnosis, ...]:
+    return diagnose(pair) if judged is None else diagnose_numbers(judged.values, judged.fit)
+
+
+def _first(pair: Pair, judged: Judged | None) -> Difference | None:
+    """The first difference. In a wrong reference output, the first that is out of tolerance."""
+    if judged is not None and judged.verdict == "different":
+        return judged.values.describe(int(judged.fit.failing.argmax()))
+    return next(iter(pair.differences(1)), None)

@@ -1,51 +1,135 @@
-"""Holding an output against a reference value, by the criterion of upstream's own tests."""
+"""The rule for a reference output: every element within its error bound."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from davsim.model import Array, Bytes, DType, decode, unpack
+from davsim.model import Array, Bytes, DType, decode, encode, unpack
+from davsim.runtime.error_bound import ErrorBound, Variant
 
 from .pair import Pair
-from .results import Distance
+from .results import Distance, Verdict
+from .values import PRECISIONS, Fit, Values
 
+# Upstream's criterion.
 ABSOLUTE = RELATIVE = 1e-3
 FAILING_SHARE = 1e-3
-_FLOATS = {DType.FLOAT16, DType.BF16, DType.FLOAT, DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2}
+
+_UNLIKE = 0.25
+"""An output is unlike its reference when an error reaches this share of the largest value."""
+_TOO_WIDE = (
+    "it is far from the reference, but the tolerance is wider than the values themselves, so that "
+    "zeros would pass too; test with larger results, or with terms that cancel less"
+)
 
 
-def distance(pair: Pair) -> Distance | None:
-    """None where no tolerance applies: to integers, to other lengths or outside the view."""
-    dtype = pair.dtype
-    if dtype not in _FLOATS or pair.expected.size != pair.actual.size or pair.actual_dtype:
+class Judged(NamedTuple):
+    """The verdict on a reference output whose bytes differ, and what it rests on."""
+
+    verdict: Verdict
+    distance: Distance
+    notes: tuple[str, ...]
+    values: Values
+    fit: Fit
+
+
+def judge(pair: Pair, *, every_bound: bool = False) -> Judged | None:
+    """Hold a pair to its tolerance. None for integers, other lengths, or bytes outside the view.
+
+    Columns that agree to one unit in the last place need no bound. `every_bound` works it out
+    all the same, for a picture.
+    """
+    if pair.dtype not in (*PRECISIONS, DType.DOUBLE) or pair.actual_dtype:
         return None
-    if pair.differing != pair.counts.data:
+    if pair.expected.size != pair.actual.size or pair.differing != pair.counts.data:
         return None
-    counted = pair.written.mask(pair.common)
-    if (mask := pair.data_mask()) is not None:
-        counted &= mask != 0
-    counted = counted[:: dtype.bits // 8]
-    expected, actual = unpack(pair.expected, dtype), unpack(pair.actual, dtype)
-    differs = counted & (expected != actual)
-    expected, actual, elements = expected[differs], actual[differs], int(counted.sum())
-    with np.errstate(all="ignore"):
-        golden, found = (decode(codes, dtype).astype(np.float64) for codes in (expected, actual))
-        finite = np.isfinite(golden) & np.isfinite(found)
-        error = np.abs(found - golden)
-        passes = finite & (error <= ABSOLUTE + RELATIVE * np.abs(golden))
-    passes |= np.isnan(golden) & np.isnan(found)
-    steps = np.abs(_rank(expected, dtype) - _rank(actual, dtype))[finite]
+    values = Values(pair, pair.source.bound() if pair.source.bound else None)
+    if values.dtype not in PRECISIONS:
+        return None
+    if values.bound is None:
+        fit, behaviour = _fit_upstream(values, values.reference), None
+    else:
+        fit, behaviour = _fit_bound(values, values.bound, every_bound)
+    distance = _distance(values, fit, behaviour)
+    notes = (f"on this device, {behaviour.observation}",) if behaviour else ()
+    if distance.failing > distance.allowed or distance.not_finite:
+        return Judged("different", distance, notes, values, fit)
+    if _proves_nothing(values, fit):
+        return Judged("not_compared", distance, (_TOO_WIDE, *notes), values, fit)
+    return Judged("close", distance, notes, values, fit)
+
+
+def _fit_upstream(values: Values, reference: Array) -> Fit:
+    return values.fit(reference, reference, ABSOLUTE + RELATIVE * np.abs(reference), slice(None))
+
+
+def _fit_bound(values: Values, bound: ErrorBound, every_bound: bool) -> tuple[Fit, Variant | None]:
+    """The best fit among the things that a device may do, and which of them it is."""
+    columns = values.every_column
+    if not every_bound:
+        columns = np.flatnonzero(values.fit_reference(bound, columns[:0]).failing.any(axis=0))
+    best = values.fit_reference(bound, columns)
+    behaviours = iter(bound.behaviours())
+    seen = next(behaviours, None)
+    for other in behaviours:
+        if best.failures:
+            fit = values.fit_estimate(other.estimate, values.every_column)
+            if fit.failures < best.failures:
+                best, seen = fit, other
+    return best, seen
+
+
+def _proves_nothing(values: Values, fit: Fit) -> bool:
+    """Whether an output passes though it is unlike the reference, because anything small would."""
+    numbers = values.counted & np.isfinite(fit.reference) & np.isfinite(values.found)
+    reference = fit.reference[numbers]
+    sizes = np.abs(reference)
+    errors = np.abs(values.found[numbers] - reference) - values.widening(reference)
+    if not sizes.any() or errors.max() < _UNLIKE * sizes.max():
+        return False
+    allowed = fit.allowed
+    if values.bound is not None:
+        allowed = np.fmax(allowed, values.fit_reference(values.bound, values.every_column).allowed)
+    return bool((sizes <= allowed[numbers]).all())
+
+
+def _distance(values: Values, fit: Fit, behaviour: Variant | None) -> Distance:
+    differs = values.differing
+    if behaviour is not None:
+        differs = np.asarray(fit.ratio > 0)
+    reference, found = fit.reference[differs], values.found[differs]
+    finite = np.isfinite(reference) & np.isfinite(found)
+    not_finite = int(np.count_nonzero(np.isfinite(reference) & ~finite))
+    reference, found = reference[finite], found[finite]
+    errors = np.abs(found - reference)
+    relative = errors[reference != 0] / np.abs(reference[reference != 0])
+    ranks = [_rank(encode(each, values.dtype), values.dtype) for each in (reference, found)]
+    elements = int(np.count_nonzero(values.counted))
+    upstream_allowed = int(elements * FAILING_SHARE)
     return Distance(
         elements=elements,
-        differing=expected.size,
-        failing=int(np.count_nonzero(~passes)),
-        allowed=int(elements * FAILING_SHARE),
-        max_ulp=int(steps.max()) if steps.size else None,
-        max_absolute=float(error[finite].max()) if steps.size else None,
+        differing=int(np.count_nonzero(differs)),
+        failing=fit.failures,
+        allowed=0 if values.bound else upstream_allowed,
+        max_ulp=int(np.abs(ranks[0] - ranks[1]).max()) if errors.size else None,
+        max_absolute=float(errors.max()) if errors.size else None,
+        max_relative=float(relative.max()) if relative.size else None,
+        not_finite=not_finite,
+        criterion="bound" if values.bound else "upstream",
+        behaviour=behaviour.id if behaviour else None,
+        upstream_failing=_count_upstream_failures(values, fit.reference),
+        upstream_allowed=upstream_allowed,
     )
+
+
+def _count_upstream_failures(values: Values, reference: Array) -> int:
+    near = np.isclose(values.found, reference, RELATIVE, ABSOLUTE, equal_nan=True)
+    return int(np.count_nonzero(values.counted & ~near))
 
 
 def within_one_ulp(expected: Bytes, actual: Bytes, dtype: DType) -> bool:
     """Whether two storages hold, element for element, the same float or its neighbour."""
-    if dtype not in _FLOATS or expected.size != actual.size:
+    if dtype not in PRECISIONS or expected.size != actual.size:
         return bool(np.array_equal(expected, actual))
     codes = unpack(expected, dtype), unpack(actual, dtype)
     ours, theirs = (each[codes[0] != codes[1]] for each in codes)

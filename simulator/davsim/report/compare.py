@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
+from davsim.compare.results import Distance
 from davsim.jobs import HOST, Comparison, Hop, TilingField
 from davsim.model import listed
 
@@ -97,13 +98,8 @@ def outcome(tensor: TensorComparison) -> str:
     compared, basis = plural(tensor.compared_bytes, "byte"), _BASES.get(tensor.basis or "", "")
     if tensor.verdict in ("equal", "not_compared"):
         return f"equal{basis}, {compared}" if tensor.equal else "not compared"
-    if apart := tensor.distance:
-        steps = "" if apart.max_ulp is None else f" by up to {apart.max_ulp:,} ulp"
-        return (
-            f"{tensor.verdict}: {apart.differing:,} of {plural(apart.elements, 'element')} differ "
-            f"from the reference{steps}; {apart.failing:,} outside the tolerance, "
-            f"{apart.allowed:,} allowed"
-        )
+    if tensor.distance:
+        return f"{tensor.verdict}: {_distance(tensor.distance)}"
     parts = []
     if tensor.differing_bytes and (counts := tensor.counts):
         places = (
@@ -117,6 +113,29 @@ def outcome(tensor: TensorComparison) -> str:
     if tensor.expected_size != tensor.actual_size:
         parts.append(f"{tensor.actual_size:,} bytes found, {tensor.expected_size:,} expected")
     return "; ".join(parts) or f"different{basis}"
+
+
+def _distance(apart: Distance) -> str:
+    elements = plural(apart.elements, "element")
+    if apart.criterion == "bound":
+        parts = [f"{apart.failing:,} of {elements} outside the error bound"]
+    else:
+        parts = [
+            f"{apart.failing:,} of {elements} outside upstream's tolerance "
+            f"({apart.allowed:,} allowed)"
+        ]
+    if apart.not_finite:
+        parts.append(f"{apart.not_finite:,} NaN or infinite for a finite value")
+    if apart.max_absolute is not None:
+        parts.append(f"largest error {apart.max_absolute:.3g}")
+    if apart.max_relative is not None:
+        parts.append(f"largest relative error {apart.max_relative:.3g}")
+    if apart.criterion == "bound":
+        parts.append(
+            f"{apart.upstream_failing:,} outside upstream's tolerance "
+            f"({apart.upstream_allowed:,} allowed)"
+        )
+    return "; ".join(parts)
 
 
 def evidence(finding: Diagnosis) -> str:

@@ -1,10 +1,14 @@
-"""The drawn parts of a page: a mismatch as two grids, and the tensors in GM."""
+"""The drawn parts of a page: a mismatch as two grids or a heat map, and the tensors in GM."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+import math
+import sys
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import accumulate, pairwise
 
 from davsim.compare import Difference, Grid, Picture
+from davsim.compare.results import ErrorMap
 from davsim.jobs import Placement
 
 from .compare import held
@@ -17,11 +21,25 @@ _LEGEND = {
     "padding-differs": "padding or gap that differs",
     "never-written": "never written",
 }
+_HEAT = {
+    0: "0",
+    0.5: "up to 0.5",
+    1: "up to 1 (passes)",
+    4: "up to 4",
+    16: "up to 16",
+    64: "up to 64",
+    sys.float_info.max: "more",
+    math.inf: "NaN or infinite",
+}
+"""The steps of the heat map's scale, by the largest ratio of each. The style sheet colours them."""
 _REGIONS = {"outside": "outside the view"}
 _MOST_PLACEMENTS = 400
 
 
 def pictures(picture: Picture) -> Html:
+    """Draw a reference output as a heat map of its error, and other tensors as grids of bytes."""
+    if picture.errors:
+        return _heat_map(picture.errors)
     tiles = ", one fractal column to a line" * bool(picture.storage.fractal)
     figures = [_figure("Storage order", tiles, picture.storage)]
     if picture.logical:
@@ -30,6 +48,20 @@ def pictures(picture: Picture) -> Html:
     keys = (part for name, text in _LEGEND.items() for part in (_swatch(name), text))
     legend = tag("p", "Point at a cell. Lines are fractal borders.", *keys, class_="legend faint")
     return Html(tag("div", *figures, class_="pictures") + legend)
+
+
+def _heat_map(errors: ErrorMap) -> Html:
+    limits = list(_HEAT)
+    cells = [
+        [bisect_left(limits, ratio), f"{ratio:.3g}", row, column, f"{wanted:.5g}", f"{found:.5g}"]
+        for ratio, (row, column, wanted, found) in zip(errors.ratios, errors.worst, strict=True)
+    ]
+    figure = _canvas("Error over its tolerance", "", errors, {"heat": cells})
+    keys: list[str] = []
+    for step, text in enumerate(_HEAT.values()):
+        keys += [_swatch(f"heat-{step}"), text]
+    legend = tag("p", "Each cell shows its worst element.", *keys, class_="legend faint")
+    return Html(tag("div", figure, class_="pictures") + legend)
 
 
 def _swatch(name: str) -> Html:
@@ -54,13 +86,17 @@ def _figure(title: str, remark: str, grid: Grid) -> Html:
 
     columns = zip(grid.differing, grid.elements, grid.unwritten, strict=True)
     data = {
-        "shape": grid.shape,
-        "cell": grid.cell,
         "fractal": grid.fractal,
         "nibbles": any(at and at.nibble for at in grid.elements),
         "cells": [at and cell(differing, at, unwritten) for differing, at, unwritten in columns],
         "words": list(words),
     }
+    return _canvas(title, remark, grid, data)
+
+
+def _canvas(title: str, remark: str, grid: Grid | ErrorMap, cells: Mapping[str, object]) -> Html:
+    """A figure with the data from which the page's script draws it."""
+    data = {"shape": grid.shape, "cell": grid.cell, **cells}
     size = "{:,} x {:,} elements".format(*grid.shape)
     scale = ", {:,} x {:,} to a cell".format(*grid.cell) * (grid.cell != (1, 1))
     # With no "<" in it, nothing in the data can end its script element.

@@ -25,11 +25,12 @@ function describe(grid, number, across) {
   return lines.filter(Boolean).join("\n");
 }
 
-function draw(canvas, grid) {
+// Sizes the canvas for a grid. Returns the cells' size and a function that paints one.
+function prepare(canvas, grid, side) {
   const [down, across] = grid.shape.map((size, axis) => Math.ceil(size / grid.cell[axis]));
   // True to the shape, but no cell is too small to see and no picture too thin to point at.
   const [high, wide] = [down, across].map((count, axis) => {
-    const length = Math.max(96, (SIDE * grid.shape[axis]) / Math.max(...grid.shape));
+    const length = Math.max(96, (side * grid.shape[axis]) / Math.max(...grid.shape));
     return Math.max(2, Math.min(24, Math.floor(length / count)));
   });
   [canvas.width, canvas.height] = [across * wide, down * high];
@@ -40,6 +41,24 @@ function draw(canvas, grid) {
     pen.fillStyle = colours[name] ??= colour(name);
     pen.fillRect((number % across) * wide, Math.floor(number / across) * high, wide, high);
   };
+  return { down, across, high, wide, pen, fill };
+}
+
+function showTips(canvas, down, across, textOf) {
+  canvas.addEventListener("mousemove", (event) => {
+    const box = canvas.getBoundingClientRect();
+    const part = (offset, length, count) => Math.max(0, Math.min(count - 1, Math.floor((offset / length) * count)));
+    const text = textOf(part(event.clientY - box.top, box.height, down) * across + part(event.clientX - box.left, box.width, across));
+    if ((tip.hidden = !text)) return;
+    tip.textContent = text;
+    tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 4)}px`;
+  });
+  canvas.addEventListener("mouseleave", () => (tip.hidden = true));
+}
+
+function drawBytes(canvas, grid) {
+  const { down, across, high, wide, pen, fill } = prepare(canvas, grid, SIDE);
   grid.cells.forEach((cell, number) => {
     if (!cell) return;
     const region = grid.words[cell[1]];
@@ -55,18 +74,21 @@ function draw(canvas, grid) {
     for (let y = tall; y < canvas.height; y += tall) pen.fillRect(0, y - 0.5, canvas.width, 1);
     for (let x = broad; x < canvas.width; x += broad) pen.fillRect(x - 0.5, 0, 1, canvas.height);
   }
-  canvas.addEventListener("mousemove", (event) => {
-    const box = canvas.getBoundingClientRect();
-    const part = (offset, length, count) => Math.max(0, Math.min(count - 1, Math.floor((offset / length) * count)));
-    const number = part(event.clientY - box.top, box.height, down) * across + part(event.clientX - box.left, box.width, across);
-    if ((tip.hidden = !grid.cells[number])) return;
-    tip.textContent = describe(grid, number, across);
-    tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
-    tip.style.top = `${Math.min(event.clientY + 14, innerHeight - tip.offsetHeight - 4)}px`;
+  showTips(canvas, down, across, (number) => grid.cells[number] && describe(grid, number, across));
+}
+
+function drawHeat(canvas, grid) {
+  // It stands alone, so a wide output may take the page's width.
+  const side = grid.shape[1] >= 2 * grid.shape[0] ? 1.8 * SIDE : SIDE;
+  const { down, across, fill } = prepare(canvas, grid, side);
+  grid.heat.forEach(([step], number) => fill(`heat-${step}`, number, 1));
+  showTips(canvas, down, across, (number) => {
+    const [, ratio, row, column, expected, actual] = grid.heat[number];
+    return `row ${row}, column ${column}\nexpected ${expected}\nfound    ${actual}\nerror / tolerance ${ratio}`;
   });
-  canvas.addEventListener("mouseleave", () => (tip.hidden = true));
 }
 
 for (const figure of document.querySelectorAll("figure")) {
-  draw(figure.querySelector("canvas"), JSON.parse(figure.querySelector("script").textContent));
+  const grid = JSON.parse(figure.querySelector("script").textContent);
+  (grid.heat ? drawHeat : drawBytes)(figure.querySelector("canvas"), grid);
 }

@@ -10,7 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.files import Payload, dump_file_name, write_dump, write_statistics
-from davsim.model import NEVER_WRITTEN, Bytes, Descriptor, Finding, Ranges, swap_last, unknown
+from davsim.model import (
+    NEVER_WRITTEN,
+    Bytes,
+    Descriptor,
+    Finding,
+    Ranges,
+    Shape,
+    swap_last,
+    unknown,
+)
 from davsim.trace import atomic_file
 
 from .kernel import Kernel, Operand
@@ -100,21 +109,29 @@ class DumpWriter(Observer):
         if not outcome.plan.runs or isinstance(outcome.op, KernelOp):
             return
         described = {**outcome.call.tensors, **outcome.plan.rewrites}
-        windows = [
-            Window(outcome.tensors[name], described[name], described[name].byte_offset)
-            for name in names
-            if name in outcome.tensors
-        ]
-        self._write("L2", outcome.op.name, side, windows)
+        entries = []
+        for name in filter(outcome.tensors.__contains__, names):
+            tensor = described[name]
+            original = outcome.plan.original_shapes.get(name, tensor.storage_shape)
+            entries.append((Window(outcome.tensors[name], tensor, tensor.byte_offset), original))
+        self._write("L2", outcome.op.name, side, entries)
 
     def _write_operands(
         self, kernel: Kernel, side: str, operands: Iterable[Operand], tensors: Mapping[str, Tensor]
     ) -> None:
         if name := kernel.dump_name:
-            self._write("L0", name, side, [Window.of(operand, tensors) for operand in operands])
+            entries = [(Window.of(each, tensors), _original_shape(each)) for each in operands]
+            self._write("L0", name, side, entries)
 
-    def _write(self, level: str, name: str, side: str, windows: Iterable[Window]) -> None:
-        present = [each for each in windows if each.descriptor.nbytes and not each.descriptor.empty]
+    def _write(
+        self, level: str, name: str, side: str, entries: Iterable[tuple[Window, Shape]]
+    ) -> None:
+        """Write one file. Each entry is a tensor with its `original_shape`."""
+        present = [
+            (window, original)
+            for window, original in entries
+            if window.descriptor.nbytes and not window.descriptor.empty
+        ]
         if side not in self._sides or not present:
             return
         # Readers order files by their time, so no two may share one.
@@ -123,7 +140,7 @@ class DumpWriter(Observer):
         path = self.folder / dump_file_name(
             f"{self._call}_{level}", name, task, _STREAM, self._time
         )
-        payloads = [_payload(each, level) for each in present]
+        payloads = [_payload(*each) for each in present]
         with atomic_file(path := Path(f"{path}.csv") if self._statistics else path) as file:
             if self._statistics:
                 write_statistics(file, side, payloads)
@@ -132,10 +149,15 @@ class DumpWriter(Observer):
         self.written.append(path)
 
 
-def _payload(window: Window, level: str) -> Payload:
+def _original_shape(operand: Operand) -> Shape:
+    """In an L0 file, a fractal tensor has the shape of the matrix that it stores."""
+    tensor = operand.descriptor
+    if not tensor.format.is_nz:
+        return tensor.storage_shape
+    return swap_last(tensor.shape) if tensor.c0_axis == -2 else tensor.shape
+
+
+def _payload(window: Window, original: Shape) -> Payload:
     tensor, descriptor, start = window
-    original = descriptor.storage_shape
-    if level == "L0" and descriptor.format.is_nz:
-        original = swap_last(descriptor.shape) if descriptor.c0_axis == -2 else descriptor.shape
     address = (tensor.address or _WORKSPACE_ADDRESS) + start
     return Payload(descriptor, original, address, window.read())

@@ -33,5 +33,6 @@ class ErrorBound:
     behaviours: Callable[[], Iterable[Variant]] = tuple
     """Where it is not known what a device does with these inputs: each thing that it may do,
     starting with the reference's own. An output passes if it fits one of them as a whole."""
-    faults: Callable[[], Iterable[Variant]] = tuple
-    """What known mistakes would give. One is named when it reproduces a wrong output."""
+    faults: Callable[[Array], Iterable[Variant]] = lambda found: ()
+    """What known mistakes would give. One is named when it reproduces a wrong output. It takes
+    the values found, so that a mistake can fit a number to them, such as the length of a tail."""

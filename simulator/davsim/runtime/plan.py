@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from davsim.model import Descriptor, DType, Finding
+from davsim.model import Descriptor, DType, Finding, Shape
 
 from .kernel import Kernel
 from .rule import PARAM_INVALID, SUCCESS, Violation
@@ -63,6 +63,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """For each NZ output, the axis that its writer lays C0 along."""
     rewrites: Mapping[str, Descriptor] = {}
     """What upstream makes of the caller's descriptors. Only the C front door applies it."""
+    original_shapes: Mapping[str, Shape] = {}
+    """For a rewritten tensor, the `original_shape` of its L2 dump, if not its new storage shape."""
     quirks: tuple[Finding, ...] = ()
     """The upstream defects that the call meets."""
     warnings: tuple[Finding, ...] = ()
@@ -123,6 +125,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             workspace={**self.workspace, **step.workspace},
             c0_axes={**self.c0_axes, **step.c0_axes},
             rewrites=rewrites,
+            original_shapes={**self.original_shapes, **step.original_shapes},
             quirks=self.quirks + step.quirks,
             warnings=self.warnings + step.warnings,
         )

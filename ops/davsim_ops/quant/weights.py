@@ -1,0 +1,184 @@
+"""Reads a packed 4-bit weight where it lies, and turns tiles of it into floats by table."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from davsim import FRACTAL_ROWS, Array, Bytes, DType, align, ceil_div, decode
+
+from .operands import GROUP
+
+Columns = slice | Array
+"""Some of a weight's N columns: a run that starts at a multiple of C0, or their indices."""
+
+_TILE_K = 256
+"""With 256 columns, a tile's indices and floats stay in the cache."""
+_BYTE = np.arange(256)
+_CODES_OF_BYTE = np.stack([_BYTE & 15, _BYTE >> 4], axis=1)
+
+
+def values_of(codes: Array, dtype: DType) -> Array:
+    """The values of some codes, as float64."""
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
+        return decode(codes, dtype).astype(np.float64, copy=False)
+
+
+def cuts(size: int, step: int) -> Iterator[slice]:
+    """Consecutive slices of at most `step` items that cover `size` items."""
+    return (slice(at, min(at + step, size)) for at in range(0, size, step))
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A 4-bit matrix [K, N] with an even K, left as it is stored."""
+
+    data: Bytes
+    k: int
+    n: int
+    k_major: bool
+    """Whether it is stored as [K, N], and not as [N, K]."""
+    c0: int | None = None
+    """The width of its fractals. None for a row-major storage."""
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return (self.k, self.n) if self.k_major else (self.n, self.k)
+
+    @property
+    def _strips_shape(self) -> tuple[int, int, int]:
+        """The storage as [strip, row, byte]. A row-major one is a single strip."""
+        rows, columns = self.stored_shape
+        if self.c0 is None:
+            return 1, rows, columns // 2
+        return ceil_div(columns, self.c0), align(rows, FRACTAL_ROWS), self.c0 // 2
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the storage, padding included."""
+        count, rows, width = self._strips_shape
+        return count * rows * width
+
+    @property
+    def _strips(self) -> Bytes:
+        return self.data[: self.nbytes].reshape(self._strips_shape)
+
+    def pairs(self, columns: Columns) -> Bytes:
+        """Some columns as [column, K / 2], with two neighbours along K in each byte."""
+        strips = self._strips
+        width = strips.shape[2]
+        if not self.k_major:
+            pieces = strips.view(f"V{width}")[:, : self.n, 0][:, columns]
+            return np.ascontiguousarray(pieces.T).view(np.uint8)[:, : self.k // 2]
+        if isinstance(columns, slice) and self.c0:
+            wanted = strips[columns.start // self.c0 : ceil_div(columns.stop, self.c0), : self.k]
+            words = np.ascontiguousarray(wanted.swapaxes(1, 2)).view("<u2")
+            both = np.stack([_paired(words), _paired(words >> 4)], axis=2)
+            return both.reshape(-1, self.k // 2)[: columns.stop - columns.start]
+        indices = np.arange(self.n)[columns]
+        strip, byte = np.divmod(indices // 2, width)
+        words = np.ascontiguousarray(strips[strip, : self.k, byte]).view("<u2")
+        return _paired(words >> (indices % 2 * 4).astype(np.uint16)[:, None])
+
+    def dirty_padding(self) -> int:
+        """Count the padding bytes that are not 0."""
+        if self.c0 is None:
+            return 0
+        rows, columns = self.stored_shape
+        tail = self._strips[-1, :rows, (columns % self.c0 or self.c0) // 2 :]
+        return int(np.count_nonzero(self._strips[:, rows:]) + np.count_nonzero(tail))
+
+
+def _paired(words: Array) -> Bytes:
+    """The low nibbles of each word's two bytes, as one byte."""
+    nibbles = words & 0x0F0F
+    nibbles |= nibbles >> 4
+    return nibbles.astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The codes of the scales of a matrix's lines: a weight's columns, or the rows of x."""
+
+    stored: Array
+    """[line, group] or, as MX has it, [line, pair of groups, 2]. With `k_major`, [group, line]."""
+    k_major: bool = False
+
+    @property
+    def by_line(self) -> Array:
+        """The codes as [line, group]."""
+        lines = self.stored.swapaxes(0, 1) if self.k_major else self.stored
+        return lines.reshape(len(lines), -1)
+
+    def distinct(self) -> Array:
+        """The codes that occur, in rising order."""
+        occurs = np.zeros(1 << 8 * self.stored.itemsize, bool)
+        occurs[self.stored] = True
+        return np.flatnonzero(occurs)
+
+
+@dataclass(frozen=True)
+class ScaleTable:
+    """The two weights in each byte, for each scale."""
+
+    start: Array
+    """For each scale code, where its 256 entries start."""
+    entries: Array
+    """Two float64 in one complex number, so that one look-up moves both."""
+    marks: Mapping[str, Array] = field(default_factory=dict)
+    """For each warning, how many of an entry's two weights it is about."""
+
+    @classmethod
+    def of(cls, codes: Array, values: Array, marks: Mapping[str, Array]) -> "ScaleTable":
+        """Make the table for some rising scale codes. The other arrays are [scale, 4-bit code]."""
+        # Neighbouring scales often give the same weights. They share entries, to spare the cache.
+        rows = np.hstack([values.view(np.int64), *marks.values()])
+        is_new = np.append(True, (rows[1:] != rows[:-1]).any(axis=1))
+        start = np.zeros(codes[-1] + 1, np.intp)
+        start[codes] = (np.cumsum(is_new) - 1) * _BYTE.size
+        entries = values[is_new].take(_CODES_OF_BYTE, axis=1).view(np.complex128)
+        counts = {
+            rule: marked[is_new].take(_CODES_OF_BYTE, axis=1).sum(axis=2, dtype=np.uint8).ravel()
+            for rule, marked in marks.items()
+            if marked.any()
+        }
+        return cls(start, entries.ravel(), counts)
+
+
+@dataclass(frozen=True)
+class ScaledWeight:
+    """A packed weight with one scale for each `GROUP` rows of a column."""
+
+    packed: PackedWeight
+    scales: Scales
+    table: ScaleTable
+
+    def tiles(
+        self, columns: Columns, depth: int, counts: Counter[str] | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of the first `depth` rows, each with its weights as [row, column].
+
+        The weights that the table marks are added to `counts`.
+        """
+        pairs = self.packed.pairs(columns)
+        starts = self.table.start.take(self.scales.by_line[columns])
+        for k in cuts(depth, _TILE_K):
+            tile = pairs[:, k.start // 2 : ceil_div(k.stop, 2)]
+            groups = starts[:, k.start // GROUP : ceil_div(k.stop, GROUP)]
+            index = groups.repeat(GROUP // 2, axis=1)[:, : tile.shape[1]]
+            index += tile
+            if counts is not None:
+                for rule, marked in self.table.marks.items():
+                    counts[rule] += _count(marked, index, groups)
+            entries = self.table.entries.take(index, mode="wrap")  # Quicker than checking bounds.
+            yield k, entries.view(np.float64)[:, : k.stop - k.start].T
+
+
+def _count(marked: Array, index: Array, starts: Array) -> int:
+    """Sum `marked` over a tile. Most groups have a scale that marks no weight, and are left out."""
+    at_risk = marked.reshape(-1, _BYTE.size).max(axis=1).take(starts // _BYTE.size) > 0
+    whole = index.shape[1] // (GROUP // 2) * (GROUP // 2)
+    grouped = index[:, :whole].reshape(len(index), -1, GROUP // 2)
+    risky = grouped[at_risk[:, : grouped.shape[1]]]
+    return int(marked.take(risky).sum()) + int(marked.take(index[:, whole:]).sum())
