@@ -165,7 +165,7 @@ def test_the_fix_for_a_per_channel_scale_names_the_shape():
 def test_strict_mode_refuses_what_the_matmul_would_get_wrong():
     case = davsim.parse_case(tcg(n=4, make=turned, scale=tensor("BF16", 4, 4)))
     lax, strict = (davsim.check_case(case, strict=strict) for strict in (False, True))
-    assert (lax.exit_status, rules(lax.warnings)) == (0, ["scale-transposed"])
+    assert (lax.exit_status, rules(lax.warnings)) == (1, ["scale-transposed"])
     assert (strict.exit_status, rules(strict.violations)) == (1, ["scale-transposed"])
 
 

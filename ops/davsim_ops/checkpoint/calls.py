@@ -55,6 +55,8 @@ class Calls:
     flow: str | None
     violations: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
+    error: str | None
+    """Why the weight could not be read, or its calls not judged."""
     runs: bool
     """The shards can be cut, and the preprocessor takes them. The matmul still may not."""
 
@@ -105,8 +107,17 @@ def calls_for(weight: Weight, settings: Settings) -> Calls:
         flow=None if weight.violations else verdict.flow,
         violations=weight.violations + of_shards + verdict.violations * judged,
         warnings=verdict.warnings * judged,
+        error=weight.error or (_why_unjudged(verdict) if judged else None),
         runs=bool(judged and verdict.launched and not (of_shards or weight.error or verdict.fault)),
     )
+
+
+def _why_unjudged(verdict: CheckResult) -> str | None:
+    """What keeps a call that breaks no rule from passing, if that is not a hazard."""
+    if verdict.violations:
+        return None
+    of_consumer = verdict.consumer.not_modelled if verdict.consumer else None
+    return verdict.fault or verdict.not_modelled or of_consumer
 
 
 @lru_cache(maxsize=4096)

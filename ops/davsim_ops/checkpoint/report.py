@@ -18,6 +18,7 @@ _HEADLINES = {
     ExitStatus.FINDING: "VIOLATIONS",
     ExitStatus.UNJUDGED: "INCOMPLETE",
 }
+_VERDICTS = {ExitStatus.FINE: "ok", ExitStatus.FINDING: "FAILS", ExitStatus.UNJUDGED: "not judged"}
 _MOST_ROWS = 12
 _LAYER_WIDTH = 24
 _NOT_THE_LAYER = re.compile(r"\d+|weight(_packed)?|qweight|blocks")
@@ -100,7 +101,7 @@ def _flow(weight: WeightResult) -> str:
 
 
 def _verdict(weight: WeightResult) -> str:
-    return "FAILS" if weight.violations else "not judged" if weight.error else "ok"
+    return _VERDICTS[weight.exit_status]
 
 
 def _names(weights: Weights) -> str:

@@ -50,14 +50,14 @@ class WeightResult(Judged, frozen=True, kw_only=True):
             scale_dtype=shape.scale_dtype,
             violations=calls.violations,
             warnings=calls.warnings,
-            error=weight.error,
+            error=calls.error,
         )
         if made is None:
             return checked
         return replace(
             checked,
             violations=made.violations,
-            error=made.error,
+            error=made.error or calls.error,
             sha256=made.sha256 or None,
             fp8_overflow=made.fp8_overflow,
             flushed=made.flushed,
@@ -66,7 +66,7 @@ class WeightResult(Judged, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> ExitStatus:
-        if self.violations:
+        if self.violations or any(warning.hazard for warning in self.warnings):
             return ExitStatus.FINDING
         return ExitStatus.UNJUDGED if self.error else ExitStatus.FINE
 

@@ -5,7 +5,7 @@ from typing import Any
 from davsim import Chain, DType, Finding, Format, Plan, Rule, Soc
 from davsim_ops.quant.operands import HALVES
 
-from .consumers.a8w4 import NOT_MODELLED, tcg_matmul
+from .consumers.a8w4 import FAULTS, NOT_MODELLED, tcg_matmul
 from .consumers.a16 import A16_RULES
 from .consumers.choices import Choices
 from .consumers.documented import ON_DOCUMENTS
@@ -16,6 +16,7 @@ from .request import ROLES, SCALE, WEIGHT, Request
 _DOCUMENTED: tuple[Rule[Any], ...] = (*A16_RULES, *GMM_RULES)
 FINDINGS = {
     NOT_MODELLED: "a part of the call that would consume the outputs is not modelled",
+    FAULTS: "the call that would consume the outputs is accepted, and its result is undefined",
     ON_DOCUMENTS: "the consumer is known only from upstream's documents, as are the rules below",
     **{rule.id: f"the consumer demands that {rule.requires}" for rule in _DOCUMENTED},
 }

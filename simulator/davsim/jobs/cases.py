@@ -80,6 +80,12 @@ def quirk_ids(plan: Plan) -> tuple[str, ...]:
     return tuple(sorted({quirk.rule for quirk in plan.quirks}))
 
 
+def expects_of_plan(case: Case) -> bool:
+    """Whether `expect` says anything that can be judged without data."""
+    expect = case.expect or {}
+    return any(key in expect for key in _VERDICT_KEYS) or bool(expect.get("tiling"))
+
+
 def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
     """The expectations that need no data. What is not modelled neither meets nor fails them."""
     expect = case.expect or {}

@@ -1,17 +1,26 @@
 """Holds calls against their contracts, on descriptors alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from davsim.crosscheck.history import History
 from davsim.files import Case, TensorSpec, read_cases
 from davsim.model import Descriptor, Finding, InputError, Soc
 from davsim.runtime import Chain, MissingPlugin, Plan, find_op
-from davsim.trace import TracedCall, is_trace, read_trace
+from davsim.trace import FaultRecord, TracedCall, is_trace, read_trace
 
-from .cases import CaseResult, case_status, naming_the_case, unmet_by_plan, verdict_fields
+from .cases import (
+    CaseResult,
+    case_status,
+    expects_of_plan,
+    naming_the_case,
+    unmet_by_plan,
+    verdict_fields,
+)
 from .exit_status import ExitStatus
 
 
@@ -39,16 +48,11 @@ def check_case(
     strict: bool = False,
     choices: Mapping[str, Any] | None = None,
 ) -> CheckResult:
-    """`choices` describes the call that consumes the outputs, in the op's own terms."""
-    part = Soc.named(soc or case.soc)
-    with naming_the_case(case):
-        op = find_op(case.op)
-        call = op.bind(case.descriptors, case.attrs)
-        plan = op.prepare(call, part, strict)
-        chain = op.chain(call, plan, part, choices or {})
-    if chain and strict:
-        chain = chain.strictly()
-    return _result(case, op.name, plan, op.violations(call, plan, part), chain)
+    """Hold a case against its op's contract, and its outputs against the op that reads them.
+
+    `choices` describes the call that consumes the outputs, in the op's own terms.
+    """
+    return _check(case, soc, strict, choices)
 
 
 def check_file(
@@ -58,7 +62,7 @@ def check_file(
     strict: bool = False,
     choices: Mapping[str, Any] | None = None,
 ) -> Iterator[CheckResult]:
-    """Each case of a case file, or each call of a trace, whose id is then its number."""
+    """Check each case of a case file, or each call of a trace, whose id is then its number."""
     if not (Path(path).is_dir() or is_trace(Path(path))):
         for case in read_cases(path):
             yield check_case(case, soc=soc, strict=strict, choices=choices)
@@ -66,6 +70,7 @@ def check_file(
     trace = read_trace(path)
     if not trace.calls:
         raise InputError(f"{path} holds no calls")
+    memory = History(trace).addresses
     for traced in trace.calls:
         case = _case_of(traced, trace.soc, path)
         try:
@@ -73,7 +78,46 @@ def check_file(
         except MissingPlugin as error:
             yield _result(case, case.op, Plan(not_modelled=str(error)), (), None)
         else:
-            yield check_case(case, soc=soc, strict=strict, choices=choices)
+            yield _check(case, soc, strict, choices, _addresses(traced, memory), _fault(traced))
+
+
+def _check(
+    case: Case,
+    soc: Soc | str | None,
+    strict: bool,
+    choices: Mapping[str, Any] | None,
+    addresses: Mapping[str, int] | None = None,
+    fault: str | None = None,
+) -> CheckResult:
+    """A trace also knows where the tensors lay, and whether the call faulted there."""
+    part = Soc.named(soc or case.soc)
+    with naming_the_case(case):
+        op = find_op(case.op)
+        call = op.bind(case.descriptors, case.attrs)
+        plan = op.prepare(call, part, strict, addresses)
+        if fault and plan.runs:
+            plan = plan.replace(fault=fault)
+        chain = op.chain(call, plan, part, choices or {})
+    if chain and strict:
+        chain = chain.strictly()
+    return _result(case, op.name, plan, op.violations(call, plan, part), chain)
+
+
+def _addresses(traced: TracedCall, memory: Mapping[int, int]) -> dict[str, int]:
+    """Where each tensor lay. A copy onto itself is left out, and its quirks with it."""
+    return {
+        name: memory[state.allocation] + state.offset
+        for name, state in traced.record.states.items()
+        if state.allocation is not None and state.allocation in memory
+    }
+
+
+def _fault(traced: TracedCall) -> str | None:
+    """The recorded fault. Descriptors alone do not show an overlap, or a use after a free."""
+    ending = traced.ending
+    if isinstance(ending, FaultRecord) and ending.kind == "fault":
+        return ending.message
+    return None
 
 
 def _case_of(traced: TracedCall, soc: Soc, path: Path | str) -> Case:
@@ -91,6 +135,8 @@ def _case_of(traced: TracedCall, soc: Soc, path: Path | str) -> Case:
 def _result(
     case: Case, op: str, plan: Plan, own: tuple[Finding, ...], chain: Chain | None
 ) -> CheckResult:
+    if not expects_of_plan(case):  # Expected bytes are for `run`, and excuse nothing here.
+        case = replace(case, expect=None)
     unmet = unmet_by_plan(case, plan)
     violations, warnings, consumer = own, plan.quirks + plan.warnings, None
     if chain:
@@ -99,17 +145,28 @@ def _result(
         call = chain.call
         tensors, attrs = (call.tensors, call.attrs) if call else ({}, {})
         consumer = Consumer(chain.consumer, tensors, attrs, chain.not_modelled)
-    if case.expect:  # Such a case passes when it meets what it expects.
-        exit_status = case_status(case, plan.replace(fault=None), unmet)
-    else:
-        exit_status = ExitStatus.FINDING if violations else case_status(case, plan, unmet)
-        if chain and chain.not_modelled and case.quirks is None:
-            exit_status = ExitStatus.of_all([exit_status, ExitStatus.UNJUDGED])
     return CheckResult(
         **verdict_fields(case, plan, unmet),
         op=op,
-        exit_status=exit_status,
+        exit_status=_exit_status(case, plan, unmet, violations, chain),
         violations=violations,
         warnings=warnings,
         consumer=consumer,
     )
+
+
+def _exit_status(
+    case: Case, plan: Plan, unmet: Sequence[str], violations: Sequence[Finding], chain: Chain | None
+) -> ExitStatus:
+    """A case with `expect` passes when it meets it. With `quirks`, it must break no rule too."""
+    if case.expect:
+        return case_status(case, plan.replace(fault=None), unmet)
+    statuses = [case_status(case, plan, unmet)]
+    if violations:
+        statuses.append(ExitStatus.FINDING)
+    if case.quirks is None:
+        if plan.defects or (chain and chain.hazards):
+            statuses.append(ExitStatus.FINDING)
+        if chain and chain.not_modelled:
+            statuses.append(ExitStatus.UNJUDGED)
+    return ExitStatus.of_all(statuses)

@@ -5,6 +5,12 @@ from davsim.jobs import CheckResult, Consumer, ExitStatus
 from .run import heading_lines
 from .text import Lines, finding_lines, plural, wrap
 
+_WHEN_NO_RULE_IS_BROKEN = {
+    ExitStatus.FINE: "OK",
+    ExitStatus.FINDING: "ACCEPTED BUT WRONG",
+    ExitStatus.UNJUDGED: "NOT MODELLED",
+}
+
 
 def check_lines(result: CheckResult, brief: bool = False) -> Lines:
     """With `brief`, a case that meets its expectations takes one line."""
@@ -40,6 +46,8 @@ def _consumer_verdict(result: CheckResult, consumer: Consumer) -> str:
     broken = [each for each in result.violations if each.op == consumer.op]
     if broken:
         return plural(len(broken), "violation")
+    if any(each.hazard and each.op == consumer.op for each in result.warnings):
+        return "accepted but wrong"
     return "not modelled" if consumer.not_modelled else "passes"
 
 
@@ -50,11 +58,8 @@ def _verdict(result: CheckResult) -> str:
         return "PASSED"
     if result.rule:
         return "REFUSED"
-    if result.fault or result.not_modelled:
-        return "FAULT" if result.fault else "NOT MODELLED"
+    if result.fault:
+        return "FAULT"
     if result.violations:
         return "REFUSED LATER"
-    if result.exit_status is ExitStatus.UNJUDGED:
-        return "NOT MODELLED"
-    wrong = result.quirks or any(each.hazard for each in result.warnings)
-    return "ACCEPTED BUT WRONG" if wrong else "OK"
+    return _WHEN_NO_RULE_IS_BROKEN[result.exit_status]

@@ -35,11 +35,16 @@ class Chain(msgspec.Struct, frozen=True):
     not_modelled: str | None = None
     """Why the consumer could not be judged. `check` does not pass such a chain."""
 
+    @property
+    def hazards(self) -> tuple[Finding, ...]:
+        """The warnings that the consumer accepts the call and computes the wrong thing."""
+        return tuple(each for each in self.warnings if each.hazard)
+
     def strictly(self) -> "Chain":
         """The same chain, with each hazard as a violation."""
         return msgspec.structs.replace(
             self,
-            violations=self.violations + tuple(each for each in self.warnings if each.hazard),
+            violations=self.violations + self.hazards,
             warnings=tuple(each for each in self.warnings if not each.hazard),
         )
 

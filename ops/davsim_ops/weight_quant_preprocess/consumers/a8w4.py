@@ -10,6 +10,7 @@ from ..request import BIAS, MX_GROUP_PAIR, OFFSET, SCALE, WEIGHT, Request
 from .choices import Choices
 
 NOT_MODELLED = "chain-not-modelled"
+FAULTS = "chain-faults"
 _ENTRIES = {"nz": QUANT_MATMUL_WEIGHT_NZ, "v5": QUANT_MATMUL_V5}
 _ARGUMENTS = {"x2": WEIGHT, "x2Scale": SCALE, "x2Offset": OFFSET, "bias": BIAS}
 
@@ -45,8 +46,12 @@ def _matmul(request: Request, plan: Plan, soc: Soc, choices: Choices, mx: bool) 
     verdict = op.prepare(call, soc)
     # The rest concern the caller's own aclTensor, and a derived call has none.
     warnings += (each for each in verdict.warnings if each.hazard or verdict.refusal)
-    if reason := verdict.not_modelled or verdict.fault:
-        warnings.append(Finding(op.name, NOT_MODELLED, f"the matmul is not modelled: {reason}"))
+    if verdict.fault:
+        message = f"the matmul accepts the call, and its result is undefined: {verdict.fault}"
+        warnings.append(Finding(op.name, FAULTS, message, hazard=True))
+    if verdict.not_modelled:
+        message = f"the matmul is not modelled: {verdict.not_modelled}"
+        warnings.append(Finding(op.name, NOT_MODELLED, message))
     violations = op.violations(call, verdict, soc)
     return Chain(op.name, call, violations, tuple(warnings), not_modelled=verdict.not_modelled)
 

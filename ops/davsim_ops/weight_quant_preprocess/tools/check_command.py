@@ -46,7 +46,8 @@ def command(
 ) -> None:
     """Hold calls against their contracts, and a weight against its matmul.
 
-    No data is read. Every violation is listed, each with its fix.
+    No data is read. Every violation is listed, each with its fix. A call that upstream
+    accepts and gets wrong is a finding too.
 
     \b
     Example:
