@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from davsim import NEVER_WRITTEN, Descriptor, Device, KernelOp, Operand, Plan, replay
+from davsim import NEVER_WRITTEN, Descriptor, Device, KernelOp, Operand, Plan, Ranges, replay
 from davsim.runtime import Kernel, plugins
 from davsim_ops.trans_data import TRANS_DATA
 from davsim_ops.trans_data.kernel import NdToNz
@@ -70,6 +70,33 @@ def test_a_changed_model_is_told_from_a_divergence(trace, monkeypatch):
     assert verdict(trace) == (1, False, "diverged", step)
     monkeypatch.setattr(WEIGHT_QUANT_PREPROCESS, "revision", 2)
     assert verdict(trace) == (1, False, "model-changed", step)
+
+
+def test_other_tiling_over_the_same_bytes_diverges(trace, monkeypatch):
+    def retiled(tiling, **fields):
+        return NdToNz(tiling=tiling | {"tiling_key": 1}, **fields)
+
+    monkeypatch.setattr("davsim_ops.trans_data.op.NdToNz", retiled)
+    assert verdict(trace) == (1, False, "diverged", step_of(trace, '"TransData"'))
+    changes = replay(trace).result.changes
+    assert any("tiling tiling_key was 21000, and is now 1" in each.what for each in changes)
+    assert not any(each.of_bytes for each in changes)
+
+
+def test_other_never_written_bytes_diverge(trace, monkeypatch):
+    monkeypatch.setattr(NdToNz, "carry", lambda self, inputs, output: Ranges.span(0, 16))
+    assert verdict(trace)[:3] == (1, False, "diverged")
+    (change,) = replay(trace).result.changes
+    assert "the never-written part of outWeight" in change.what
+
+
+def test_a_host_write_keeps_its_never_written_bytes(tmp_path):
+    with Device(trace=tmp_path / "t") as device:
+        src = device.empty(Descriptor.of("fp16", [16, 16]))
+        src.allocation.host_write(0, random_bytes(512), Ranges.span(32, 64))
+        device.call(TRANS_DATA, {"src": src, "dst": "auto"})
+    replayed = replay(tmp_path / "t", until=step_of(tmp_path / "t", '"result"'))
+    assert replayed.result.equal and replayed.tensors["src"].unwritten == Ranges.span(32, 64)
 
 
 class Third(KernelOp):

@@ -12,7 +12,7 @@ from davsim_ops.quant_batch_matmul_v4 import quant_matmul
 from davsim_ops.trans_quant_param import quant_words
 from davsim_ops.weight_quant_preprocess import check_weight, preprocess
 from support.formulas import packed
-from support.matmul import C0_32, NZ, V5, cd, check, rules, tensor
+from support.matmul import C0_32, NZ, V5, cd, check, matmul_case, rules, tensor
 
 FP4, E8M0 = "FLOAT4_E2M1", "FLOAT8_E8M0"
 OUTPUTS = ("outWeight", "outWeightScale", "outWeightOffsetOptional", "outBiasOptional")
@@ -91,6 +91,14 @@ def test_what_the_preprocessor_accepts_and_the_matmul_refuses(case, choices, exp
     assert all(each.op == result.consumer.op for each in result.violations)
 
 
+@pytest.mark.parametrize("op", [NZ, V5])
+def test_tcg_needs_two_groups(op):
+    assert "tcg-k-align" in rules(check(matmul_case(op, k=32)).violations)
+    assert check(matmul_case(op, k=64))
+    assert rules(check(tcg(k=32)).violations)[:2] == ["flow-supported", "tcg-k-align"]
+    assert check(tcg(k=64))
+
+
 def test_the_entry_suits_the_layout_unless_chosen():
     assert [check(tcg(make=make)).consumer.op for make in (tensor, turned)] == [NZ, V5]
     assert check(tcg(), entry="v5").violations[0].rule == "v5-x2-not-nz"
@@ -119,6 +127,8 @@ INT4, INT8 = tensor("INT4", 128, 40), tensor("INT8", 128, 40)
         (a16(INT8, tensor("BF16", 1)), "a16-scale-dtype"),
         (a16(INT8, tensor("FLOAT16", 1, 39)), "a16-scale-shape"),
         (a16(INT4, tensor("FLOAT16", 8, 40), kGroupSize=16), "a16-group-size"),
+        (a16(INT4, tensor("FLOAT16", 2, 40), kGroupSize=96), ""),
+        (a16(INT4, tensor("FLOAT16", 2, 40), kGroupSize=128), "a16-group-size a16-scale-shape"),
         (a16(turned("INT4", 128, 40), tensor("FLOAT16", 4, 40)), "a16-scale-transposition"),
         (a16(INT8, tensor("FLOAT16", 40), offset=tensor("INT8", 40)), "a16-offset-like-scale"),
         (a16(INT8, tensor("FLOAT16", 40), bias=tensor("FLOAT16", 40, 1)), "a16-bias-shape"),
