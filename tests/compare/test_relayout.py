@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from davsim.compare import relayout as module
-from davsim.compare.diagnosis.streams import Moved, Stored
+from davsim.compare.diagnosis.lazy_bytes import Moved, Stored
 from davsim.model import Axis, DType, Layout, row_major
 from support.injected import noise, unpacked
 

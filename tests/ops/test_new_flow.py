@@ -6,7 +6,7 @@ import pytest
 
 from davsim import DType, NpuArch
 from davsim_ops.weight_quant_preprocess import REGISTRY, DataFlowEntry
-from davsim_ops.weight_quant_preprocess.judges import PER_CHANNEL, judge
+from davsim_ops.weight_quant_preprocess.judges import PER_CHANNEL, make_judge
 from davsim_ops.weight_quant_preprocess.processes import Copy, Drop
 from davsim_ops.weight_quant_preprocess.request import BIAS, OFFSET, SCALE, WEIGHT
 from davsim_ops.weight_quant_preprocess.rules import TAIL, same
@@ -17,7 +17,7 @@ from support.matmul import tensor
 # No flow of upstream's takes this x, this weight or this scale.
 A8W8 = DataFlowEntry(
     IntEnum("Flow", {"MM_A8W8": 99}).MM_A8W8,
-    judge((DType.INT8,), (DType.FLOAT8_E5M2,), (DType.FLOAT,), PER_CHANNEL),
+    make_judge((DType.INT8,), (DType.FLOAT8_E5M2,), (DType.FLOAT,), PER_CHANNEL),
     (*same(WEIGHT), *TAIL),
     (Copy(WEIGHT), Copy(SCALE), Drop(OFFSET), Copy(BIAS)),
 )

@@ -39,7 +39,7 @@ def _dtype(subject: str, field: str, allowed: tuple[DType, ...], cost: int) -> C
     return Condition(subject, " or ".join(allowed), of, lambda r: of(r) in allowed, cost, allowed)
 
 
-def judge(
+def make_judge(
     x: tuple[DType, ...],
     weight: tuple[DType, ...],
     scale: tuple[DType, ...],

@@ -20,7 +20,7 @@ from .judges import (
     ROW_MAJOR,
     TRANSPOSED,
     Judge,
-    judge,
+    make_judge,
 )
 from .processes import Copy, Drop, MxScaleToFractal, Process, ToFractal
 from .request import BIAS, OFFSET, SCALE, WEIGHT, Request
@@ -74,11 +74,11 @@ _ANY, _F16 = (), (DType.FLOAT16, DType.BF16)
 _E4M3, _E8M0 = (DType.FLOAT8_E4M3FN,), (DType.FLOAT8_E8M0,)
 _FP4, _INT4, _INT8 = (DType.FLOAT4_E2M1,), (DType.INT4,), (DType.INT8,)
 
-IS_MM_MX_A8W4 = judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0)
-IS_GMM_MX_A8W4 = judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0, rank=3)
+IS_MM_MX_A8W4 = make_judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0)
+IS_GMM_MX_A8W4 = make_judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0, rank=3)
 # Upstream's IsMMA8F4TcgTransDataFlow and IsMMA8F4TcgNonTransDataFlow.
-IS_MM_A8F4_TCG_TRANS = judge(_E4M3, _FP4, _F16, PER_GROUP, TRANSPOSED)
-IS_MM_A8F4_TCG_NON_TRANS = judge(_E4M3, _FP4, _F16, PER_GROUP, ROW_MAJOR)
+IS_MM_A8F4_TCG_TRANS = make_judge(_E4M3, _FP4, _F16, PER_GROUP, TRANSPOSED)
+IS_MM_A8F4_TCG_NON_TRANS = make_judge(_E4M3, _FP4, _F16, PER_GROUP, ROW_MAJOR)
 
 _NZ32_K = (Format.FRACTAL_NZ_C0_32, -2)
 _NZ32_N = (Format.FRACTAL_NZ_C0_32, -1)
@@ -115,33 +115,34 @@ REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
                (ToFractal(WEIGHT, *_NZ32_K), MxScaleToFractal(SCALE), Copy(BIAS)), mx_matmul),
         _Entry(_Flow.GMM_MX_A8W4, IS_GMM_MX_A8W4,
                *_MX_WITH_ND_SCALE, grouped_matmul),
-        _Entry(_Flow.MM_A16S4_PERTENSOR, judge(_F16, _INT4, _ANY, PER_TENSOR),
+        _Entry(_Flow.MM_A16S4_PERTENSOR, make_judge(_F16, _INT4, _ANY, PER_TENSOR),
                *_INT4_AS_ND, a16_matmul),
-        _Entry(_Flow.MM_A16S4_PERCHANNEL, judge(_F16, _INT4, _ANY, PER_CHANNEL, TRANSPOSED),
+        _Entry(_Flow.MM_A16S4_PERCHANNEL, make_judge(_F16, _INT4, _ANY, PER_CHANNEL, TRANSPOSED),
                *_INT4_AS_ND, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERCHANNEL,
-               judge(_F16, _INT4, _ANY, PER_CHANNEL, NOT_TRANSPOSED, OUT_C0_16),
+               make_judge(_F16, _INT4, _ANY, PER_CHANNEL, NOT_TRANSPOSED, OUT_C0_16),
                *_INT4_TO_NZ, a16_matmul),
-        _Entry(_Flow.MM_A16S4_PERGROUP, judge(_F16, _INT4, _ANY, PER_GROUP, TRANSPOSED),
+        _Entry(_Flow.MM_A16S4_PERGROUP, make_judge(_F16, _INT4, _ANY, PER_GROUP, TRANSPOSED),
                *_INT4_AS_ND, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERGROUP,
-               judge(_F16, _INT4, _ANY, PER_GROUP, NOT_TRANSPOSED, OUT_C0_16),
+               make_judge(_F16, _INT4, _ANY, PER_GROUP, NOT_TRANSPOSED, OUT_C0_16),
                *_INT4_TO_NZ, a16_matmul),
-        _Entry(_Flow.MM_A16F4_PERGROUP, judge(_F16, _FP4, _F16, PER_GROUP),
+        _Entry(_Flow.MM_A16F4_PERGROUP, make_judge(_F16, _FP4, _F16, PER_GROUP),
                *_FP4_TO_NZ, a16_matmul),
-        _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, TRANSPOSED),
+        _Entry(_Flow.MM_A16MXF4, make_judge(_F16, _FP4, _E8M0, RANK_2_SCALE, TRANSPOSED),
                (*FOUR_BIT, *NO_OFFSET, *same(WEIGHT), *TAIL),
                (Copy(WEIGHT), *_SCALE_BIAS), a16_matmul),
-        _Entry(_Flow.MM_A16MXF4, judge(_F16, _FP4, _E8M0, RANK_2_SCALE, NOT_TRANSPOSED, OUT_C0_16),
+        _Entry(_Flow.MM_A16MXF4,
+               make_judge(_F16, _FP4, _E8M0, RANK_2_SCALE, NOT_TRANSPOSED, OUT_C0_16),
                *_FP4_TO_NZ, a16_matmul),
-        _Entry(_Flow.MM_A16INT8_PERTENSOR, judge(_F16, _INT8, _F16, PER_TENSOR),
+        _Entry(_Flow.MM_A16INT8_PERTENSOR, make_judge(_F16, _INT8, _F16, PER_TENSOR),
                *_8_BIT, a16_matmul),
-        _Entry(_Flow.MM_A16INT8_PERCHANNEL, judge(_F16, _INT8, _F16, PER_CHANNEL),
+        _Entry(_Flow.MM_A16INT8_PERCHANNEL, make_judge(_F16, _INT8, _F16, PER_CHANNEL),
                *_8_BIT, a16_matmul),
-        _Entry(_Flow.MM_A16INT8_PERGROUP, judge(_F16, _INT8, _F16, PER_GROUP),
+        _Entry(_Flow.MM_A16INT8_PERGROUP, make_judge(_F16, _INT8, _F16, PER_GROUP),
                *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16FP8HIF8_PERCHANNEL,
-               judge(_F16, (*_E4M3, DType.HIFLOAT8), _F16, PER_CHANNEL),
+               make_judge(_F16, (*_E4M3, DType.HIFLOAT8), _F16, PER_CHANNEL),
                (*same(WEIGHT), *TAIL),
                (Copy(WEIGHT), Copy(SCALE), Drop(OFFSET), Copy(BIAS)), a16_matmul),
         _Entry(_Flow.MM_A8F4_TCG, IS_MM_A8F4_TCG_TRANS,

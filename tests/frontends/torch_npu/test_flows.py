@@ -39,9 +39,9 @@ def test_every_entry_has_a_row(entry):
 @pytest.mark.parametrize(
     "judge",
     [
-        judges.judge((DType.INT8,), (DType.INT8,), (DType.BF16,), judges.PER_CHANNEL),
-        judges.judge((DType.BF16,), (DType.HIFLOAT8,), (DType.BF16,), judges.PER_GROUP),
-        judges.judge((DType.BF16,), (DType.INT8,), (DType.BF16,), judges.PER_GROUP, rank=3),
+        judges.make_judge((DType.INT8,), (DType.INT8,), (DType.BF16,), judges.PER_CHANNEL),
+        judges.make_judge((DType.BF16,), (DType.HIFLOAT8,), (DType.BF16,), judges.PER_GROUP),
+        judges.make_judge((DType.BF16,), (DType.INT8,), (DType.BF16,), judges.PER_GROUP, rank=3),
     ],
     ids=["dtypes", "scale", "rank"],
 )

@@ -9,7 +9,7 @@ import numpy as np
 from davsim.model import Array, Bytes, Layout, map_blocks
 
 from ..pair import WINDOW_BYTES, Pair, windows
-from .streams import Stream
+from .lazy_bytes import LazyBytes
 from .subject import Subject
 
 SAMPLE_BYTES = 256
@@ -40,7 +40,7 @@ class Remainder:
     """The length of the storage in that layout."""
 
     @classmethod
-    def after(cls, subject: Subject, predicted: Stream, claims: slice | None) -> "Remainder":
+    def after(cls, subject: Subject, predicted: LazyBytes, claims: slice | None) -> "Remainder":
         pair, built = subject.pair, predicted.build()
         flips = np.empty(min(built.size, pair.actual.size), np.uint8)
 

@@ -9,8 +9,8 @@ from davsim.model import Array
 
 from ..pair import Pair
 from .kinds.registry import Guess
+from .lazy_bytes import LazyBytes
 from .remainder import SAMPLE_BYTES, sample_of
-from .streams import Stream
 
 STRAY_BYTES = 8
 """This many differing bytes may be put down to stray writes."""
@@ -89,7 +89,7 @@ class Screen:
             return None
         return Score(wrong, int(misses.sum()))
 
-    def _plainly_wrong(self, predicted: Stream, claims: slice) -> bool:
+    def _plainly_wrong(self, predicted: LazyBytes, claims: slice) -> bool:
         offsets = self.telling[(self.telling >= claims.start) & (self.telling < claims.stop)]
         if not offsets.size:
             return False

@@ -7,17 +7,17 @@ from math import prod
 from davsim.model import FRACTAL_ROWS, Bytes, DType, Layout, Shape, fractal_width, row_major
 
 from ..pair import Pair
-from .streams import Moved, Stored, Stream
+from .lazy_bytes import LazyBytes, Moved, Stored
 
-Repack = Callable[[Stream], Stream]
+Repack = Callable[[LazyBytes], LazyBytes]
 
 
 def dense(shape: Shape, offset: int = 0) -> Layout:
     return Layout.strided(shape, row_major(shape), offset)
 
 
-def _unchanged(stream: Stream) -> Stream:
-    return stream
+def _unchanged(source: LazyBytes) -> LazyBytes:
+    return source
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Subject:
     """The fractal width of an NZ matrix; None for every other layout."""
     turned: bool
     """Whether the last two axes are exchanged against the logical ones."""
-    source: Stream
+    source: LazyBytes
     """The elements in row-major order."""
-    storage: Stream
+    storage: LazyBytes
     finish: Repack = _unchanged
     """A fault that is taken to follow the layout step."""
     repacked: bool = False
@@ -64,7 +64,7 @@ class Subject:
                 layout = Layout.nz((1, *layout.shape), c0, offset=layout.offset)
         storage, shape = Stored(pair.expected), layout.shape
         size = dtype.nbytes(prod(shape))
-        source: Stream = Moved(storage, dtype, ((layout, dense(shape)),), size)
+        source: LazyBytes = Moved(storage, dtype, ((layout, dense(shape)),), size)
         if layout == dense(shape):
             source = Stored(pair.expected[:size])
         return cls(pair, layout, c0, turned, source, storage)
@@ -117,16 +117,16 @@ class Subject:
         """The subject for a step that is not the last."""
         return replace(self, finish=_unchanged)
 
-    def written_as(self, layout: Layout, elements: int, over: Bytes | None = None) -> Stream:
+    def written_as(self, layout: Layout, elements: int, over: Bytes | None = None) -> LazyBytes:
         """The source, stored by another layout in a storage of so many elements."""
         return self.moved(((dense(layout.shape), layout),), elements, over)
 
     def moved(
         self, moves: tuple[tuple[Layout, Layout], ...], elements: int, over: Bytes | None = None
-    ) -> Stream:
+    ) -> LazyBytes:
         return self.finish(Moved(self.source, self.dtype, moves, self.dtype.nbytes(elements), over))
 
-    def reread(self, source: Stream, layout: Layout) -> Stream:
+    def reread(self, source: LazyBytes, layout: Layout) -> LazyBytes:
         """The storage, rightly laid out, of what `layout` reads from `source`."""
         pair = self.pair
         if self.plain and layout == dense(self.shape) and source.size == pair.expected.size:

@@ -17,7 +17,7 @@ from davsim.model import (
     swap_last,
 )
 
-from ..streams import Moved, Stored
+from ..lazy_bytes import Moved, Stored
 from ..subject import Subject, dense
 from .registry import Guess, layout
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from davsim.model import Array, Axis, Bytes, DType, Layout, pack, unpack
 
-from ..streams import Mapped, Moved, Shifted, Stream, bytewise
+from ..lazy_bytes import LazyBytes, Mapped, Moved, Shifted, bytewise
 from ..subject import Repack, Subject, dense
 from .registry import Repacking, packing
 
@@ -72,7 +72,7 @@ def nibbles_interleaved(subject: Subject) -> Iterator[Repacking]:
 def nibbles_unpacked(subject: Subject) -> Iterator[Repacking]:
     need = f"packed, the tensor takes {subject.pair.expected.size:,} bytes"
 
-    def spread(base: Stream, signed: bool) -> Stream:
+    def spread(base: LazyBytes, signed: bool) -> LazyBytes:
         def convert(packed: Bytes, _: object) -> Bytes:
             codes = unpack(packed, subject.dtype)
             return np.asarray((codes ^ 8) - np.uint8(8)) if signed else codes
@@ -138,7 +138,7 @@ def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
         )
 
 
-def _displaced(subject: Subject, by: int, base: Stream) -> Stream:
+def _displaced(subject: Subject, by: int, base: LazyBytes) -> LazyBytes:
     """One nibble later or earlier. The nibble that comes in at the edge may hold anything."""
     is_source = base.size == subject.source.size
     edge = 0 if by > 0 else (subject.numel if is_source else 2 * base.size) - 1

@@ -10,7 +10,7 @@ from davsim.model import FRACTAL_ROWS, Array, Bytes, map_blocks
 from davsim.trace import digest
 
 from ...pair import same, windows
-from ..streams import Shifted, Stored
+from ..lazy_bytes import Shifted, Stored
 from ..subject import Subject
 from .registry import Guess, last_resort, layout, values
 from .search import displacements

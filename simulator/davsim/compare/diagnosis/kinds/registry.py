@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from davsim.model import Bytes
 
+from ..lazy_bytes import LazyBytes
 from ..remainder import Remainder
-from ..streams import Stream
 from ..subject import Repack, Subject
 
 _Given = TypeVar("_Given")
@@ -18,7 +18,7 @@ _Yielded = TypeVar("_Yielded")
 class Guess:
     """The bytes that a fault would give."""
 
-    predicted: Stream
+    predicted: LazyBytes
     observation: str
     details: Mapping[str, Any] = field(default_factory=dict)
     claims: slice | None = None

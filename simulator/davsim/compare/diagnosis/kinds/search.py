@@ -7,7 +7,7 @@ import numpy as np
 
 from davsim.model import Bytes
 
-from ..streams import Shifted
+from ..lazy_bytes import Shifted
 from ..subject import Subject
 
 _NEEDLE_BYTES = 12

@@ -7,7 +7,7 @@ import numpy as np
 
 from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, listed, pack, unpack
 
-from ..streams import Mapped, Moved, Stored, Stream
+from ..lazy_bytes import LazyBytes, Mapped, Moved, Stored
 from ..subject import Subject
 from .registry import Guess, values
 
@@ -24,7 +24,7 @@ _FLOATS = (
 _LARGEST_SCALE_BYTES = 1 << 26
 
 
-def _recoded(subject: Subject, dtype: DType, recode: Callable[[Array, Array], Array]) -> Stream:
+def _recoded(subject: Subject, dtype: DType, recode: Callable[[Array, Array], Array]) -> LazyBytes:
     """Each code turned into one of `dtype`, given the code that was found in its place."""
     own = subject.dtype
     count = 2 if 4 in (own.bits, dtype.bits) else 1

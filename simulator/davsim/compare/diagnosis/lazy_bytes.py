@@ -15,7 +15,9 @@ _UNITS_AT_ONCE = 1 << 18
 _FEW_BYTES = 32
 
 
-class Stream(ABC):
+class LazyBytes(ABC):
+    """A storage that is worked out only where it is read."""
+
     @property
     @abstractmethod
     def size(self) -> int: ...
@@ -34,7 +36,7 @@ class Stream(ABC):
 
 
 @dataclass(frozen=True)
-class Stored(Stream):
+class Stored(LazyBytes):
     data: Bytes
 
     @property
@@ -49,10 +51,10 @@ class Stored(Stream):
 
 
 @dataclass(frozen=True)
-class Moved(Stream):
+class Moved(LazyBytes):
     """Elements read by one layout and written by another, over zeros or a background."""
 
-    base: Stream
+    base: LazyBytes
     dtype: DType
     moves: tuple[tuple[Layout, Layout], ...]
     nbytes: int
@@ -110,10 +112,10 @@ _remembered_origins = lru_cache(maxsize=512)(_origins)
 
 
 @dataclass(frozen=True)
-class Mapped(Stream):
+class Mapped(LazyBytes):
     """Each unit of `width` bytes turned into `new_width` bytes. What is left over stays."""
 
-    base: Stream
+    base: LazyBytes
     convert: Callable[[Bytes, Array | slice], Array]
     """From units, one to a row, and their numbers."""
     width: int = 1
@@ -157,15 +159,15 @@ class Mapped(Stream):
         return converted.view(np.uint8).reshape(-1, self.new_width)
 
 
-def bytewise(change: Callable[[Bytes], Array]) -> Callable[[Stream], Stream]:
+def bytewise(change: Callable[[Bytes], Array]) -> Callable[[LazyBytes], LazyBytes]:
     return lambda base: Mapped(base, lambda units, _: change(units))
 
 
 @dataclass(frozen=True)
-class Shifted(Stream):
+class Shifted(LazyBytes):
     """The base, later by some half bytes, with zeros where it does not reach."""
 
-    base: Stream
+    base: LazyBytes
     nibbles: int
     nbytes: int
 
