@@ -98,6 +98,8 @@ class Weight:
 
 
 class LeftOut(msgspec.Struct, frozen=True):
+    """A tensor of a checkpoint that is not taken for a weight, and why."""
+
     name: str
     left_out: str
     """Why."""

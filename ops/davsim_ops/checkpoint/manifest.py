@@ -19,6 +19,8 @@ _PREAMBLE_BYTES = 1 << 16
 
 
 class ManifestTensor(msgspec.Struct, frozen=True):
+    """An input or an output of a call in a manifest: its descriptor and its digest."""
+
     descriptor: Descriptor
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
     """Of its whole storage."""
@@ -29,6 +31,8 @@ class _Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_f
 
 
 class ManifestCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One preprocess call in a manifest: that of one rank, and for T-CG of one expert."""
+
     rank: int | None = None
     expert: int | None = None
     inputs: dict[str, ManifestTensor]
@@ -50,6 +54,8 @@ class Header(_Part, frozen=True, kw_only=True, tag="header"):
 
 
 class ManifestWeight(_Part, frozen=True, kw_only=True, tag="weight"):
+    """A manifest's line for one stored weight: its calls, or why it has none."""
+
     name: str
     family: str
     shape: Shape
@@ -77,6 +83,8 @@ class End(_Part, frozen=True, kw_only=True, tag="end"):
 
 @dataclass(frozen=True)
 class Manifest:
+    """What `checkpoint -o` recorded: each weight, with the digests of its calls."""
+
     path: Path
     header: Header
     weights: tuple[ManifestWeight, ...]
@@ -102,7 +110,10 @@ def is_manifest(path: Path) -> bool:
 
 
 def read_manifest(path: Path | str) -> Manifest:
-    """From the file, or from the folder that holds it."""
+    """Read a manifest.
+
+    Give the file, or the folder that holds it.
+    """
     file = _file_of(Path(path))
     if (preamble := _preamble(file)) is None:
         raise InputError(f"{path} is not a manifest: `davsim checkpoint -o DIR` writes one")

@@ -13,6 +13,8 @@ from .manifest import ManifestWeight
 
 
 class WeightResult(Judged, frozen=True, kw_only=True):
+    """The verdict on one stored weight of a checkpoint."""
+
     name: str
     family: str
     shape: Shape
@@ -72,6 +74,8 @@ class WeightResult(Judged, frozen=True, kw_only=True):
 
 
 class CheckpointResult(Judged, frozen=True, kw_only=True):
+    """The verdict on a whole checkpoint, weight by weight."""
+
     path: Path
     tp: int
     weights: tuple[WeightResult, ...]

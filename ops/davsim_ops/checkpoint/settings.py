@@ -21,7 +21,10 @@ _ROW_PARALLEL = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A glob is held against a whole tensor name, and against each of its dotted parts."""
+    """What the user chooses for a whole checkpoint.
+
+    A glob is held against a whole tensor name, and against each of its dotted parts.
+    """
 
     tp: int = 1
     """The number of tensor-parallel ranks."""

@@ -30,6 +30,7 @@ VIEW_IN_BOUNDS = Rule[tuple[str, Descriptor]](
     INNER_NULLPTR,
     lambda each: f"pass {each[0]} as dense {list(each[1].shape)}, or state its whole storage",
 )
+"""The rule that a view which has to be gathered lies within its storage."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,10 @@ _ON_AI_CPU = (DType.FLOAT8_E8M0, DType.COMPLEX128)
 
 @dataclass(frozen=True, kw_only=True)
 class Memcpy(Mover):
-    """No kernel, and so no core."""
+    """A flat copy by the runtime.
+
+    It is no kernel, and so has no core.
+    """
 
     name = "memcpy"
     skips_in_place = True
@@ -84,7 +87,10 @@ _SAME_STORAGE = Rule[tuple[Descriptor, ...]](
 
 
 def plan_tensor_move(source: str, src: Descriptor, target: str, dst: Descriptor, soc: Soc) -> Plan:
-    """A copy of the whole storage's size, from view offset to view offset."""
+    """Plan one TensorMove.
+
+    It copies the whole storage's size, from view offset to view offset.
+    """
     if src.dtype.bits < 8 or src.dtype in _ON_AI_CPU:
         return Plan(not_modelled=f"a TensorMove of {src.dtype} ({source}) goes to the AI CPU")
     if refusal := first_violation(TensorMove.name, [_SAME_STORAGE], (src, dst)):
@@ -128,3 +134,4 @@ class TensorMoveOp(KernelOp):
 
 
 TENSOR_MOVE = TensorMoveOp()
+"""The op TensorMove: one launch of the kernel that copies a flat run of bytes."""

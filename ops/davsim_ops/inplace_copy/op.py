@@ -144,6 +144,7 @@ class InplaceCopy(Op):
 
 
 INPLACE_COPY = InplaceCopy()
+"""The op aclnnInplaceCopy."""
 
 
 def inplace_copy(self_ref: Tensor, src: Tensor) -> Tensor:

@@ -115,6 +115,7 @@ class NpuFormatCast(Op):
 
 
 NPU_FORMAT_CAST = NpuFormatCast()
+"""The op aclnnNpuFormatCast."""
 
 
 def _destination(src: Descriptor, format: Format | str, activation: DType | str) -> Descriptor:

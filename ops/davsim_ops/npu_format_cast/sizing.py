@@ -31,6 +31,8 @@ _ACTIVATIONS_OF_CARRIER = {
 
 
 class SizeAndFormat(NamedTuple):
+    """The storage shape and the format that a format cast's destination needs."""
+
     storage_shape: Shape
     format: Format | None
     """None where upstream returns 0 and leaves `actualFormat` unset."""
@@ -139,7 +141,10 @@ def calculate_size_and_format(
     dst_format: Format | str | int = Format.FRACTAL_NZ,
     additional_dtype: DType | str | int = DType.UNDEFINED,
 ) -> SizeAndFormat:
-    """Raises `Refused`. `additional_dtype` is the matmul's activation dtype; by default src's."""
+    """Work out the storage shape and the format of a format cast's destination.
+
+    Raises `Refused`. `additional_dtype` is the matmul's activation dtype; by default src's.
+    """
     activation = DType.parse(additional_dtype)
     activation = src.dtype if activation is DType.UNDEFINED else activation
     query = _Query(src, Format.parse(dst_format), activation)

@@ -11,6 +11,8 @@ _OTHER_GROUPS = (16, 64, 128, 256, 512, 1024)
 
 
 class Cause(NamedTuple):
+    """A likely cause of some violations, as `with_causes` adds it to their hints."""
+
     id: str
     text: str
     explains: Collection[str]
@@ -18,6 +20,7 @@ class Cause(NamedTuple):
 
 
 def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[Finding, ...]:
+    """Add each cause to the hint of the first finding that it explains."""
     told = list(findings)
     for cause in causes:
         for place, finding in enumerate(told):
@@ -30,7 +33,7 @@ def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[F
 def group_causes(
     k: int, rows: int, per_row: int, explains: Collection[str], stated: int = 0
 ) -> Iterator[Cause]:
-    """Why a scale has this many rows along K. A row holds one group, or for MX two.
+    """Explain why a scale has this many rows along K. A row holds one group, or for MX two.
 
     `stated` is the group size that the call gives.
     """
@@ -56,6 +59,7 @@ def container_cause(
     explains: Collection[str],
     held: DType = DType.FLOAT4_E2M1,
 ) -> Cause:
+    """Say that a tensor holds 4-bit values in a wider dtype, packed along `axis`."""
     shape = list(packed.shape)
     shape[axis] *= CONTAINERS[packed.dtype]
     text = f"{name} looks like 4-bit data held as {packed.dtype}; describe it as {held} {shape}"

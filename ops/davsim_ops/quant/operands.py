@@ -5,6 +5,7 @@ from davsim import Descriptor, DType, Shape, row_major, swap_last
 GROUP = 32
 """The rows of K that share one scale."""
 HALVES = (DType.FLOAT16, DType.BF16)
+"""The two 16-bit float dtypes."""
 CONTAINERS = {DType.UINT8: 2, DType.INT8: 2, DType.INT32: 8, DType.FLOAT: 8}
 """The dtypes in which frameworks keep 4-bit data, and how many values each holds."""
 

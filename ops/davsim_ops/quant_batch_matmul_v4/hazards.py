@@ -104,6 +104,7 @@ def cautions(a: Arguments) -> Iterator[Finding]:
 
 
 VERSION_DEPENDENT = "cann-version"
+"""The id of the warning that another version of CANN judges a call otherwise."""
 _OLDER = "CANN of August 2026"
 
 

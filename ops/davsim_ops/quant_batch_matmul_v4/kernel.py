@@ -54,6 +54,7 @@ DATA_WARNINGS = {
         "make x2 with aclnnWeightQuantPreprocess or aclnnNpuFormatCast",
     ),
 }
+"""The matmul's warnings that depend on values: by id, the message and the fix."""
 
 
 def input_names(mx: bool) -> tuple[str, ...]:

@@ -33,7 +33,10 @@ def unrounded_weights(scale_codes: Array, dtype: DType) -> Array:
 
 
 def weight_table(scale_codes: Array, dtype: DType) -> WeightTable:
-    """MX scales exactly. T-CG rounds twice: to the scale's dtype, and then to FP8."""
+    """Tabulate the dequantised weights, by scale and by FP4 code.
+
+    MX scales exactly. T-CG rounds twice: to the scale's dtype, and then to FP8.
+    """
     exact = unrounded_weights(scale_codes, dtype)
     if dtype is E8M0:
         return WeightTable(exact, *np.zeros((2, *exact.shape), bool))

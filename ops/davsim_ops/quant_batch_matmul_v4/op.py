@@ -88,4 +88,6 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
 
 
 QUANT_MATMUL_V5 = QuantMatmulOp(V5, "aclnnop/aclnn_quant_matmul_v5.h")
+"""The op aclnnQuantMatmulV5, which takes an ND weight."""
 QUANT_MATMUL_WEIGHT_NZ = QuantMatmulOp(WEIGHT_NZ, "aclnnop/aclnn_quant_matmul_weight_nz.h")
+"""The op aclnnQuantMatmulWeightNz, which takes a fractal weight."""

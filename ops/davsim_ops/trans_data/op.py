@@ -35,7 +35,7 @@ _INT32_MAX = 2**31 - 1
 
 
 def plan_trans_data(source: str, src: Descriptor, target: str, dst: Descriptor, soc: Soc) -> Plan:
-    """One launch. Each storage shape is taken as a dense array, from its view's offset."""
+    """Plan one TransData. Each storage shape is taken as a dense array, from its view's offset."""
     to_nd = dst.format is Format.ND
     if refusal := first_violation(_NAME, FROM_NZ_RULES if to_nd else TO_NZ_RULES, Pair(src, dst)):
         return Plan(refusal=refusal)
@@ -130,3 +130,4 @@ class TransData(KernelOp):
 
 
 TRANS_DATA = TransData()
+"""The op TransData: one launch of the kernel that converts between ND and NZ."""

@@ -32,3 +32,4 @@ FROM_NZ = {
     DType.FLOAT: (_NZ, _C0_2, _C0_4, _C0_16, _C0_32),
     DType.INT32: (_NZ, _C0_2, _C0_4, _C0_16, _C0_32),
 }
+"""For each dtype, the NZ formats that upstream has a kernel to convert to ND."""

@@ -9,7 +9,10 @@ _NZ_FORMATS = [Format.FRACTAL_NZ, *(format for format in Format if format.named_
 
 
 def rebuild_conversion(evidence: Evidence, source: str, target: str) -> Rebuilt:
-    """The ND side gives the logical shape, which the NZ side's storage has lost."""
+    """Rebuild a conversion between ND and NZ from its dump.
+
+    The ND side gives the logical shape, which the NZ side's storage has lost.
+    """
     rebuilt = evidence.in_order([source], [target], moves_bytes=True)
     stored = {source: evidence.inputs[0], target: evidence.outputs[0]}
     tensors = dict(rebuilt.tensors)

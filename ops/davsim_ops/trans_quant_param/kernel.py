@@ -17,7 +17,10 @@ TRUNCATED = "yscale-truncated"
 
 
 def quant_words(scale: ArrayLike, offset: ArrayLike = 0, round_mode: int = 0) -> Array:
-    """The UINT64 words. Mode 0 truncates the scale; mode 1 rounds it to nearest, ties to even."""
+    """Code scales as the UINT64 words that a matmul reads.
+
+    Mode 0 truncates the scale; mode 1 rounds it to nearest, ties to even.
+    """
     values = np.asarray(scale, np.float32)
     bits = values.view(np.uint32)
     if round_mode:

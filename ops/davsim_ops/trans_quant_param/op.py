@@ -149,11 +149,13 @@ class TransQuantParamOp(Op):
 TRANS_QUANT_PARAM_V2 = TransQuantParamOp(
     "aclnnTransQuantParamV2", "aclnnop/aclnn_trans_quant_param_v2.h"
 )
+"""The op aclnnTransQuantParamV2, which truncates the scale."""
 TRANS_QUANT_PARAM_V3 = TransQuantParamOp(
     "aclnnTransQuantParamV3",
     "aclnnop/aclnn_trans_quant_param_v3.h",
     Parameter("roundMode", "int", 0),
 )
+"""The op aclnnTransQuantParamV3, which rounds the scale when `roundMode` is 1."""
 
 
 def trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mode: int = 0) -> Tensor:

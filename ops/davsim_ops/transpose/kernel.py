@@ -18,6 +18,8 @@ def _shaped(operand: Operand, data: Bytes) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Transpose(Mover):
+    """The kernel that permutes the axes of a dense tensor."""
+
     name = "Transpose"
 
     permutation: Shape

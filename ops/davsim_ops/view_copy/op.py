@@ -26,7 +26,7 @@ from .tiling import MAX_DIMS, split
 def plan_view_copy(
     source: str, src: Descriptor, target: str, dst: Descriptor, soc: Soc, src_start: int = 0
 ) -> Plan:
-    """`src_start` moves the source by some bytes that tiling does not see."""
+    """Plan one ViewCopy. `src_start` moves the source by some bytes that tiling does not see."""
     views = Views(View.of(source, src), View.of(target, dst))
     if refusal := first_violation(ViewCopyKernel.name, RULES, views):
         return Plan(refusal=refusal)
@@ -73,3 +73,4 @@ class ViewCopy(KernelOp):
 
 
 VIEW_COPY = ViewCopy()
+"""The op ViewCopy: one launch of the kernel that copies between strided views."""

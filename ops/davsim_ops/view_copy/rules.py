@@ -10,7 +10,9 @@ VECTOR_DTYPES = frozenset(
     | {DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64}
     | {DType.HIFLOAT8, DType.FLOAT8_E5M2, DType.FLOAT8_E4M3FN}
 )
+"""The dtypes that ViewCopy copies on the vector cores."""
 AI_CPU_DTYPES = frozenset({DType.DOUBLE, DType.COMPLEX64, DType.COMPLEX128})
+"""The dtypes whose strided copies go to the AI CPU."""
 
 
 class View(NamedTuple):

@@ -171,3 +171,4 @@ class WeightQuantPreprocess(Op):
 
 
 WEIGHT_QUANT_PREPROCESS = WeightQuantPreprocess()
+"""The op aclnnWeightQuantPreprocess."""

@@ -42,7 +42,7 @@ from .rules import (
 
 
 class QuantDataFlow(IntEnum):
-    """Upstream's numbers. The gaps are flows of other architectures."""
+    """The data flows, by upstream's names and numbers. The gaps are other architectures'."""
 
     MM_MX_A8W4 = 1
     GMM_MX_A8W4 = 2
@@ -153,6 +153,7 @@ REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
                (ToFractal(WEIGHT, *_NZ32_N), *_SCALE_OFFSET_BIAS), tcg_matmul),
     ),
 }
+"""The data flows of each architecture, in the order in which their judges are asked."""
 # fmt: on
 
 ND_MX_SCALE = DataFlowEntry(QuantDataFlow.MM_MX_A8W4, IS_MM_MX_A8W4, *_MX_WITH_ND_SCALE, mx_matmul)

@@ -38,6 +38,7 @@ def _all_of(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
 json_option = _all_of(
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 )
+"""A decorator that gives a command `--json`, as the argument `as_json`."""
 
 html_option = _all_of(
     click.option("--html", metavar="FILE", type=Path, help="Also write a self-contained page.")
@@ -55,12 +56,14 @@ soc_options = _all_of(
     click.option("--soc", metavar="NAME", help=f"The part, such as {DEFAULT_SOC}."),
     click.option("--vector-cores", type=int, metavar="N", help="Override its vector core count."),
 )
+"""A decorator that gives a command `--soc` and `--vector-cores`."""
 
 device_options = _all_of(
     soc_options,
     click.option("--strict", is_flag=True, help="Refuse calls that meet an upstream defect."),
     click.option("--digest-only", is_flag=True, help="Keep tensor bytes out of the trace."),
 )
+"""A decorator that gives a command the SoC's options, `--strict` and `--digest-only`."""
 
 executor_options = _all_of(
     click.option(
@@ -68,6 +71,7 @@ executor_options = _all_of(
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Use a Dask cluster with shared storage."),
 )
+"""A decorator that gives a command `--jobs` and `--scheduler`."""
 
 tensor_options = _all_of(
     click.option("--dtype", metavar="NAME", help="The dtype, where the file does not say."),

@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 
 
 def echo(lines: Iterable[str], err: bool = False) -> None:
+    """Print lines with their control characters escaped; with `err`, to standard error."""
     for line in lines:
         click.echo(printable(line), err=err)
 
@@ -69,4 +70,5 @@ def finish_cases(counts: Counter[ExitStatus], as_json: bool) -> NoReturn:
 
 
 def finish(*statuses: ExitStatus) -> NoReturn:
+    """End a command with the exit status that these statuses give together."""
     raise click.exceptions.Exit(int(ExitStatus.of_all(statuses)))

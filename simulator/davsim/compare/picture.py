@@ -14,7 +14,7 @@ from .results import ErrorMap, Grid, Picture
 from .tolerance import Judged
 
 MOST_PICTURES = 4
-"""About as many as fit a page."""
+"""The most tensors that an HTML report draws: about as many as fit a page."""
 _MOST_CELLS = 9216
 """Fewer where long codes or indices make each take more room in a page."""
 _MOST_COLUMNS = 256

@@ -9,6 +9,7 @@ from davsim.model import Shape
 
 Basis = Literal["bytes", "logical", "digest", "tolerance"]
 Verdict = Literal["equal", "close", "different", "not_compared"]
+"""How a comparison came out."""
 Region = Literal["data", "padding", "outside"]
 
 
@@ -127,6 +128,8 @@ class Picture:
 
 
 class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
+    """The verdict on one tensor: its basis, where the bytes differ, and why."""
+
     name: str
     verdict: Verdict
     equal: bool = False
@@ -162,6 +165,7 @@ def overall(tensors: Iterable[TensorComparison]) -> Verdict:
 
 
 def not_compared(name: str, reason: str) -> TensorComparison:
+    """Make the result for a tensor that could not be compared, with the reason."""
     return TensorComparison(name=name, verdict="not_compared", notes=(reason,))
 
 

@@ -57,6 +57,8 @@ _SPACE = re.compile(r"\s*")
 
 
 class TensorSpec(msgspec.Struct, frozen=True, gc=False):
+    """A tensor of a case: its descriptor, and where its bytes come from."""
+
     descriptor: Descriptor
     content: Bytes | StoredTensor | None = None
     """None: generated from the case's id and the tensor's name."""
@@ -95,6 +97,7 @@ class Case:
 
 
 def read_cases(path: Path | str) -> list[Case]:
+    """Read the cases of a `.json` or `.jsonl` file. Raises `InputError` if one is malformed."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder: give a case file, or for a trace use davsim replay")

@@ -29,7 +29,10 @@ class SavedCall(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class KitFolder:
-    """Files are named by a case's position, so that no id ever becomes a path."""
+    """The folder of a kit: where its cases, inputs and results lie.
+
+    Files are named by a case's position, so that no id ever becomes a path.
+    """
 
     path: Path
 

@@ -25,6 +25,7 @@ from davsim.model import (
 Role = Literal["input", "output", "tensor", "tiling", "workspace", "buffer", "other"]
 """`tensor` is a tensor of unknown direction; `other` is memory such as a stack or a log."""
 TENSOR_ROLES: tuple[Role, ...] = ("input", "output", "tensor")
+"""The roles of the payloads that are tensors, as opposed to tiling data and the like."""
 
 
 class Digest(NamedTuple):
@@ -170,6 +171,8 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorFile:
+    """An opened file of any known type: its tensors, and what else it says."""
+
     path: Path
     kind: str
     tensors: tuple[StoredTensor, ...]

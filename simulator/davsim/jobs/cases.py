@@ -17,7 +17,10 @@ _VERDICT_KEYS = ("status", "flow", "mode", "rule", "launched")
 
 
 class CaseResult(Judged, frozen=True, kw_only=True):
-    """From `status` to `quirks` it is the call's own verdict, as upstream gives it."""
+    """The verdict on one case, as `run` and `check` both give it.
+
+    From `status` to `quirks` it is the call's own verdict, as upstream gives it.
+    """
 
     id: str
     op: str

@@ -35,6 +35,8 @@ class Consumer(msgspec.Struct, frozen=True):
 
 
 class CheckResult(CaseResult, frozen=True, kw_only=True):
+    """The verdict of `check` on one call, and on the call that would consume its outputs."""
+
     violations: tuple[Finding, ...]
     """The call's own, its refusal first, and then its consumer's."""
     warnings: tuple[Finding, ...]

@@ -8,6 +8,8 @@ import msgspec
 
 
 class ExitStatus(IntEnum):
+    """How a job came out: 0 for fine, 1 for a finding, and 2 when it could not be judged."""
+
     FINE = 0
     FINDING = 1
     """Refused, different, faulted or violated."""

@@ -16,6 +16,8 @@ _EPOCH_SECONDS = 1e9
 
 
 class Exported(msgspec.Struct, frozen=True):
+    """The folder and the files that `export_dump` wrote."""
+
     path: str
     files: tuple[str, ...]
 
@@ -23,7 +25,10 @@ class Exported(msgspec.Struct, frozen=True):
 def export_dump(
     trace: Trace | Path | str, output: Path | str, *, mode: str = "all", device_id: int = 0
 ) -> Exported:
-    """`mode` is CANN's `dump_mode`. An earlier export at `output` is replaced."""
+    """Write a trace as a synthetic CANN dump.
+
+    `mode` is CANN's `dump_mode`. An earlier export at `output` is replaced.
+    """
     output = Path(output)
     with atomic_folder(output, _is_export, "empty or an earlier export") as draft:
         writer = DumpWriter(draft, mode, device_id=device_id, clock=lambda: _EPOCH_SECONDS)

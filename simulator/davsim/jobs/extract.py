@@ -14,6 +14,8 @@ from .replay import replay
 
 
 class Extracted(msgspec.Struct, frozen=True):
+    """The file that `extract` wrote, and the tensor in it."""
+
     path: str
     name: str
     descriptor: Descriptor | None

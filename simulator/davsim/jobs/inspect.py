@@ -15,7 +15,10 @@ from .exit_status import ExitStatus, Judged
 
 
 class InspectedTensor(msgspec.Struct, frozen=True, kw_only=True):
-    """dtype, format and shape are the file's own words, also where it has no real ones to give."""
+    """One tensor of an inspected file.
+
+    dtype, format and shape are the file's own words, also where it has no real ones to give.
+    """
 
     name: str
     role: str
@@ -39,6 +42,8 @@ class Placement(NamedTuple):
 
 
 class Inspected(Judged, frozen=True, kw_only=True):
+    """What one file or trace holds, or why it cannot be read."""
+
     path: str
     kind: str | None
     """None for a file that cannot be read at all."""
@@ -54,7 +59,7 @@ class Inspected(Judged, frozen=True, kw_only=True):
 
 
 def inspect(path: Path | str, *, digests: bool = True) -> Inspected:
-    """One file or trace. Without `digests`, no payload is read."""
+    """List what one file or trace holds. Without `digests`, no payload is read."""
     path = Path(path)
     if (path.name == RECORDS_FILE or path.is_dir()) and is_trace(path):
         return _trace(path)
@@ -62,7 +67,7 @@ def inspect(path: Path | str, *, digests: bool = True) -> Inspected:
 
 
 def inspect_all(found: Iterable[Path | Unreadable], *, digests: bool = True) -> Iterator[Inspected]:
-    """One result each. A file that cannot be read gets an `error`, and stops no other."""
+    """Inspect each file. One that cannot be read gets an `error`, and stops no other."""
     for each in found:
         if isinstance(each, Unreadable):
             yield Inspected(path=str(each.path), kind=None, error=each.message)

@@ -37,6 +37,8 @@ class Hop(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Location(Hop, frozen=True, kw_only=True):
+    """What `locate` found: a byte, the elements in it, and the writes that brought it there."""
+
     descriptor: Descriptor
     address: int | None
     nibble: int | None
@@ -58,7 +60,10 @@ def locate(
     index: Iterable[int] | str | None = None,
     address: int | None = None,
 ) -> Location:
-    """Give a byte of the storage, a logical index, or a GM address, which needs no name."""
+    """Find a byte or an element in a trace, and who wrote it.
+
+    Give a byte of the storage, a logical index, or a GM address, which needs no name.
+    """
     if [byte, index, address].count(None) != 2:
         raise InputError("give exactly one of --byte, --index and --address")
     history = History(trace)

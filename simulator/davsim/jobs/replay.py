@@ -47,6 +47,8 @@ Cause = Literal["corrupt", "model-changed", "plugin-missing", "replaced", "diver
 
 
 class Change(msgspec.Struct, frozen=True):
+    """One difference between a trace and its replay."""
+
     step: int
     what: str
     of_bytes: bool
@@ -54,6 +56,8 @@ class Change(msgspec.Struct, frozen=True):
 
 
 class LiveTensor(msgspec.Struct, frozen=True):
+    """A tensor whose memory exists at the step where a replay stopped."""
+
     name: str
     address: int
     size: int
@@ -62,6 +66,8 @@ class LiveTensor(msgspec.Struct, frozen=True):
 
 
 class ReplayResult(Judged, frozen=True, kw_only=True):
+    """The verdict of a replay, with the first step that diverged and the cause."""
+
     equal: bool | None
     """None when a missing plugin kept the trace from being judged."""
     exit_status: ExitStatus
@@ -78,6 +84,8 @@ class ReplayResult(Judged, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Replay:
+    """What `replay` returns: the verdict and the live tensors. It is true when its result is."""
+
     result: ReplayResult
     tensors: Mapping[str, Tensor] = field(repr=False)
     """With `until`, the tensors that are live at that step, by name or `N:name`."""
@@ -96,7 +104,7 @@ def replay(
     output: Path | str | None = None,
     observers: Iterable[Observer] = (),
 ) -> Replay:
-    """Replay up to and including step `until`.
+    """Execute a trace again and check every digest, up to and including step `until`.
 
     With another `soc`, or with `inputs` in place of recorded ones, the run goes on to its end and
     lists every change. `output` records it as a new trace.

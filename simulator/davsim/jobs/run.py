@@ -25,6 +25,8 @@ from .cases import (
 
 
 class LaunchSummary(msgspec.Struct, frozen=True):
+    """One launch of a run: the kernel, what it wrote, and its tiling."""
+
     kernel: str
     via: str | None
     output: str
@@ -38,6 +40,8 @@ class LaunchSummary(msgspec.Struct, frozen=True):
 
 
 class RunResult(CaseResult, frozen=True, kw_only=True):
+    """The verdict on a case that was run, with its launches and its outputs' digests."""
+
     message: str | None
     hint: str | None
     warnings: tuple[Finding, ...]

@@ -6,15 +6,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+"""A NumPy array of any dtype."""
 Bytes = NDArray[np.uint8]
+"""A NumPy array of uint8, as which every storage is held."""
 Shape = tuple[int, ...]
+"""A size, a stride or an index for each axis."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
+    """Divide, rounding up."""
     return -(-value // divisor)
 
 
 def align(value: int, multiple: int) -> int:
+    """Round up to a multiple."""
     return ceil_div(value, multiple) * multiple
 
 
@@ -27,4 +32,5 @@ def row_major(shape: Shape) -> Shape:
 
 
 def swap_last(sizes: Shape) -> Shape:
+    """Exchange the last two entries of a shape, or of its strides."""
     return (*sizes[:-2], sizes[-1], sizes[-2])

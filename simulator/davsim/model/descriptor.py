@@ -14,7 +14,7 @@ from .errors import InputError
 from .formats import Format, nz_storage_shape
 
 MAX_RANK = 25
-"""What an aclTensor can hold. Most ops stop at 8."""
+"""The most axes that an aclTensor can hold. Most ops stop at 8."""
 _TIMES, _COMMA = re.compile(r"[xX*\u00d7]"), re.compile(r"\s*[,\uff0c]\s*|\s+")
 _INT64 = range(-(2**63), 2**63)
 

@@ -9,7 +9,10 @@ from .names import CannEnum
 
 
 class DType(CannEnum):
-    """Each row: name, number, bits, the NumPy or ml_dtypes name, and other spellings."""
+    """The element types, by CANN's names.
+
+    Each row: name, number, bits, the NumPy or ml_dtypes name, and other spellings.
+    """
 
     bits: int
     numpy_name: str

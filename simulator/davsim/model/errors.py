@@ -6,7 +6,7 @@ from itertools import islice
 
 
 class DavsimError(Exception):
-    """The base of all the others."""
+    """The base of every error that davsim raises."""
 
 
 class InputError(DavsimError, ValueError):
@@ -37,7 +37,7 @@ class QuirkWarning(UserWarning):
 
 
 def listed(items: Iterable[object], most: int = 6) -> str:
-    """The first few for a message, with `...` if there are more."""
+    """List the first few items for a message, with `...` if there are more."""
     shown = [str(item) for item in islice(items, most + 1)]
     return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
 

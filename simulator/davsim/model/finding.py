@@ -31,6 +31,8 @@ class Hint(NamedTuple):
 
 
 class Finding(msgspec.Struct, frozen=True, gc=False):
+    """A broken rule, or a warning, about one call."""
+
     op: str
     rule: str
     """A stable id, listed in the rule reference."""

@@ -10,7 +10,10 @@ FRACTAL_ROWS = 16
 
 
 class Format(CannEnum):
-    """Each row: name, number, whether the format is private, and the C0 in its name."""
+    """The tags that say how a storage is laid out, by CANN's names.
+
+    Each row: name, number, whether the format is private, and the C0 in its name.
+    """
 
     private: bool
     named_c0: int

@@ -178,7 +178,10 @@ class Layout:
 
 
 def fractal_width(tensor: Descriptor) -> int:
-    """C0. The storage shape overrides the dtype's rule, as 32-bit FRACTAL_NZ also comes with 16."""
+    """Find a tensor's C0.
+
+    The storage shape overrides the dtype's rule, as 32-bit FRACTAL_NZ also comes with 16.
+    """
     stored = tensor.storage_shape
     if len(stored) >= 4 and stored[-2] == FRACTAL_ROWS and stored[-1]:
         return stored[-1]

@@ -6,14 +6,19 @@ from enum import IntEnum
 from .errors import InputError, unknown
 
 DEFAULT_SOC = "Ascend950PR_9599"
+"""The name of the SoC that is simulated unless another is asked for."""
 
 
 class NpuArch(IntEnum):
+    """The NPU architectures that are modelled, by CANN's names and numbers."""
+
     DAV_3510 = 3510
 
 
 @dataclass(frozen=True)
 class Soc:
+    """One chip model: its cores and the sizes of its memories."""
+
     name: str
     vector_cores: int
     gm_bytes: int
@@ -59,6 +64,7 @@ SOCS = {
     for prefix, cores, suffixes in _PARTS
     for suffix, gib in suffixes.items()
 }
+"""Every known SoC, by name."""
 
 _BY_SPELLING = {
     spelling.casefold(): soc

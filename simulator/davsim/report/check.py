@@ -13,7 +13,7 @@ _WHEN_NO_RULE_IS_BROKEN = {
 
 
 def check_lines(result: CheckResult, brief: bool = False) -> Lines:
-    """With `brief`, a case that meets its expectations takes one line."""
+    """Show a check as text. With `brief`, a case that meets its expectations takes one line."""
     yield from heading_lines(_verdict(result), result)
     if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
         return

@@ -22,6 +22,7 @@ _MOST_BLOCKS = 8
 
 
 def comparison_lines(result: Comparison) -> Lines:
+    """Show a comparison as text: the verdict, then the tensors, findings first."""
     yield from wrap(f"{HEADLINES[result.verdict]}: {summary(result)}")
     shown = findings_first(result.tensors)[:_MOST_TENSORS]
     for tensor in shown:

@@ -15,6 +15,7 @@ _LONGEST_NAME = 24
 
 
 def inspect_lines(result: Inspected) -> Lines:
+    """Show what a file or a trace holds, as text."""
     if result.kind is None:
         yield from wrap(f"UNREADABLE {result.error}")
         return

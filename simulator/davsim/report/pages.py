@@ -39,7 +39,10 @@ Row = Sequence[object]
 
 
 def comparison_page(result: Comparison, files: Sequence[Inspected] = ()) -> str:
-    """`files` are the traces and dumps that took part: they give the launches and the GM map."""
+    """Show a comparison as one HTML page.
+
+    `files` are the traces and dumps that took part: they give the launches and the GM map.
+    """
     sides = [("expected", result.expected), *(("actual", path) for path in result.actual)]
     tensors = findings_first(result.tensors)
     return page(
@@ -54,6 +57,7 @@ def comparison_page(result: Comparison, files: Sequence[Inspected] = ()) -> str:
 
 
 def verification_page(result: Verification) -> str:
+    """Show a verification as one HTML page, mismatches first."""
     calls = sorted(
         result.calls, key=lambda call: (call.verdict != "mismatch", not call.exit_status)
     )
@@ -82,6 +86,7 @@ def verification_page(result: Verification) -> str:
 
 
 def inspection_page(files: Sequence[Inspected]) -> str:
+    """Show what some files hold, as one HTML page."""
     status = ExitStatus.of_all(file.exit_status for file in files)
     rows = [_tensor_row(n, tensor) for n, file in enumerate(files, 1) for tensor in file.tensors]
     headers = ("file", "name", "role", "dtype", "format", "shape", "bytes", "SHA-256", "")

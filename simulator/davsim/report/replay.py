@@ -15,6 +15,7 @@ _HEADLINES = {
 
 
 def replay_lines(result: ReplayResult) -> Lines:
+    """Show the verdict of a replay as text."""
     if result.cause is None:
         yield f"EQUAL: {plural(result.steps, 'step')} replayed, and every digest agrees"
     elif result.cause == "plugin-missing":
@@ -39,6 +40,7 @@ def replay_lines(result: ReplayResult) -> Lines:
 
 
 def location_lines(location: Location) -> Lines:
+    """Show a located byte, its elements and its writers as text."""
     yield from wrap(f"{_place(location)}, at address {location.address:#x}")
     yield from wrap(str(location.descriptor), 2)
     parts = ("low nibble", "high nibble") if location.descriptor.dtype.bits == 4 else ("element",)

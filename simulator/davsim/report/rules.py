@@ -23,6 +23,7 @@ A rule on an optional tensor passes when that tensor is null.
 
 
 def rule_reference(ops: Iterable[Op]) -> Lines:
+    """List the rules and the warnings of some ops, in Markdown."""
     yield from _INTRODUCTION.splitlines()
     for op in ops:
         yield from ("", f"## {op.name}")

@@ -14,7 +14,7 @@ def heading_lines(verdict: str, result: CaseResult) -> Lines:
 
 
 def run_lines(result: RunResult, brief: bool = False) -> Lines:
-    """With `brief`, a case that is fine and has no warnings takes one line."""
+    """Show a run as text. With `brief`, a case that meets its expectations takes one line."""
     yield from heading_lines(_verdict(result), result)
     if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
         return

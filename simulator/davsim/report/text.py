@@ -14,6 +14,7 @@ from davsim.model.finding import Hint
 
 WIDTH = 100
 Lines = Iterator[str]
+"""Lines of text without their line ends, as every text view gives them."""
 
 # Control characters, lone surrogates, and the marks that reorder a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -41,6 +42,7 @@ def wrap(text: str, indent: int = 0) -> Lines:
 
 
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), indent: int = 2) -> Lines:
+    """Lay rows out in aligned columns. None is an empty cell."""
     from tabulate import tabulate
 
     cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
@@ -49,6 +51,7 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), indent:
 
 
 def finding_lines(label: str, finding: Finding, indent: int = 2) -> Lines:
+    """Show a finding after `label`, with its fix and its likely causes below it."""
     yield from wrap(f"{label} {finding.rule}: {finding.message}", indent)
     if finding.hint:
         yield from hint_lines(finding.hint, indent + 2)
@@ -64,11 +67,12 @@ def hint_lines(hint: str, indent: int) -> Lines:
 
 
 def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, such as `1 byte` or `4,608 bytes`."""
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def to_json(result: object) -> str:
-    """One line of JSON."""
+    """Write a result as one line of JSON."""
     plain = msgspec.to_builtins(result, enc_hook=_plain)
     return json.dumps(plain, separators=(",", ":"))
 

@@ -23,6 +23,7 @@ _NO_CALLS = (
 
 
 def verification_summary(result: Verification) -> str:
+    """Sum a verification up in one line: the verdict, and the counts of calls."""
     counts = Counter(call.verdict for call in result.calls)
     parts = [f"{counts['match']:,} matched"]
     if counts["close"]:
@@ -35,7 +36,7 @@ def verification_summary(result: Verification) -> str:
 
 
 def verification_lines(result: Verification, every: bool = False) -> Lines:
-    """The first calls of each verdict, or `every` one."""
+    """Show a verification as text: the first calls of each verdict, or `every` one."""
     yield from wrap(verification_summary(result))
     yield from wrap("" if result.calls else _NO_CALLS, 2)
     shown: list[VerifiedCall] = []

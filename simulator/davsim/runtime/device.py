@@ -39,13 +39,18 @@ from .recorder import Recorder
 from .tensor import Tensor
 
 Argument = Tensor | Descriptor | Literal["auto"] | None
-"""A bare descriptor gets fresh memory, but only once the call is accepted."""
+"""What a call takes for a tensor: a tensor, a descriptor, "auto" or None.
+
+A bare descriptor gets fresh memory, but only once the call is accepted.
+"""
 
 _ENDINGS: dict[type, str] = {Refused: "refused", Fault: "fault", NotModelled: "not-modelled"}
 
 
 class Device:
-    """Use it in a `with` block, or call `close`: only then does the trace appear.
+    """A simulated device, which holds tensors and runs ops.
+
+    Use it in a `with` block, or call `close`: only then does the trace appear.
 
     `strict` refuses calls that meet a quirk. `digest_only` keeps tensor bytes out of the trace.
     """

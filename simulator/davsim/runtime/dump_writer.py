@@ -28,6 +28,7 @@ from .outcome import Observer, Outcome
 from .tensor import Tensor
 
 DUMP_MODES = {"input": ("input",), "output": ("output",), "all": ("input", "output")}
+"""For each `dump_mode` of CANN's, the sides of a call that are dumped."""
 _STREAM = 2
 _WORKSPACE_ADDRESS = 0x0800_0000_0000
 
@@ -62,7 +63,9 @@ def dumped_inputs(kernel: Kernel) -> tuple[Operand, ...]:
 
 
 class DumpWriter(Observer):
-    """Give it to a `Device` as an observer. Each file is complete once it has its name.
+    """Writes the calls of a device as a synthetic CANN dump.
+
+    Give it to a `Device` as an observer. Each file is complete once it has its name.
 
     Files go to `path/<YYYYMMDDhhmmss>/<device_id>/`. `mode` is CANN's `dump_mode`.
     """

@@ -39,7 +39,10 @@ class Operand(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """One entry for each byte asked about. A field is None where the model does not know."""
+    """Which core and thread wrote some bytes, and from which source bytes.
+
+    One entry for each byte asked about. A field is None where the model does not know.
+    """
 
     written: Array
     """False in the gaps of a strided write, where the other fields mean nothing."""

@@ -28,6 +28,8 @@ AUTO: Literal["auto"] = "auto"
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of an op: a tensor that it reads or writes, or an attribute."""
+
     name: str
     kind: Literal["input", "output", "int", "bool", "dtype"]
     default: AttributeValue | None = None
@@ -50,7 +52,10 @@ class CApi(NamedTuple):
 
 
 class Op(ABC):
-    """Subclass it, and name an instance in the entry-point group `davsim.ops`."""
+    """An operator: its signature, and how it plans a call.
+
+    Subclass it, and name an instance in the entry-point group `davsim.ops`.
+    """
 
     name: str
     parameters: tuple[Parameter, ...]

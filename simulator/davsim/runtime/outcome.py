@@ -13,6 +13,8 @@ from .tensor import Tensor
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of a call on a device: its plan, and its tensors."""
+
     op: Op
     call: Call
     plan: Plan

@@ -16,6 +16,8 @@ AttributeValue = bool | int | DType
 
 @dataclass(frozen=True)
 class Call:
+    """What an op is asked to do: descriptors and attributes, with no memory."""
+
     op: str
     tensors: Mapping[str, Descriptor]
     """By parameter name. A null pointer is absent."""

@@ -18,6 +18,7 @@ def _entries() -> dict[str, EntryPoint]:
 
 
 def op_names() -> list[str]:
+    """List the names of the installed ops, sorted."""
     return sorted(_entries())
 
 

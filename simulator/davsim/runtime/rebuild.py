@@ -20,7 +20,10 @@ class CannotRebuild(DavsimError):
 
 
 class Doubt(NamedTuple):
-    """Why a copied output may differ from its input, for all that the dump says."""
+    """A reason why a difference in a rebuilt call's output may be no mismatch.
+
+    A rebuild hook makes it where the dump does not say enough, and `verify` reads it.
+    """
 
     reason: str
     before: StoredTensor | None = None

@@ -31,7 +31,10 @@ from .tensor import Tensor
 
 
 class Recorder(Observer):
-    """Records only the ranges that calls use, so a large pool costs nothing."""
+    """An observer that turns what a device does into trace records.
+
+    Records only the ranges that calls use, so a large pool costs nothing.
+    """
 
     def __init__(self, sink: Sink, soc: Soc, digest_only: bool = False) -> None:
         self._sink, self._digest_only = sink, digest_only

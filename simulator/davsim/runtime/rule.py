@@ -7,11 +7,15 @@ from typing import Generic, NamedTuple, TypeVar
 from davsim.model import Finding, Refused
 
 SUCCESS = 0
+"""The aclnn status of a call that is accepted."""
 PARAM_NULLPTR = 161001
+"""The aclnn status for a null pointer where a tensor is required."""
 PARAM_INVALID = 161002
+"""The aclnn status for an invalid argument."""
 RUNTIME_ERROR = 361001
+"""The aclnn status for an error of the runtime."""
 INNER_NULLPTR = 561103
-"""Also what a failed tiling, or any failed inner step, gives."""
+"""The aclnn status for a null pointer inside an op, a failed tiling or any failed inner step."""
 
 _Subject = TypeVar("_Subject")
 
@@ -30,6 +34,8 @@ class Violation(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule(Generic[_Subject]):
+    """One check of an op's contract: its test, its status, and what to say when it fails."""
+
     id: str
     requires: str
     """What must hold, for the rule reference."""

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A descriptor bound to memory on a device. Several tensors may share that memory."""
+
     device: "Device"
     allocation: Allocation
     start: int

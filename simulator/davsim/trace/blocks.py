@@ -14,7 +14,10 @@ _HEX_DIGITS = 16
 
 
 class BlockDigests(msgspec.Struct, frozen=True):
-    """The start of each block's SHA-256. A block is whole fractal columns, or else whole rows."""
+    """Digests of a storage block by block, which show where it differs without its bytes.
+
+    The start of each block's SHA-256. A block is whole fractal columns, or else whole rows.
+    """
 
     size: Annotated[int, msgspec.Meta(ge=1)]
     """The bytes in a block. The last one also takes what is left over."""

@@ -54,6 +54,8 @@ class TracedCall:
 
 @dataclass(frozen=True)
 class Trace:
+    """A trace that has been read: its records, and access to its chunks of bytes."""
+
     path: Path
     header: Header
     records: tuple[Record, ...]

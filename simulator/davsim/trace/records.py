@@ -9,12 +9,18 @@ from davsim.model import Bytes, Descriptor, Finding, Run
 
 from .blocks import BlockDigests
 
-FORMAT, VERSION = "davsim-trace", 1
-RECORDS_FILE, CHUNKS_FOLDER = "trace.jsonl", "chunks"
+FORMAT = "davsim-trace"
+"""The name of the trace format, as a trace's header has it."""
+VERSION = 1
+"""The version of the trace format."""
+RECORDS_FILE = "trace.jsonl"
+"""The file in a trace's folder that holds the records, one to a line."""
+CHUNKS_FOLDER = "chunks"
 
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Tiling = dict[str, int | list[int]]
+"""A kernel's tiling fields, by name."""
 
 
 class _Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -51,6 +57,8 @@ class _Record(_Part, frozen=True, kw_only=True, tag_field="record"):
 
 
 class Header(_Record, frozen=True, kw_only=True, tag="header"):
+    """The first record of a trace: the format's version, and the SoC."""
+
     format: str
     version: int
     soc: str
@@ -59,16 +67,22 @@ class Header(_Record, frozen=True, kw_only=True, tag="header"):
 
 
 class Allocate(_Record, frozen=True, kw_only=True, tag="allocate"):
+    """The record of an allocation of GM."""
+
     allocation: Count
     address: Count
     size: Count
 
 
 class Free(_Record, frozen=True, kw_only=True, tag="free"):
+    """The record of an allocation being freed."""
+
     allocation: Count
 
 
 class HostWrite(_Record, frozen=True, kw_only=True, tag="host_write"):
+    """The record of bytes that changed outside a launch."""
+
     allocation: Count
     offset: Count
     size: Count
@@ -77,6 +91,8 @@ class HostWrite(_Record, frozen=True, kw_only=True, tag="host_write"):
 
 
 class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
+    """The record of a call's start: its attributes, and its tensors as it found them."""
+
     op: str
     revision: int
     exact: bool
@@ -100,6 +116,8 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
 
 
 class LaunchRecord(_Record, frozen=True, kw_only=True, tag="launch"):
+    """The record of one launch: the kernel, its tiling, and what it read and wrote."""
+
     kernel: str
     via: str | None = None
     tiling: Tiling | None = None
@@ -109,28 +127,38 @@ class LaunchRecord(_Record, frozen=True, kw_only=True, tag="launch"):
 
 
 class Result(_Record, frozen=True, kw_only=True, tag="result"):
+    """The record that ends a call that ran: its outputs as it left them."""
+
     outputs: dict[str, TensorState]
 
 
 class Refusal(_Record, frozen=True, kw_only=True, tag="refusal"):
+    """The record that ends a call that was refused."""
+
     status: int
     rule: str
     message: str
 
 
 class FaultRecord(_Record, frozen=True, kw_only=True, tag="fault"):
+    """The record that ends a call that faulted, or that is not modelled."""
+
     kind: Literal["fault", "not-modelled"]
     message: str
 
 
 class End(_Record, frozen=True, kw_only=True, tag="end"):
+    """The last record of a trace: the count of records, and how the run ended."""
+
     records: Count
     """How many there are, this one included."""
     outcome: str
 
 
 Ending = Result | Refusal | FaultRecord
+"""Any record that ends a call."""
 Record = Header | Allocate | Free | HostWrite | CallRecord | LaunchRecord | Ending | End
+"""Any record of a trace."""
 
 _AnyRecord = TypeVar("_AnyRecord", bound=_Record)
 

@@ -40,6 +40,8 @@ cd "$(dirname "$0")"
 
 
 class Kit(msgspec.Struct, frozen=True, kw_only=True):
+    """What `write_kit` wrote, and how to build it."""
+
     path: str
     cases: int
     status_only: int

@@ -10,6 +10,8 @@ from ..request import ROLES, usual_x_scale_dtype
 
 @dataclass(frozen=True)
 class Preprocessed:
+    """The outputs of `preprocess`, with the flow that made them and the quirks that it met."""
+
     weight: Tensor
     scale: Tensor
     offset: Tensor | None

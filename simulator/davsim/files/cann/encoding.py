@@ -9,6 +9,8 @@ from .schema import DTYPE_CODES, SYNTHETIC, VERSION, dump_data
 
 
 class Payload(NamedTuple):
+    """One tensor to write into a dump file."""
+
     descriptor: Descriptor
     original_shape: Shape
     address: int

@@ -47,6 +47,7 @@ def names_a_fault(name: str) -> bool:
 
 
 def dump_file_name(op_type: str, op_name: str, task: int, stream: int, time: int) -> str:
+    """Name a dump file as CANN does. Characters that are unsafe in a name become `_`."""
     words = (re.sub(r"[^\w-]", "_", word)[:100] for word in (op_type, op_name))
     return ".".join([*words, str(task), str(stream), str(time)])
 
