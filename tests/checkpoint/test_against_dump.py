@@ -101,12 +101,13 @@ def test_weights_with_equal_bytes_are_each_paired_once(prepare, dump):
 
 
 @pytest.mark.parametrize("changed", [0, 1])
-def test_a_call_with_other_inputs_is_no_match(prepare, dump, changed):
+def test_a_call_with_one_other_input_was_fed_other_data(prepare, dump, changed):
     manifest, other = prepare(flow="tcg", layout="nz"), mx_weight(N, K, seed=1)
     other[changed][0, 0] ^= 1
     dump_tcg(dump, mx_weight(N, K), other)
     ran = davsim("compare", manifest, dump, "--json")
-    assert (ran.status, ran.object["equal"]) == (2, False)
+    (fed,) = (call["inputs_differ"] for call in ran.object["calls"] if call["inputs_differ"])
+    assert (ran.status, fed) == (1, [name(1, ("weight", "weightScale")[changed])])
 
 
 def test_a_call_of_another_flow_is_no_difference(prepare, dump):

@@ -18,7 +18,6 @@ from support.dump_files import (
     tcg,
     write,
     write_call,
-    write_dump,
     write_fault,
 )
 from support.pt_files import msprobe_item, pt_bytes, tensor_pickle, write_msprobe
@@ -57,12 +56,15 @@ def verdicts(result):
 
 def test_tensors_pair_by_themselves(trace, dump):
     write_call(dump / "0", INPUTS, OUTPUTS, [("TransData", [WEIGHT], [OUT])], n=7)
-    write_call(dump / "0", *tcg(72, 40, seed=5), n=3)
     write_call(dump / "0", INPUTS, INPUTS, op="aclnnAdd")
     result = compare_files(trace, dump)
     assert list(verdicts(result)) == ["weight", "weightScale", "outWeight", "outWeightScale"]
     assert (result.equal, result.calls[0].path[-2:]) == (True, "_7")
-    assert result.warnings == ("dumped calls that the trace does not have: 1",)
+    assert (result.warnings, result.not_modelled) == ((), {"aclnnAdd": 1})
+    write_call(dump / "0", *tcg(72, 40, seed=5), n=3)
+    result = compare_files(trace, dump)
+    assert (result.verdict, result.calls[0].path[-2:]) == ("not_compared", "_7")
+    assert result.unjudged == (f"{dump}/0/aclnnWeightQuantPreprocess_3 has no partner",)
 
 
 def test_other_data_is_told_from_another_kernel(trace, dump):
@@ -167,12 +169,11 @@ def test_damage_statistics_and_other_ops_are_no_match(trace, dump):
 
 
 def test_tiling_data_is_compared_field_by_field(trace, dump):
-    write_fault(dump, WEIGHT, OUT, struct.pack("<5q", 16, 1, 72, 20, 512))
-    assert verdicts(result := compare_files(trace, dump)) == {
-        "weight": "equal",
-        "outWeight": "equal",
-    }
-    assert result.equal
+    file = write_fault(dump, WEIGHT, OUT, struct.pack("<5q", 16, 1, 72, 20, 512))
+    result = compare_files(trace, file)
+    assert (result.equal, verdicts(result)) == (True, {"weight": "equal", "outWeight": "equal"})
+    result = compare_files(trace, dump)  # A folder should have the whole call.
+    assert (result.verdict, result.not_compared) == ("not_compared", ("outWeightScale",))
     write_fault(dump, WEIGHT, OUT, struct.pack("<5q", 16, 1, 72, 40, 512))
     ran = davsim("compare", trace, dump)
     assert (ran.status, "tiling c is 20 in the model, and the dump has 40" in ran.out) == (1, True)
@@ -180,7 +181,7 @@ def test_tiling_data_is_compared_field_by_field(trace, dump):
 
 @pytest.mark.parametrize(("key", "status"), [(21000, 0), (21002, 1)])
 def test_a_kernel_object_must_have_the_simulated_key(trace, dump, key, status):
-    write_dump(dump, "TransData", "t", [WEIGHT], [OUT])
+    write_call(dump, INPUTS, OUTPUTS)
     write(dump / "k.o", kernel_object_bytes({f"TransData_{'a' * 32}_{key}": []}))
     write(dump / "other.o", kernel_object_bytes({f"Add_{'a' * 32}_1": []}))
     result = compare_files(trace, dump)
@@ -232,7 +233,7 @@ def test_a_call_of_other_shapes_was_fed_other_data(trace, dump):
     write_call(dump, [*inputs, inputs[1]], [*outputs, outputs[1]])
     result = compare_files(trace, dump)
     assert result.calls[0].inputs_differ == ("weight", "weightScale")
-    assert "has 3 inputs, and call 0 has 2" in result.warnings[-1]
+    assert "has 3 inputs, and call 0 of the trace has 2" in result.warnings[0]
 
 
 def test_a_renamed_file_is_known_by_its_header(trace, dump):
@@ -260,7 +261,9 @@ UNJUDGED = {
 def test_a_good_call_does_not_hide_one_that_cannot_be_judged(trace, dump, second, device):
     write_call(dump / "0", INPUTS, OUTPUTS)
     UNJUDGED[second](dump / device)
-    assert compare_files(trace, dump).verdict == "not_compared"
+    # On a device of its own, a call with outputs is the trace's call, whatever its inputs were.
+    has_partner = device == "1" and second in ("no inputs", "damaged inputs")
+    assert compare_files(trace, dump).verdict == ("different" if has_partner else "not_compared")
 
 
 def test_a_dump_that_stops_before_the_traces_last_call_is_no_match(tmp_path, dump):
@@ -289,8 +292,10 @@ def test_two_dumps_agree_only_by_outputs_and_in_every_call(tmp_path, dump):
     assert compare_files(tmp_path / "good", dump).verdict == "not_compared"
     write_call(dump / "0", INPUTS, OUTPUTS)
     assert compare_files(tmp_path / "good", dump).equal
-    write_call(dump / "1", INPUTS, WRONG)
+    write_call(dump / "1", INPUTS, OUTPUTS)
     assert compare_files(tmp_path / "good", dump).verdict == "not_compared"
+    write_call(dump / "1", INPUTS, WRONG)
+    assert compare_files(tmp_path / "good", dump).verdict == "different"
 
 
 def test_folders_lose_no_tensor_to_a_shared_name_or_to_damage(tmp_path):

@@ -136,7 +136,7 @@ def test_a_damaged_file_stops_no_folder_and_is_no_match(tmp_path, file, keep):
     (damaged,) = (call for call in result.calls if call.verdict != "match")
     assert (result.exit_status, result.calls[-1].verdict) == (2, "match")
     assert path.name in damaged.reason
-    assert len(result.calls) == (3 if "_L0" in path.name else 2)
+    assert len(result.calls) == 2
 
 
 @pytest.mark.parametrize(

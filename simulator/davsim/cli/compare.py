@@ -6,7 +6,7 @@ import click
 from davsim.jobs import compare_files, inspect_all, inspectable
 from davsim.report import comparison_lines, comparison_page
 
-from .options import c0_axis_option, html_option, json_option, tensor_options
+from .options import c0_axis_option, html_option, json_option, tensor_options, tolerance_options
 from .output import emit, finish, save_page
 
 _MOST_FILES_MAPPED = 200
@@ -17,10 +17,11 @@ _MOST_FILES_MAPPED = 200
 @click.argument("actual", nargs=-1, required=True)
 @tensor_options
 @c0_axis_option
+@tolerance_options
 @html_option
 @json_option
 def command(
-    expected: str, actual: tuple[str, ...], html: Path | None, as_json: bool, **description: Any
+    expected: str, actual: tuple[str, ...], html: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Compare bytes, and name the fault behind a mismatch.
 
@@ -32,7 +33,7 @@ def command(
       davsim compare tcg.trace outWeight=device_output.bin --html report.html
       davsim compare want.bin got.bin --dtype fp4 --shape 64x128 --format NZ_C0_32
     """
-    result = compare_files(expected, *actual, pictures=html is not None, **description)
+    result = compare_files(expected, *actual, pictures=html is not None, **options)
     if html:
         files = inspectable([result.reference])[:_MOST_FILES_MAPPED]
         save_page(html, comparison_page(result, list(inspect_all(files, digests=False))))

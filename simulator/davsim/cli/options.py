@@ -73,6 +73,16 @@ executor_options = _all_of(
 )
 """A decorator that gives a command `--jobs` and `--scheduler`."""
 
+tolerance_options = _all_of(
+    click.option(
+        "--rtol",
+        type=float,
+        default=0.0,
+        help="Widen the error bound of a matmul's output by this share of each value.",
+    ),
+    click.option("--atol", type=float, default=0.0, help="Widen it by this much."),
+)
+
 tensor_options = _all_of(
     click.option("--dtype", metavar="NAME", help="The dtype, where the file does not say."),
     click.option("--shape", metavar="KxN", help="The logical shape, likewise."),

@@ -7,7 +7,7 @@ from davsim.jobs import open_executor, verify
 from davsim.model import DEFAULT_SOC, InputError
 from davsim.report import to_json, verification_lines, verification_page, verification_summary
 
-from .options import executor_options, html_option, json_option
+from .options import executor_options, html_option, json_option, tolerance_options
 from .output import echo, finish, progress, save_page
 
 
@@ -24,6 +24,7 @@ from .output import echo, finish, progress, save_page
 )
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Keep a trace of each mismatch.")
 @click.option("--all", "every", is_flag=True, help="List every call, not ten of each verdict.")
+@tolerance_options
 @executor_options
 @html_option
 @json_option
@@ -34,6 +35,8 @@ def command(
     given: tuple[str, ...],
     output: Path | None,
     every: bool,
+    rtol: float,
+    atol: float,
     jobs: int | None,
     scheduler: str | None,
     html: Path | None,
@@ -60,6 +63,8 @@ def command(
             op=op,
             given=dict(each.split("=", 1) for each in given),
             traces=output,
+            rtol=rtol,
+            atol=atol,
             executor=executor,
             progress=partial(progress, unit="call"),
             pictures=html is not None,

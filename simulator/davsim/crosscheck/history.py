@@ -11,8 +11,28 @@ import numpy as np
 
 from davsim.compare import Content, Expected, Writers
 from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, listed, tensor_named
-from davsim.runtime import Kernel, MissingPlugin, Plan, Provenance, find_op
-from davsim.trace import Access, Allocate, HostWrite, TensorState, Trace, TracedCall, read_trace
+from davsim.runtime import (
+    Device,
+    ErrorBound,
+    Kernel,
+    MissingPlugin,
+    Plan,
+    Provenance,
+    Tensor,
+    find_op,
+)
+from davsim.trace import (
+    Access,
+    Allocate,
+    CallRecord,
+    HostWrite,
+    TensorState,
+    Trace,
+    TracedCall,
+    read_trace,
+)
+
+from .launches import LaunchLog, ModelRun
 
 HOST = "host"
 """In place of a kernel's name, for bytes that the host wrote."""
@@ -67,18 +87,21 @@ class History:
     def __init__(self, trace: Trace | Path | str) -> None:
         self.trace = trace if isinstance(trace, Trace) else read_trace(trace)
         self._kernels: dict[int, Sequence[Kernel | None]] = {}
+        self._plans: dict[int, Plan] = {}
+        self._last_run: tuple[int, ModelRun] | None = None
 
     @cached_property
     def tensors(self) -> tuple[TracedTensor, ...]:
-        return tuple(
-            TracedTensor(call, name, self.label(call, name), state, out)
-            for call in self.trace.calls
-            for out, states in (
-                (False, call.record.inputs),
-                (True, (call.result or call.record).outputs),
-            )
+        return tuple(tensor for call in self.trace.calls for tensor in self.tensors_of(call))
+
+    def tensors_of(self, call: TracedCall) -> list[TracedTensor]:
+        """The inputs of one call, and then its outputs."""
+        sides = ((False, call.record.inputs), (True, (call.result or call.record).outputs))
+        return [
+            TracedTensor(call, name, self.label(call, name), state, is_output)
+            for is_output, states in sides
             for name, state in states.items()
-        )
+        ]
 
     @cached_property
     def addresses(self) -> dict[int, int]:
@@ -122,6 +145,9 @@ class History:
         state, before = tensor.state, tensor.call.record.outputs.get(tensor.name)
         has_bytes = not self.trace.header.digest_only and state.sha256 is not None
         prior = before.sha256 if has_bytes and before else None
+        others: Sequence[Content] = self._contents[state.size] if has_bytes else ()
+        if has_bytes and (views := list(self._views(tensor))):
+            others = [*others, *views]
         return Expected(
             name=tensor.label,
             descriptor=tensor.descriptor,
@@ -130,10 +156,41 @@ class History:
             sha256=state.sha256,
             exact=tensor.call.record.exact or not tensor.is_output,
             prior=partial(self.trace.chunk, prior) if prior else None,
-            others=(*self._contents[state.size], *self._views(tensor)) if has_bytes else (),
+            others=others,
+            bound=partial(self._bound, tensor),
             blocks=state.blocks,
             writers=partial(self.writers, tensor),
         )
+
+    def rerun(self, call: TracedCall) -> ModelRun | None:
+        """The call, run again from its recorded bytes. None without those or its plugin."""
+        if self.trace.header.digest_only or not all(self.kernels(call)):
+            return None
+        if self._last_run is None or self._last_run[0] != call.index:
+            self._last_run = (call.index, self._run(call))
+        return self._last_run[1]
+
+    def _run(self, call: TracedCall) -> ModelRun:
+        record, log = call.record, LaunchLog()
+        sizes: dict[int | None, int] = defaultdict(int)
+        for state in record.states.values():
+            sizes[state.allocation] = max(sizes[state.allocation], state.offset + state.size)
+        with Device(self.trace.soc, observers=[log]) as device:
+            # Tensors share memory as they did, since the host leaves out a copy onto itself.
+            memory = {allocation: device.allocate(size) for allocation, size in sizes.items()}
+            tensors = {}
+            for name, state in record.states.items():
+                allocation = memory[state.allocation]
+                tensors[name] = Tensor(device, allocation, state.offset, state.descriptor)
+                if state.sha256:
+                    holes = Ranges.from_runs(state.unwritten)
+                    allocation.host_write(state.offset, self.trace.chunk(state.sha256), holes)
+            return log.run(device.attempt(record.op, tensors, record.attrs))
+
+    def _bound(self, output: TracedTensor) -> ErrorBound | None:
+        run = self.rerun(output.call)
+        bound = run.bounds.get(output.name) if run else None
+        return bound() if bound else None
 
     def _views(self, output: TracedTensor) -> Iterator[Content]:
         """The inputs that its call read through strides or an offset."""
@@ -203,7 +260,11 @@ class History:
 
     def plan(self, call: TracedCall) -> Plan:
         """The call, planned again. It is empty unless the plugin has the recorded revision."""
-        record = call.record
+        if call.index not in self._plans:
+            self._plans[call.index] = self._planned(call.record)
+        return self._plans[call.index]
+
+    def _planned(self, record: CallRecord) -> Plan:
         try:
             op = find_op(record.op)
         except MissingPlugin:

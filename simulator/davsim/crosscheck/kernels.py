@@ -1,149 +1,182 @@
-"""Compares each launch of a running call with the files that a device dumped for that kernel."""
+"""Holds the L0 files of a call against the launches that it should have made."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import msgspec
-import numpy as np
-
-from davsim.compare import Expected, TensorComparison, Verdict, Writers, compare_tensor, overall
+from davsim.compare import Expected, TensorComparison
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import Array, Finding, name_key
-from davsim.runtime import Kernel, Observer, Operand, Outcome, Tensor, Window, dumped_inputs
+from davsim.model import Descriptor, DType
 
-from .tiling import TilingField, compare_tiling
-
-_DECORATION = re.compile(r"^te_|(AiCore)?(_[0-9a-f]{16,}.*)?$")
-
-
-class KernelComparison(msgspec.Struct, frozen=True, kw_only=True):
-    kernel: str
-    path: str
-    inputs: tuple[TensorComparison, ...] = ()
-    outputs: tuple[TensorComparison, ...] = ()
-    tiling: tuple[TilingField, ...] = ()
-
-    @property
-    def verdict(self) -> Verdict:
-        differs = any(field.equal is False for field in self.tiling)
-        return "different" if differs else overall(self.outputs)
+from .launches import Launch
+from .names import names_kernel, plain_name
+from .rebuilt import Options, blank_after_fault
+from .tensors import compare_bytes, leading, unlabelled, with_labels, without_step
+from .tiling import compare_tiling
+from .verdict import Gap, KernelComparison
 
 
-def plain_name(dumped: str) -> str:
-    """`ViewCopy` for `ViewCopyAiCore`, and for a binary's `ViewCopy_<hash>_high_performance`."""
-    return _DECORATION.sub("", dumped)
+class Arguments(NamedTuple):
+    """The tensors of a call's L2 files, by the names that a report gives them."""
+
+    inputs: Mapping[str, StoredTensor]
+    outputs: Mapping[str, StoredTensor]
 
 
-def names_kernel(dumped: str | None, kernel: str) -> bool:
-    """Whether a dump's name can mean this kernel: `PadV3AiCore` is a Pad."""
-    name = name_key(plain_name(dumped or kernel))
-    return any(each.endswith(name_key(kernel)) for each in (name, re.sub(r"v\d$", "", name)))
+class CheckedKernels(NamedTuple):
+    results: list[KernelComparison]
+    by_launch: dict[Launch, KernelComparison]
+    gaps: list[Gap]
 
 
-def sides(
-    dumped: DumpedCall, outputs: int
-) -> tuple[Sequence[StoredTensor], Sequence[StoredTensor]]:
-    """Inputs and outputs. Where a kernel marks no direction, its last tensors are the outputs."""
-    undirected = dumped.tensors("tensor")
-    cut = len(undirected) if dumped.tensors("output") else max(0, len(undirected) - outputs)
-    return dumped.tensors("input") + undirected[:cut], dumped.tensors("output") + undirected[cut:]
+def check_kernels(
+    launches: Sequence[Launch], call: DumpedCall, arguments: Arguments, options: Options
+) -> CheckedKernels:
+    """Judge every dumped kernel of a call, or give the reason why it cannot be judged."""
+    checked = CheckedKernels([], {}, [])
+    has_inputs = any(part.sides()[0] for part in (call, *call.kernels))
+    last_output: StoredTensor | None = None
+    for place, dumped in enumerate(call.kernels):
+        inputs, outputs = dumped.sides()
+        if has_inputs and not inputs:
+            checked.gaps.append(Gap(f"{dumped.label} has no inputs", options.whole_calls))
+        if not outputs:
+            checked.gaps.append(Gap(f"{dumped.label} has no outputs", options.whole_calls))
+            continue
+        if unusable := why_unusable(dumped):
+            checked.gaps.append(Gap(unusable))
+            continue
+        fitting = launches_like(dumped, launches)
+        if fitting:
+            launch = next((each for each in fitting if each not in checked.by_launch), fitting[-1])
+            source = inputs[-1] if inputs else last_output
+            result = _against_launch(launch, dumped, source, options)
+            checked.gaps.extend(_gaps_of(launch, dumped, result, launch in checked.by_launch))
+            checked.by_launch.setdefault(launch, result)
+            checked.results.append(result)
+        elif by_address := _against_arguments(dumped, call.kernels[place + 1 :], arguments):
+            checked.results.append(by_address)
+        else:
+            checked.gaps.append(Gap(f"the model has no launch for {dumped.label}"))
+        last_output = outputs[0]
+    return checked
 
 
-def fits(dumped: DumpedCall, kernel: str, input_size: int, output_size: int) -> bool:
-    """Whether a dumped kernel has a launch's name, and the size of its output or its last input."""
-    inputs, outputs = sides(dumped, 1)
-    pairs = [(each, output_size) for each in outputs[:1]] + [(e, input_size) for e in inputs[-1:]]
-    agrees = any(size in (stored.size, stored.used_size) for stored, size in pairs)
-    return agrees and names_kernel(dumped.name, kernel)
+def why_unusable(kernel: DumpedCall) -> str | None:
+    """Why the payloads of a kernel can prove nothing, if that is so."""
+    inputs, outputs = kernel.sides()
+    for each in (*inputs, *outputs):
+        if each.misshapen and each.load:
+            return f"{each.label} does not fit its header: {each.note}"
+    if kernel.origin.after_fault and inputs and inputs[-1].load and not inputs[-1].payload().any():
+        return blank_after_fault(f"the input of {kernel.label}")
+    return None
 
 
-def _writers(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) -> Writers:
-    """Who last wrote the bytes `start + at` of a tensor. The steps count the launches."""
-    step, core, thread = np.full((3, at.size), -1, np.int64)
-    for index, kernel in enumerate(kernels):
-        offsets = at + start - kernel.output.start
-        inside = np.flatnonzero((offsets >= 0) & (offsets < kernel.output.size))
-        if kernel.output.tensor == tensor and inside.size:
-            origin = kernel.provenance(offsets[inside])
-            step[inside[origin.written]] = index
-            for column, values in ((core, origin.core), (thread, origin.thread)):
-                column[inside[origin.written]] = -1 if values is None else values[origin.written]
-    return Writers(step, core, thread, {index: each.name for index, each in enumerate(kernels)})
+def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch]:
+    """The launches that a dumped kernel can be, by its name and its output. Likeliest first."""
+    named = [each for each in launches if names_kernel(dumped.name, each.name) and each.outputs]
+    outputs = dumped.sides()[1]
+    if not outputs:
+        return []
+    output = outputs[0]
+    if dumped.name and len(named) == 1 and output.size > named[0].dumped_size:
+        return named  # A dump may have a view's whole storage.
+    sized = [each for each in named if each.dumped_size in (output.size, output.used_size)]
+    shaped = [each for each in sized if each.outputs[0].descriptor.storage_shape == output.shape]
+    return shaped or sized
 
 
-def expected_output(outcome: Outcome, name: str) -> Expected:
-    """An output of a call that has just run, as one side of a comparison."""
-    tensor = outcome.outputs[name]
-    return Expected(
-        name=name,
-        descriptor=tensor.descriptor,
-        load=tensor.raw,
-        unwritten=tensor.unwritten,
-        exact=outcome.op.exact,
-        writers=partial(_writers, outcome.plan.launches, name, 0),
+def _against_launch(
+    launch: Launch, dumped: DumpedCall, source: StoredTensor | None, options: Options
+) -> KernelComparison:
+    inputs, outputs = dumped.sides()
+    expected = launch.outputs
+    if launch.copy_of and source and source.load:
+        expected = (launch.copy_of(source.payload()),)
+    pairs = zip(expected, outputs, strict=False)
+    return KernelComparison(
+        kernel=launch.name,
+        path=dumped.label,
+        inputs=tuple(_inputs(launch, inputs, options)),
+        outputs=tuple(_output(tensor, stored, options) for tensor, stored in pairs),
+        tiling=compare_tiling(launch.kernel, dumped),
     )
 
 
-def compare_quickly(
-    expected: Expected, actual: StoredTensor, start: int = 0, picture: bool = False
-) -> TensorComparison:
-    """Most tensors of a dump agree, so only one that differs is worth a diagnosis."""
-    result = compare_tensor(expected, actual, start=start, diagnose=False)
-    if result.verdict != "different":
-        return result
-    result = compare_tensor(expected, actual, start=start, picture=picture)
-    # There is no trace here for a step to refer to.
-    return result.replace(first=result.first and msgspec.structs.replace(result.first, step=None))
+def _gaps_of(
+    launch: Launch, dumped: DumpedCall, result: KernelComparison, is_repeat: bool
+) -> Iterator[Gap]:
+    inputs, outputs = dumped.sides()
+    if is_repeat:
+        yield Gap(f"{dumped.label} repeats a kernel that the call launches once")
+    if len(outputs) != len(launch.outputs):
+        yield Gap(f"{dumped.label} has {len(outputs)} outputs, and needs {len(launch.outputs)}")
+    if inputs and len(result.inputs) < len(launch.inputs):
+        yield Gap(f"an input of {dumped.label} is missing")
 
 
-class KernelCheck(Observer):
-    """Pairs launches with dumped kernels in order. `unpaired` keeps those that no launch fits."""
-
-    def __init__(self, dumped: Iterable[DumpedCall], exact: bool = True) -> None:
-        self.unpaired = list(dumped)
-        self.results: list[KernelComparison] = []
-        self._exact = exact
-        self._partner: DumpedCall | None = None
-        self._inputs: tuple[TensorComparison, ...] = ()
-
-    def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
-        operands = dumped_inputs(kernel)
-        sizes = (operands[-1].descriptor.nbytes if operands else 0, kernel.output.descriptor.nbytes)
-        candidates = (each for each in self.unpaired if fits(each, kernel.name, *sizes))
-        self._partner = next(candidates, None) if kernel.dump_name else None
-        if self._partner is not None:
-            self.unpaired = [each for each in self.unpaired if each is not self._partner]
-            found, _ = sides(self._partner, 1)
-            pairs = zip(operands, found, strict=True) if len(found) == len(operands) else ()
-            self._inputs = tuple(
-                compare_tensor(_expected(operand, tensors), stored, diagnose=False)
-                for operand, stored in pairs
-            )
-
-    def launched(
-        self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
-    ) -> None:
-        if (partner := self._partner) is None:
-            return
-        writers = partial(_writers, [kernel], kernel.output.tensor, kernel.output.start)
-        expected = replace(_expected(kernel.output, tensors), writers=writers, exact=self._exact)
-        data = next(iter(partner.tensors("tiling")), None)
-        self.results.append(
-            KernelComparison(
-                kernel=kernel.name,
-                path=partner.label,
-                inputs=self._inputs,
-                outputs=tuple(compare_quickly(expected, each) for each in sides(partner, 1)[1][:1]),
-                tiling=compare_tiling(kernel, data, partner.origin.tiling_keys),
-            )
-        )
+def _output(expected: Expected, stored: StoredTensor, options: Options) -> TensorComparison:
+    size = expected.descriptor.nbytes
+    if stored.used_size > size:
+        stored = leading(stored, size)
+    result = compare_bytes(expected, stored, options.quick())
+    return without_step(with_labels(result, expected.descriptor, stored))
 
 
-def _expected(operand: Operand, tensors: Mapping[str, Tensor]) -> Expected:
-    window = Window.of(operand, tensors)
-    descriptor = operand.descriptor.replace(offset=0)
-    return Expected(
-        name=operand.tensor, descriptor=descriptor, load=window.read, unwritten=window.unwritten
+def _inputs(
+    launch: Launch, dumped: Sequence[StoredTensor], options: Options
+) -> list[TensorComparison]:
+    """Inputs go by their bytes, since releases differ in their order, and then by their size."""
+    if launch.kernel and launch.kernel.output_is_input:
+        dumped = dumped[1:]
+    waiting = [unlabelled(each) for each in dumped]
+    results: dict[int, TensorComparison] = {}
+    for must_agree in (True, False):
+        for place, expected in enumerate(launch.inputs):
+            size = expected.descriptor.nbytes
+            large_enough = [each for each in waiting if each.size >= size and place not in results]
+            for each in sorted(large_enough, key=lambda each: each.size):
+                result = compare_bytes(expected, leading(each, size), options, diagnose=False)
+                if result.verdict in ("equal", "close") or not must_agree:
+                    results[place] = result
+                    waiting = [other for other in waiting if other is not each]
+                    break
+    return [results[place] for place in sorted(results)]
+
+
+def _against_arguments(
+    dumped: DumpedCall, later: Sequence[DumpedCall], arguments: Arguments
+) -> KernelComparison | None:
+    """A kernel that the model does not launch is judged where it last writes a call's output.
+
+    Its tensors must then be those of the L2 files at the same addresses, which are judged.
+    """
+    inputs, outputs = dumped.sides()
+    rewritten = {each.address for kernel in later for each in kernel.tensors("output")}
+    written = _at_same_address(outputs, arguments.outputs)
+    if len(written) < len(outputs) or any(each.address in rewritten for each in outputs):
+        return None
+    return KernelComparison(
+        kernel=plain_name(dumped.name or ""),
+        path=dumped.label,
+        inputs=_at_same_address(inputs, arguments.inputs),
+        outputs=written,
     )
+
+
+def _at_same_address(
+    tensors: Sequence[StoredTensor], arguments: Mapping[str, StoredTensor]
+) -> tuple[TensorComparison, ...]:
+    names = {each.address: name for name, each in arguments.items() if each.address and each.load}
+    results = []
+    for stored in tensors:
+        if stored.address in names:
+            argument = arguments[names[stored.address]]
+            size = min(argument.size, stored.size)
+            expected = Expected(
+                name=names[stored.address],
+                descriptor=Descriptor.of(DType.UINT8, (size,)),
+                load=leading(argument, size).load,
+            )
+            results.append(compare_bytes(expected, leading(unlabelled(stored), size), Options()))
+    return tuple(results)

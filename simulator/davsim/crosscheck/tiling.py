@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
-from davsim.files import StoredTensor
+from davsim.files import DumpedCall, StoredTensor
 from davsim.model import SOCS
-from davsim.runtime import Call, Kernel, Op
+from davsim.runtime import Kernel, Outcome
 from davsim.trace import Tiling
 
 _WORD_BYTES = 8
@@ -15,6 +15,8 @@ _BOOKKEEPING_BYTES = 8
 
 
 class TilingField(msgspec.Struct, frozen=True):
+    """One number of a tiling, in the model and in a dump."""
+
     name: str
     expected: int
     actual: int | list[int] | None
@@ -27,10 +29,13 @@ class TilingField(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, equal=None, reason=self.reason or reason)
 
 
-def compare_tiling(
-    kernel: Kernel, data: StoredTensor | None, keys: Collection[int] = ()
-) -> tuple[TilingField, ...]:
-    return (*key_among(kernel.tiling, keys), *(_fields(kernel, data) if data and data.load else ()))
+def compare_tiling(kernel: Kernel | None, dumped: DumpedCall) -> tuple[TilingField, ...]:
+    """The fields that dumped tiling data has, and the key against those that the binary has."""
+    if kernel is None:
+        return ()
+    key = key_among(kernel.tiling, dumped.origin.tiling_keys)
+    data = next(iter(dumped.tensors("tiling")), None)
+    return (*key, *_fields(kernel, data)) if data and data.load else key
 
 
 def key_among(tiling: Tiling | None, keys: Collection[int]) -> tuple[TilingField, ...]:
@@ -39,15 +44,13 @@ def key_among(tiling: Tiling | None, keys: Collection[int]) -> tuple[TilingField
     return ()
 
 
-def on_any_soc(
-    fields: Iterable[TilingField], op: Op, call: Call, kernel: Kernel
-) -> tuple[TilingField, ...]:
+def on_any_soc(fields: Iterable[TilingField], outcome: Outcome) -> tuple[TilingField, ...]:
     """The same, but those that another part would tile otherwise are not judged."""
     varying = {
         name
         for soc in {soc.vector_cores: soc for soc in SOCS.values()}.values()
-        for other in op.prepare(call, soc).launches
-        for name, *_ in set(_words(other)) ^ set(_words(kernel))
+        for other in outcome.op.prepare(outcome.call, soc).launches
+        for name, *_ in set(_words(other)) ^ set(_words(outcome.plan.launches[0]))
     }
     reason = "it depends on the core count; add --soc"
     return tuple(each.unjudged(reason) if each.name in varying else each for each in fields)

@@ -1,13 +1,15 @@
 """From the files under a dump folder to the calls that wrote them."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from davsim.model import InputError
+from davsim.model import Descriptor, InputError, natural_key
 
 from .cann.names import is_dump_name, names_a_fault, op_name_in, op_type_in, real_name, time_in
 from .readers import open_file
@@ -15,6 +17,7 @@ from .record import Origin, StoredTensor, TensorFile
 from .source import file_within
 
 _ACLNN_TYPE = re.compile(r"(?P<call>(?P<op>[^.]+)_\d+)_L(?P<level>[02])\.")
+_DEVICE_FOLDER = re.compile(r"\d{1,3}")
 
 
 class Unreadable(NamedTuple):
@@ -37,11 +40,57 @@ class DumpedCall:
     is_aclnn: bool = False
     from_view_offset: bool = False
     """aclnn copies each tensor from its view's offset, and not from the start of its storage."""
+    is_converted: bool = False
+    """Another tool wrote it, so its tensors go by their sizes, and it may have others too."""
+    is_consumer: bool = False
+    """Its outputs are really the inputs of a later call."""
 
     def tensors(self, role: str) -> tuple[StoredTensor, ...]:
         """Without null and empty ones, which only some writers list."""
         every = (tensor for file in self.files for tensor in file.tensors)
         return tuple(each for each in every if each.role == role and each.size and not each.null)
+
+    def sides(self, outputs: int = 1) -> tuple[Sequence[StoredTensor], Sequence[StoredTensor]]:
+        """Inputs and outputs. Where no direction is marked, the last tensors are the outputs."""
+        undirected, written = self.tensors("tensor"), self.tensors("output")
+        cut = len(undirected) if written else max(0, len(undirected) - outputs)
+        return self.tensors("input") + undirected[:cut], written + undirected[cut:]
+
+    def start_of(self, tensor: Descriptor) -> int:
+        """The byte of a tensor's storage at which its payload begins."""
+        offset = tensor.byte_offset if self.from_view_offset else 0
+        return min(max(0, offset), tensor.nbytes)
+
+    def as_consumer(self) -> "DumpedCall":
+        """A framework's call with its inputs as outputs, in place of the call that made them."""
+        taken = [replace(each, role="output") for each in self.tensors("input") if each.logical]
+        file = replace(self.files[0], tensors=tuple(taken))
+        return replace(self, files=(file,), is_consumer=True)
+
+    @cached_property
+    def input_digests(self) -> list[str]:
+        """The SHA-256 of each input that has bytes. A kernel is known by its last input alone."""
+        inputs = self.sides()[0]
+        if not inputs and self.kernels:
+            return self.kernels[0].input_digests
+        return _digests(inputs if self.is_aclnn or self.is_converted else inputs[-1:])
+
+    @cached_property
+    def output_digests(self) -> list[str]:
+        return _digests(self.sides()[1])
+
+    @cached_property
+    def device(self) -> Path:
+        """The folder of its files, which CANN names after the device."""
+        return Path(self.label).parent
+
+    @property
+    def time(self) -> int:
+        """When its first file was written, in microseconds."""
+        parts = (self, *self.kernels)
+        stamps = [part.origin.time for part in parts if part.files]
+        named = [time_in(real_name(each.path)) for part in parts for each in part.unreadable]
+        return min(stamps + named, default=0)
 
     @property
     def origin(self) -> Origin:
@@ -59,6 +108,11 @@ class DumpedCall:
         return [each.message for each in self.unreadable] + cut
 
 
+def _digests(tensors: Iterable[StoredTensor]) -> list[str]:
+    loaded = (each.payload()[: each.used_size] for each in tensors if each.load)
+    return [hashlib.sha256(data.data).hexdigest() for data in loaded]
+
+
 def files_under(path: Path) -> Iterator[Path | Unreadable]:
     """A file, or those in a folder at any depth, by name. No link is followed out of the folder."""
     if not path.is_dir():
@@ -68,7 +122,7 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
     while pending:
         try:
             with os.scandir(folder := pending.pop()) as listing:
-                entries = sorted(listing, key=lambda entry: _natural(entry.name))
+                entries = sorted(listing, key=lambda entry: natural_key(entry.name))
         except OSError as error:
             yield Unreadable(folder, f"{folder}: {error.strerror}")
             continue
@@ -86,9 +140,13 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
         pending += reversed(folders)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
-    """Call 2 comes before call 10."""
-    return [(len(part) * part.isdecimal(), part) for part in re.split(r"(\d+)", name)]
+def dump_files_under(*paths: Path) -> Iterator[Path | Unreadable]:
+    """`files_under` each path, and each device's folder that has lost all of its files."""
+    for path in paths:
+        yield from files_under(path)
+        for folder, inner, files in os.walk(path):
+            if not inner and not files and _DEVICE_FOLDER.fullmatch(Path(folder).name):
+                yield Unreadable(Path(folder), f"{folder}: this device's folder is empty")
 
 
 def try_open(found: Path | Unreadable) -> TensorFile | Unreadable:
@@ -117,10 +175,10 @@ class DumpTree(NamedTuple):
     unreadable: list[Unreadable]
 
 
-def read_tree(path: Path) -> DumpTree:
-    """The headers of everything under a path."""
+def read_tree(path: Path, *more: Path) -> DumpTree:
+    """The headers of everything under some paths. Files named one by one may form one call."""
     tree = DumpTree([], [], [])
-    for group in group_by_call(files_under(path)):
+    for group in group_by_call(dump_files_under(path, *more)):
         files = [try_open(each) for each in group]
         tree.calls.extend(calls := calls_in(files))
         used = {each for call in calls for each in call.paths}

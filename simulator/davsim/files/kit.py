@@ -1,13 +1,15 @@
 """A kit's folder: a case file, and what a program saved when it ran those cases on a card."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from davsim.model import InputError
 
-from .record import StoredTensor
+from .calls import DumpedCall
+from .record import StoredTensor, TensorFile
 from .source import Source, file_within
 from .text import read_text
 
@@ -69,6 +71,13 @@ class KitFolder:
         if source.size != size:
             raise InputError(f"{path} has {source.size:,} bytes, and the program saves {size:,}")
         return StoredTensor(name=tensor, path=path, size=size, load=source.loader(0, size))
+
+    def saved_outputs(self, index: int, sizes: Mapping[str, int]) -> DumpedCall:
+        """The outputs of one case, given their names and sizes, as a dump of them."""
+        tensors = (replace(self.output(index, *each), role="output") for each in sizes.items())
+        path = self.path / self.record_name(index)
+        file = TensorFile(path=path, kind="kit result", tensors=tuple(tensors))
+        return DumpedCall(name=None, label=str(path), files=(file,))
 
     def _saved(self, name: str) -> Path:
         if (path := file_within(self.path, name)) is None:

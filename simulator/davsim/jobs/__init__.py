@@ -1,8 +1,10 @@
 """What the commands do, as functions that return typed results."""
 
+from davsim.crosscheck.expected import ExpectedCall
 from davsim.crosscheck.history import HOST, History
-from davsim.crosscheck.kernels import KernelComparison
+from davsim.crosscheck.plugin import Match, Reference, Remarks, dumped_calls
 from davsim.crosscheck.tiling import TilingField
+from davsim.crosscheck.verdict import KernelComparison, PairedCall
 
 from .cases import CaseResult
 from .check import CheckResult, Consumer, check_case, check_file
@@ -15,9 +17,7 @@ from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all
 from .locate import Hop, Location, locate
 from .replay import Change, LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
-from .sides import Match, PairedCall, Reference, Remarks, dumped_calls
-from .verify import Verification, verify
-from .verify_call import VerifiedCall
+from .verify import Verification, VerifiedCall, verify
 
 __all__ = [
     "HOST",
@@ -27,6 +27,7 @@ __all__ = [
     "Comparison",
     "Consumer",
     "ExitStatus",
+    "ExpectedCall",
     "Exported",
     "Extracted",
     "History",

@@ -1,31 +1,42 @@
 """Compares what was expected with what was found: traces, dumps and tensor files."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from davsim.compare import (
-    MOST_PICTURES,
-    Expected,
-    TensorComparison,
-    Verdict,
-    compare_tensor,
-    compare_traced,
-    overall,
+from davsim.compare import TensorComparison, Verdict
+from davsim.crosscheck.expected import ExpectedCall
+from davsim.crosscheck.history import History
+from davsim.crosscheck.pair_files import (
+    Actual,
+    against_files,
+    beside_the_calls,
+    check_matches,
+    match_in_trace,
 )
-from davsim.files import split_spec
-from davsim.model import DType
+from davsim.crosscheck.plugin import Remarks, as_checked
+from davsim.crosscheck.rebuilt import Options
+from davsim.crosscheck.references import Description, Opened, open_reference
+from davsim.crosscheck.sides import against_dump, against_trace, holds_calls
+from davsim.crosscheck.verdict import (
+    CheckedCall,
+    PairedCall,
+    left_open,
+    remark,
+    verdict,
+    with_few_pictures,
+)
+from davsim.files import DumpTree, read_tree, split_spec
+from davsim.model import InputError
 from davsim.trace import is_trace
 
-from .exit_status import ExitStatus
-from .pairing import Actual, pair_up
-from .references import open_reference
-from .sides import Description, Match, PairedCall, Reference, Remarks
+from .exit_status import ExitStatus, Judged
 
 
-class Comparison(msgspec.Struct, frozen=True, kw_only=True):
+class Comparison(Judged, frozen=True, kw_only=True):
+    """What `compare_files` found. It is true when the sides are equal or close."""
+
     equal: bool
     verdict: Verdict
     expected: str
@@ -40,7 +51,13 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     """Whether davsim wrote a dump that took part, which makes it no evidence about a device."""
     warnings: tuple[str, ...]
     calls: tuple[PairedCall, ...] = ()
-    """For a trace against a dump."""
+    """Where the actual side is a dump."""
+    differences: tuple[str, ...] = ()
+    """The findings that lie in no tensor's bytes, such as another attribute."""
+    unjudged: tuple[str, ...] = ()
+    """Each thing in scope that could not be judged, and so keeps agreement from being a match."""
+    not_modelled: dict[str, int] = {}  # noqa: RUF012 (msgspec copies it)
+    """How many dumped calls there are of each op that davsim does not know."""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -55,76 +72,113 @@ def compare_files(
     format: str | None = None,
     c0_axis: int | None = None,
     pictures: bool = False,
+    rtol: float = 0.0,
+    atol: float = 0.0,
 ) -> Comparison:
     """Compare tensors bit for bit, and name the fault behind each mismatch.
 
     Each side is a trace, a dump file or folder, or a tensor file. `PATH:NAME` picks one tensor,
     and `NAME=PATH` names the partner of an actual one. `dtype`, `shape`, `format` and `c0_axis`
-    describe raw files. `pictures` keeps what an HTML report draws.
+    describe raw files. `pictures` keeps what an HTML report draws. `rtol` and `atol` widen the
+    error bound of a reference output, such as a matmul's.
     """
-    said, remarks = Description(dtype=dtype, shape=shape, format=format, c0_axis=c0_axis), Remarks()
+    said = Description(dtype=dtype, shape=shape, format=format, c0_axis=c0_axis)
+    options = Options(pictures=pictures, rtol=rtol, atol=atol, blind_spots=True)
     (path, name), found = split_spec(expected), [Actual.parse(spec) for spec in actual]
+    notes = []
     if len(found) == 1 and is_trace(found[0].path) and not is_trace(path):
-        remarks.warnings.append("the trace was taken as the expected side, as it knows more")
+        notes.append(remark("the trace was taken as the expected side, as it knows more"))
         (trace,) = found
         found = [Actual(None, path, name or trace.partner)]
         path, name = trace.path, trace.name
-    reference = open_reference(path, said, remarks)
+    opened = open_reference(path, said)
     if name is not None:
-        one = reference.expected(name, None)
-        reference = replace(reference, sizes={one.name: one.descriptor.nbytes}, inputs=())
+        one = opened.reference.expected(name, None)
+        narrowed = replace(opened.reference, sizes={one.name: one.descriptor.nbytes}, inputs=())
+        opened = opened._replace(reference=narrowed)
         found = [each._replace(partner=each.partner or one.name) for each in found]
-    results: list[TensorComparison] = []
+    checked = [CheckedCall(gaps=tuple(notes)), *opened.state]
+    checked += with_few_pictures(_checks(opened, found, said, options))
+    if any(each.inputs for each in checked) and not any(each.outputs for each in checked):
+        checked.append(left_open("only inputs were compared, which says nothing about a result"))
+    return _comparison(checked, opened, str(expected), tuple(map(str, actual)))
+
+
+def _checks(
+    opened: Opened, found: Sequence[Actual], said: Description, options: Options
+) -> Iterator[CheckedCall]:
+    """Each ACTUAL by the way that suits it. The dumps go together, as one may hold one device."""
+    reference, history = opened.reference, opened.reference.history
+    plain = [each for each in found if not (each.partner or each.name or is_trace(each.path))]
+    calls = reference.calls() if plain and reference.calls and not reference.pair else None
+    dumps = _dumps(opened, calls, plain) if calls is not None else {}
+    if calls is not None and dumps:
+        folders = [path for path in dumps if path.is_dir()]
+        tree = next(iter(dumps.values())) if len(dumps) == 1 else read_tree(*dumps)
+        soc = history.trace.soc if history else None
+        scope = replace(options, whole_calls=bool(folders), soc=soc)
+        yield from against_dump(calls, tree, scope, reference.advice)
+        for folder in folders if opened.contents else ():
+            yield from beside_the_calls(opened, folder, said, options)
     for each in found:
-        for match in pair_up(reference, each, remarks):
-            draw = pictures and sum(r.picture is not None for r in results) < MOST_PICTURES
-            results.append(_compared(match, said, draw) if isinstance(match, Match) else match)
-    tensors = tuple(result for result in results if result.verdict != "not_compared")
-    reasons = dict.fromkeys(reference.sizes, "nothing was given to compare it with")
-    reasons |= {r.name: r.notes[0] for r in results if r.verdict == "not_compared"}
+        if each in plain and each.path in dumps:
+            continue
+        if each in plain and reference.pair:
+            remarks = Remarks()
+            yield from check_matches(reference.pair(each.path, remarks), opened, said, options)
+            yield from as_checked(remarks)
+        elif not is_trace(each.path):
+            yield from against_files(opened, each, said, options)
+        elif history and not (each.partner or each.name):
+            yield from against_trace(history, History(each.path), options)
+        else:
+            yield from check_matches([match_in_trace(reference, each)], opened, said, options)
+
+
+def _dumps(
+    opened: Opened, calls: Sequence[ExpectedCall], plain: Sequence[Actual]
+) -> dict[Path, DumpTree]:
+    """The paths that are compared call by call, and their headers."""
+    dumps = {}
+    for each in plain:
+        if not each.path.exists():
+            raise InputError(f"{each.path}: No such file or directory")
+        tree = read_tree(each.path)
+        by_name = opened.contents is not None and not tree.calls  # Files from other tools.
+        if (tree.calls and each.path.is_dir()) or (not by_name and holds_calls(tree, calls)):
+            dumps[each.path] = tree
+        elif calls and calls[0].group:
+            example = f"{next(iter(opened.reference.sizes))}={each.path}"
+            raise InputError(
+                f"{each.path} holds no dumped call of {calls[0].op}; for one tensor file, write "
+                f"its partner's name before it, as in {example}"
+            )
+    return dumps
+
+
+def _comparison(
+    checked: Sequence[CheckedCall], opened: Opened, expected: str, actual: tuple[str, ...]
+) -> Comparison:
+    results = [tensor for each in checked for tensor in each.tensors]
+    tensors = tuple(each for each in results if each.verdict != "not_compared")
+    reasons = dict.fromkeys(opened.reference.sizes, "nothing was given to compare it with")
     for tensor in tensors:
         reasons.pop(tensor.name, None)
-    remarks.incomplete |= remarks.lost_tensors and bool(reasons)
-    verdict = _verdict(reference, tensors, remarks)
+    reasons |= {each.name: each.notes[0] for each in results if each.verdict == "not_compared"}
+    found = verdict(checked)
     return Comparison(
-        calls=tuple(remarks.calls),
-        equal=verdict == "equal",
-        verdict=verdict,
-        expected=str(expected),
-        actual=tuple(map(str, actual)),
-        reference=str(path),
+        equal=found == "equal",
+        verdict=found,
+        expected=expected,
+        actual=actual,
+        reference=str(opened.reference.path),
         tensors=tensors,
         not_compared=tuple(reasons),
         reasons=reasons,
-        synthetic=remarks.synthetic,
-        warnings=tuple(dict.fromkeys(remarks.warnings)),
+        synthetic=any(each.synthetic for each in checked),
+        warnings=tuple(dict.fromkeys(gap.reason for each in checked for gap in each.gaps)),
+        calls=tuple(each.paired for each in checked if each.paired),
+        differences=tuple(text for each in checked for text in each.differences),
+        unjudged=tuple(dict.fromkeys(text for each in checked for text in each.obstacles)),
+        not_modelled=dict(Counter(each.not_modelled for each in checked if each.not_modelled)),
     )
-
-
-def _verdict(
-    reference: Reference, tensors: Sequence[TensorComparison], remarks: Remarks
-) -> Verdict:
-    """Any difference stands. Agreement counts only if it is complete and includes an output."""
-    verdict = overall(tensors)
-    if verdict != "different" and tensors and not _any_output(reference, tensors):
-        verdict = "not_compared"
-        remarks.warnings.append("only inputs were compared, which says nothing about a result")
-    tiling_differs = any(field.equal is False for call in remarks.calls for field in call.tiling)
-    if verdict == "different" or tiling_differs:
-        return "different"
-    return "not_compared" if remarks.incomplete else verdict
-
-
-def _any_output(reference: Reference, tensors: Iterable[TensorComparison]) -> bool:
-    names = {tensor.name for tensor in tensors}.difference(reference.inputs)
-    return bool(names if reference.history is None else names.intersection(reference.sizes))
-
-
-def _compared(match: Match, said: Description, picture: bool) -> TensorComparison:
-    expected, actual, start, notes = match
-    if isinstance(actual, Expected):
-        return compare_traced(expected, actual, picture=picture)
-    if said.dtype and actual.dtype is None:
-        actual = replace(actual, dtype=DType.parse(said.dtype))
-    result = compare_tensor(expected, actual, start=start, picture=picture)
-    return result.replace(notes=result.notes + notes)

@@ -1,6 +1,6 @@
 """A comparison, as text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
 from davsim.compare.results import Distance
@@ -19,6 +19,7 @@ SYNTHETIC = "the dump is synthetic: davsim wrote it, so it says nothing about a 
 _BASES = {"logical": " as logical values", "digest": " by digest"}
 _MOST_TENSORS = 24
 _MOST_BLOCKS = 8
+_MOST_OPS = 40
 
 
 def comparison_lines(result: Comparison) -> Lines:
@@ -44,20 +45,36 @@ def summary(result: Comparison) -> str:
     if fed := [name for call in result.calls for name in call.inputs_differ]:
         return f"the inputs differ ({listed(fed)})"
     if result.verdict == "different" and not wrong:
-        return "the tiling"
+        return next(iter(result.differences), "the tiling")
     if wrong:
         faults = ", ".join(dict.fromkeys(fault for tensor in wrong for fault in tensor.faults))
         which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
         return which + f" ({faults})" * bool(faults)
     if result.verdict == "not_compared":
-        if not result.tensors:
-            return "no output could be compared"
-        return "the dump is incomplete" if result.calls else f"{count} agreed, but see below"
-    compared = plural(sum(tensor.compared_bytes for tensor in result.tensors), "byte")
-    return f"{count}, {compared}" + f"; {skipped:,} not compared" * bool(skipped)
+        return _what_is_open(result)
+    parts = [f"{count}, {plural(sum(each.compared_bytes for each in result.tensors), 'byte')}"]
+    if skipped:
+        parts.append(f"{skipped:,} not compared")
+    return "; ".join([*parts, *not_modelled(result.not_modelled)])
+
+
+def _what_is_open(result: Comparison) -> str:
+    if not result.unjudged:
+        return "no output could be compared"
+    first, *others = result.unjudged
+    text = f"{first} (and {len(others):,} more)" if others else first
+    return f"{plural(len(result.tensors), 'tensor')} agreed, but {text}" if result.tensors else text
+
+
+def not_modelled(counts: Mapping[str, int]) -> list[str]:
+    """The part of a headline that names the ops which are not modelled, the commonest first."""
+    by_count = sorted(counts.items(), key=lambda each: -each[1])
+    named = listed((f"{op} ({count:,})" for op, count in by_count), _MOST_OPS)
+    return [f"not modelled: {named}"] if counts else []
 
 
 def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
+    yield from (("differs", text) for text in result.differences[:_MOST_TENSORS])
     for call in [call for call in result.calls if call.message or call.tiling][:_MOST_TENSORS]:
         found = filter(None, (call.message, *tiling_remarks(call.tiling)))
         yield from ((f"call {call.call}", text) for text in found)
@@ -113,6 +130,8 @@ def outcome(tensor: TensorComparison) -> str:
         parts.append(f"{tensor.differing_bytes:,} of {compared} {verb} ({where})")
     if tensor.expected_size != tensor.actual_size:
         parts.append(f"{tensor.actual_size:,} bytes found, {tensor.expected_size:,} expected")
+    if not parts and tensor.differing_bytes == 0:
+        return "the bytes agree, and the label does not"
     return "; ".join(parts) or f"different{basis}"
 
 

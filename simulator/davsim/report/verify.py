@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from davsim.jobs import ExitStatus, Verification, VerifiedCall
 
-from .compare import SYNTHETIC, tensor_lines, tiling_remarks
+from .compare import SYNTHETIC, not_modelled, tensor_lines, tiling_remarks
 from .text import Lines, plural, wrap
 
 _HEADLINES = {
@@ -29,10 +29,12 @@ def verification_summary(result: Verification) -> str:
     if counts["close"]:
         parts.append(f"{counts['close']:,} close")
     parts += [f"{counts['mismatch']:,} mismatched", f"{counts['skipped']:,} skipped"]
-    others = f"; {plural(result.other_files, 'other file')}" * bool(result.other_files)
-    is_partial = result.exit_status is ExitStatus.UNJUDGED and counts["match"]
+    groups = [", ".join(parts), *not_modelled(result.not_modelled)]
+    if result.other_files:
+        groups.append(plural(result.other_files, "other file"))
+    is_partial = result.exit_status is ExitStatus.UNJUDGED and any(result.calls)
     headline = "INCOMPLETE" if is_partial else _HEADLINES[result.exit_status]
-    return f"{headline}: {', '.join(parts)}{others}"
+    return f"{headline}: {'; '.join(groups)}"
 
 
 def verification_lines(result: Verification, every: bool = False) -> Lines:

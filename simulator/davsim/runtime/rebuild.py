@@ -63,6 +63,12 @@ class Rebuilt:
     stand_ins: frozenset[str] = frozenset()
     """Outputs whose view is made up, as any gives the same bytes. Reports use the dump's shape."""
     doubts: Mapping[str, Doubt] = field(default_factory=dict)
+    filled: Mapping[str, StoredTensor] = field(default_factory=dict)
+    """The parameters whose bytes come from elsewhere, such as from a kernel's inputs."""
+    alternatives: Sequence["Rebuilt"] = ()
+    """Other readings that the dump leaves open. The first that it does not contradict counts."""
+    assumption: str | None = None
+    """What sets this reading apart from the others."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,141 @@
+"""Expected calls from a dump alone: the op rebuilds the call, and the model runs it again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+from pathlib import Path
+
+from davsim.files import DumpedCall, StoredTensor
+from davsim.model import Descriptor, InputError, Soc
+from davsim.runtime import CannotRebuild, Device, Evidence, Op, Rebuilt, Tensor
+
+from .expected import ExpectedCall, from_run
+from .launches import LaunchLog, ModelRun
+
+DUMP_MODE_ADVICE = 'set "dump_mode" to "all" in the dump configuration'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the user says about a comparison, and how much of a report is wanted."""
+
+    soc: Soc | None = None
+    """None when the user named none: the default stands in, and its cores are only assumed."""
+    op: str | None = None
+    """The op of the dumps that name none."""
+    given: Mapping[str, str] = field(default_factory=dict)
+    rtol: float = 0.0
+    atol: float = 0.0
+    whole_calls: bool = True
+    """False where the user names files, each of which may hold only a part of a call."""
+    pictures: bool = False
+    blind_spots: bool = False
+    """Whether a tensor that agrees also says which faults its shape would have hidden."""
+
+    def __post_init__(self) -> None:
+        for flag, value in (("--rtol", self.rtol), ("--atol", self.atol)):
+            if not 0 <= value < inf:
+                raise InputError(
+                    f"{flag} must be a finite number that is not negative, not {value}"
+                )
+
+    def quick(self) -> "Options":
+        """The same, for tensors that a report lists only when they are wrong."""
+        return replace(self, pictures=False, blind_spots=False)
+
+
+@dataclass(frozen=True)
+class RebuiltCall:
+    """One reading of a dumped call, which can be run."""
+
+    op: Op
+    dumped: DumpedCall
+    evidence: Evidence
+    rebuilt: Rebuilt
+
+    @property
+    def assumptions(self) -> list[str]:
+        own = self.rebuilt.assumption
+        return [*self.evidence.assumptions, own] if own else self.evidence.assumptions
+
+    @property
+    def sources(self) -> dict[str, StoredTensor]:
+        """By parameter, the dumped bytes that fill it."""
+        pairs = zip(self.rebuilt.inputs, self.evidence.inputs, strict=True)
+        return {name: stored for name, stored in pairs if name} | dict(self.rebuilt.filled)
+
+    def run(self, trace: Path | None = None) -> ModelRun:
+        sources, log = self.sources, LaunchLog()
+
+        def place(name: str, descriptor: Descriptor) -> Tensor:
+            tensor, start = device.empty(descriptor), self.dumped.start_of(descriptor)
+            if name in sources:
+                data = sources[name].payload()[: descriptor.nbytes - start]
+                tensor.allocation.host_write(start, data)
+            return tensor
+
+        given = {k: v for k, v in self.evidence.given.items() if k in self.op.attributes}
+        with Device(self.evidence.soc, trace, observers=[log]) as device:
+            attrs = {**self.rebuilt.attrs, **given}
+            outcome = device.attempt(self.op, self.rebuilt.tensors, attrs, place)
+        if not outcome.plan.runs:
+            raise CannotRebuild(f"the model does not run this call: {outcome.plan.why_not}")
+        return log.run(outcome)
+
+    def expected(self, run: ModelRun) -> ExpectedCall:
+        call = from_run(run, self.rebuilt.outputs or None)
+        outputs = dict(call.outputs)
+        for name in self.rebuilt.stand_ins & outputs.keys():
+            view = outputs[name].descriptor
+            outputs[name] = replace(outputs[name], descriptor=view.as_dense(view.storage_shape))
+        for name, doubt in self.rebuilt.doubts.items():
+            if doubt.before:  # Another kernel wrote it than the one that the model launches.
+                outputs[name] = replace(outputs[name], writers=None)
+        return replace(call, outputs=outputs, doubts=self.rebuilt.doubts)
+
+
+def from_dump(op: Op, dumped: DumpedCall, options: Options) -> Iterator[RebuiltCall]:
+    """Each reading of a dumped call, the likeliest first. Raises `CannotRebuild` if it has none."""
+    inputs, outputs = dumped.sides(len(op.outputs))
+    _require_bytes(dumped, inputs, outputs)
+    evidence = Evidence.of(inputs, outputs, dumped.kernels, Soc.named(options.soc), options.given)
+    if dumped.tensors("tensor"):
+        evidence.assumptions.append("no direction is dumped, so the last tensor is the output")
+    try:
+        first = op.rebuild(evidence)
+    except CannotRebuild as error:
+        if dumped.files:
+            raise
+        raise CannotRebuild(f"the call has no L2 files, and without them {error}") from None
+    for rebuilt in (first, *first.alternatives):
+        call = RebuiltCall(op, dumped, evidence, rebuilt)
+        for name, stored in call.sources.items():
+            if dumped.origin.after_fault and name in op.inputs and not stored.payload().any():
+                raise CannotRebuild(blank_after_fault(name))
+        yield call
+
+
+def blank_after_fault(name: str) -> str:
+    return (
+        f"{name} is all zeros, which is also how an exception dump shows memory that it could "
+        "not read, so it proves nothing"
+    )
+
+
+def lack_of(side: str, dumped: DumpedCall) -> str:
+    """The reason to give when a call has no inputs, or no outputs."""
+    if dumped.origin.after_fault:
+        return f"the dump holds no {side}"
+    return f"the dump holds no {side}: {DUMP_MODE_ADVICE}, and synchronise before the dump ends"
+
+
+def _require_bytes(
+    dumped: DumpedCall, inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]
+) -> None:
+    if dumped.unreadable:
+        raise CannotRebuild(dumped.unreadable[0].message)
+    for each in inputs or outputs[:1]:
+        if each.load is None:
+            raise CannotRebuild(f"{each.path.name}: {each.name}: {each.note}")
+    if dumped.files and not (inputs and outputs):
+        raise CannotRebuild(lack_of("outputs" if inputs else "inputs", dumped))

@@ -1,0 +1,265 @@
+"""Whole sides, call by call: expected calls against a dump, and a trace against a trace."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from davsim.compare import TensorComparison, compare_traced, not_compared, overall
+from davsim.compare.results import nothing_to_compare
+from davsim.files import DumpedCall, DumpTree, StoredTensor, TensorFile
+from davsim.files.tools.calls import converted_calls
+from davsim.model import Descriptor
+from davsim.runtime import KernelOp
+from davsim.trace import FaultRecord, Refusal, TracedCall
+
+from .call import check_alone, check_call
+from .expected import ExpectedCall, from_trace
+from .history import History
+from .names import names_kernel, op_named, op_of
+from .pair_calls import Pairing, pair_calls
+from .rebuilt import Options, lack_of
+from .tiling import key_among
+from .verdict import CheckedCall, Gap, PairedCall, left_open, remark, state_of_tree, verdict
+
+_ON_ITS_OWN_INPUTS = {
+    "equal": "; for its own inputs, its outputs are right",
+    "close": "; for its own inputs, its outputs are right",
+    "different": "; its outputs are wrong for its own inputs too",
+    "not_compared": "",
+}
+
+
+def calls_of(tree: DumpTree) -> list[DumpedCall]:
+    """The calls of a tree. Each launch of a kernel op is one, whatever its files are called."""
+    calls: list[DumpedCall] = []
+    for call in tree.calls:
+        is_kernel_op = call.is_aclnn and isinstance(op_named(call.name), KernelOp)
+        calls += call.kernels if is_kernel_op else [call]
+    return calls
+
+
+def holds_calls(tree: DumpTree, expected: Sequence[ExpectedCall]) -> bool:
+    """Whether some files have a partner for one of the calls, or the binary of one's kernel."""
+    return bool(_pairing(expected, tree).pairs or any(_by_tiling_keys(expected, tree.others)))
+
+
+def _pairing(expected: Sequence[ExpectedCall], tree: DumpTree) -> Pairing:
+    leave_files = [call for call in expected if call.outputs or call.device]
+    return pair_calls(leave_files, calls_of(tree), converted_calls(tree.others))
+
+
+def against_dump(
+    expected: Sequence[ExpectedCall], tree: DumpTree, options: Options, advice: str | None
+) -> Iterator[CheckedCall]:
+    """Every pair, checked, and then all that is left over on either side."""
+    pairing = _pairing(expected, tree)
+    numbers = {call: number for number, call in enumerate(expected)}
+    yield state_of_tree(tree)
+    yield CheckedCall(gaps=tuple(pairing.gaps))
+    for call, dumped in pairing.pairs:
+        checked = _checked(call, dumped, numbers[call], options, advice)
+        if len(pairing.pairs) > 1 or dumped.is_converted:
+            checked = _noting(checked, f"from {dumped.label}")
+        yield checked
+    for call in pairing.missing if options.whole_calls else ():
+        reason = f"the dump has no call of {call.op} for it"
+        outputs = tuple(not_compared(each.name, reason) for each in call.outputs.values())
+        yield left_open(f"{call.label} is not in the dump").replace(outputs=outputs)
+    paired = {id(kernel) for _, dumped in pairing.pairs for kernel in dumped.kernels}
+    for dumped in pairing.unpaired:
+        rest = tuple(kernel for kernel in dumped.kernels if id(kernel) not in paired)
+        yield from _unpaired(replace(dumped, kernels=rest), expected, options, advice)
+    yield from _by_tiling_keys(expected, tree.others)
+
+
+def _checked(
+    call: ExpectedCall, dumped: DumpedCall, number: int, options: Options, advice: str | None
+) -> CheckedCall:
+    checked = check_call(call, dumped, options)
+    other_data = [each.name for each in checked.inputs if each.verdict == "different"]
+    if call.group and not other_data and _asks_for_another_layout(checked, dumped, options):
+        reason = f"{dumped.label} asks for other formats than {call.label}: {advice}"
+        outputs = tuple(not_compared(each.name, reason) for each in checked.outputs)
+        checked = checked.replace(outputs=outputs, kernels=())
+    if call.group:  # Inputs that agree only served to find the call.
+        checked = checked.replace(inputs=tuple(e for e in checked.inputs if e.name in other_data))
+    if dumped.is_consumer:
+        note = remark(f"the outputs were compared with the inputs of {dumped.name}")
+        checked = checked.replace(gaps=(note, *checked.gaps))
+    diverged = next((each.kernel for each in checked.kernels if each.verdict == "different"), None)
+    if not (dumped.is_aclnn or dumped.is_converted or dumped.kernels) and checked.findings:
+        diverged = call.op  # The call is itself a kernel.
+    message = diverged and f"{diverged} is the first kernel that diverged"
+    if other_data:
+        message = f"the device was fed other data: the input {', '.join(other_data)} differs"
+        message += _ON_ITS_OWN_INPUTS[verdict(_alone(dumped, options))]
+    paired = PairedCall(
+        call=number,
+        op=call.op,
+        path=dumped.label,
+        inputs_differ=tuple(other_data),
+        first_divergent_kernel=None if other_data else diverged,
+        kernels=checked.kernels,
+        tiling=checked.every_tiling,
+        message=message,
+    )
+    return checked.replace(paired=paired)
+
+
+def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:
+    if dumped.is_converted:
+        return []
+    parts = [dumped] if dumped.name else dumped.kernels
+    return [each.checked for part in parts for each in check_alone(part, options.quick())]
+
+
+def _asks_for_another_layout(checked: CheckedCall, dumped: DumpedCall, options: Options) -> bool:
+    """Whether the outputs have other formats than expected, and are right in those."""
+    mislabelled = any("format-label-wrong" in each.faults for each in checked.outputs)
+    return mislabelled and verdict(_alone(dumped, options)) == "equal"
+
+
+def _noting(checked: CheckedCall, note: str) -> CheckedCall:
+    inputs, outputs = (
+        tuple(each.replace(notes=(*each.notes, note)) for each in side)
+        for side in (checked.inputs, checked.outputs)
+    )
+    return checked.replace(inputs=inputs, outputs=outputs)
+
+
+def _unpaired(
+    dumped: DumpedCall, expected: Sequence[ExpectedCall], options: Options, advice: str | None
+) -> Iterator[CheckedCall]:
+    """A dumped call with no partner. What is modelled of it is judged by its own inputs."""
+    op, is_modelled = op_of(dumped), op_named(dumped.name) is not None
+    first = next(iter(expected), None)
+    if first and first.group:  # Groups cover one op, and say nothing of the rest of a program.
+        needs_partner = op == first.op
+    else:
+        needs_partner = is_modelled or bool(first and first.device)
+    if needs_partner and not dumped.input_digests:
+        yield left_open(f"{dumped.label} has no partner, and {lack_of('inputs', dumped)}")
+    elif needs_partner:
+        yield left_open(f"{dumped.label} has no partner" + (f": {advice}" if advice else ""))
+    elif dumped.name and not is_modelled:
+        yield CheckedCall(not_modelled=op)
+    for alone in check_alone(dumped, options.quick()):
+        checked, label = alone.checked, alone.dumped.label
+        wrong = [each for each in checked.tensors if each.verdict == "different"]
+        note = f"from {label}, which has no partner and is judged by its own inputs"
+        yield CheckedCall(
+            outputs=tuple(each.replace(notes=(*each.notes, note)) for each in wrong),
+            tiling=tuple(each for each in checked.every_tiling if each.equal is False),
+            gaps=tuple(Gap(f"{label}: {reason}") for reason in checked.obstacles),
+            synthetic=checked.synthetic,
+        )
+
+
+def _by_tiling_keys(
+    expected: Sequence[ExpectedCall], files: Sequence[TensorFile]
+) -> Iterator[CheckedCall]:
+    """Whether some kernel object, or its .json, has the variant that each launch asks for."""
+    binaries = [(file, file.origin) for file in files if file.origin and file.origin.tiling_keys]
+    if not binaries:
+        return
+    for number, call in enumerate(expected):
+        for launch in call.launches or ():
+            own = [
+                (f, origin) for f, origin in binaries if names_kernel(origin.kernel, launch.name)
+            ]
+            keys = {key for _, origin in own for key in origin.tiling_keys}
+            if tiling := key_among(launch.tiling, keys):
+                paired = PairedCall(
+                    call=number, op=call.op, path=str(own[0][0].path), tiling=tiling
+                )
+                yield CheckedCall(tiling=tiling, paired=paired)
+
+
+def against_trace(ours: History, theirs: History, options: Options) -> Iterator[CheckedCall]:
+    """Two traces agree in each call's attributes, descriptors, ending, inputs and outputs."""
+    expected = from_trace(ours)
+    found = [_as_dumped(theirs, call) for call in theirs.trace.calls]
+    pairing = pair_calls(expected, found)
+    our_calls = dict(zip(expected, ours.trace.calls, strict=True))
+    their_calls = dict(zip(map(id, found), theirs.trace.calls, strict=True))
+    for call, other in pairing.pairs:
+        yield _check_traced(ours, our_calls[call], theirs, their_calls[id(other)], options)
+    for history, alone in ((theirs, pairing.unpaired), (ours, pairing.missing)):
+        if alone:
+            yield left_open(f"calls of {history.trace.path} have no partner: {len(alone):,}")
+
+
+def _as_dumped(history: History, call: TracedCall) -> DumpedCall:
+    """A traced call as a dump of only its outputs would show it, so that it pairs by order."""
+    outputs = [history.expected(each) for each in history.tensors_of(call) if each.is_output]
+    tensors = tuple(
+        StoredTensor(
+            name=each.name,
+            path=Path(),
+            role="output",
+            size=each.descriptor.nbytes,
+            load=each.load,
+            format=each.descriptor.format,
+        )
+        for each in outputs
+    )
+    file = TensorFile(path=Path(), kind="trace", tensors=tensors)
+    return DumpedCall(name=call.record.op, label=f"call {call.index}", files=(file,), is_aclnn=True)
+
+
+def _check_traced(
+    ours: History, call: TracedCall, theirs: History, other: TracedCall, options: Options
+) -> CheckedCall:
+    partners = {(each.name, each.is_output): each for each in theirs.tensors_of(other)}
+    inputs, outputs = [], []
+    for tensor in ours.tensors_of(call):
+        partner = partners.get((tensor.name, tensor.is_output))
+        if call.result and other.result and partner:
+            expected = replace(ours.expected(tensor), rtol=options.rtol, atol=options.atol)
+            if tensor.is_output:
+                actual = theirs.expected(partner)
+                outputs.append(compare_traced(expected, actual, picture=options.pictures))
+            elif expected.load or tensor.state.sha256 != partner.state.sha256:
+                inputs.append(compare_traced(expected, theirs.expected(partner)))
+        elif tensor.is_output and bool(call.result) != bool(other.result):
+            note = f"its call ran only in the {'actual' if other.result else 'expected'} trace"
+            outputs.append(TensorComparison(name=tensor.label, verdict="different", notes=(note,)))
+        elif tensor.is_output and not call.result:
+            outputs.append(nothing_to_compare(tensor.label, "its call ran in neither trace"))
+    unsure = [each for each in inputs if each.verdict == "not_compared" and not each.arbitrary]
+    differing = [each for each in inputs if each.verdict == "different"]
+    gaps = [remark(f"the input {each.name} differs too") for each in differing]
+    gaps += [Gap(f"the input {each.name}: {each.notes[0]}") for each in unsure]
+    return CheckedCall(
+        inputs=() if overall(outputs) == "different" else tuple(differing),
+        outputs=tuple(outputs),
+        differences=tuple(f"call {call.index}: {each}" for each in _differences(call, other)),
+        gaps=tuple(gaps),
+    )
+
+
+def _differences(call: TracedCall, other: TracedCall) -> Iterator[str]:
+    ours, theirs = _facts(call), _facts(other)
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            expected, found = (facts.get(key, "null") for facts in (ours, theirs))
+            yield f"{key} is {found}, and {expected} was expected"
+
+
+def _facts(call: TracedCall) -> dict[str, object]:
+    """What two calls must share. Where a tensor lies, and on which cores it ran, may differ."""
+    facts: dict[str, object] = {"the ending": "a result", **call.record.attrs}
+    if isinstance(call.ending, Refusal):
+        facts["the ending"] = f"a refusal ({call.ending.status}, {call.ending.rule})"
+    elif isinstance(call.ending, FaultRecord):
+        facts["the ending"] = call.ending.kind
+    return facts | {name: str(_view(each)) for name, each in call.record.descriptors.items()}
+
+
+def _view(tensor: Descriptor) -> Descriptor:
+    """The descriptor without what changes no byte: a plain storage's shape, and idle strides."""
+    dense = tensor.as_dense()
+    axes = zip(tensor.shape, tensor.strides, dense.strides, strict=True)
+    strides = tuple(usual if size == 1 else stride for size, stride, usual in axes)
+    plain = tensor.replace(strides=strides)
+    return plain if tensor.format.private else plain.replace(storage_shape=tensor.shape)
