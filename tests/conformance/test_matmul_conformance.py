@@ -33,7 +33,8 @@ def assert_verdicts(cases, folder):
         assert found == [expect.get(key) for key in ("status", "mode", "rule", "launched")]
         assert [each["rule"] for each in result["violations"][:1]] == [found[2]] * bool(found[2])
         assert all(each["hint"] for each in result["violations"]), case["id"]
-        assert result["exit_status"] == bool(expect["rule"] or result["fault"]), case["id"]
+        wrong = any(each["hazard"] for each in result["warnings"])
+        assert result["exit_status"] == bool(expect["rule"] or result["fault"] or wrong), case["id"]
         if "status_2026_08" in expect:
             assert "cann-version" in [each["rule"] for each in result["warnings"]], case["id"]
 

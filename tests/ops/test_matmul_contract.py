@@ -66,7 +66,7 @@ def test_a_tiling_refusal_keeps_status_0_and_is_a_finding():
 def test_accepted_but_wrong(case, rule):
     result = check(case)
     assert (result.exit_status, [(w.rule, w.hazard) for w in result.warnings]) == (
-        0,
+        1,
         [(rule, True)],
     )
     assert rules(davsim.check_case(davsim.parse_case(case), strict=True).violations) == [rule]
