@@ -146,8 +146,7 @@ def test_a_damaged_file_stops_no_folder_and_is_no_match(tmp_path, file, keep):
         (INPUTS, [], "holds no outputs"),
         (INPUTS, OUTPUTS[:1], "2 inputs and 1 outputs"),
         ([WEIGHT.but(shape=(2880,)), INPUTS[1]], OUTPUTS, "--given weight.shape"),
-        (INPUTS, [OUT.but(format=NZ), OUTPUTS[1]], "no modelled flow"),
-        (INPUTS, [OUT.but(format=77), OUTPUTS[1]], "no modelled flow"),
+        (INPUTS, [OUT.but(format=NZ, shape=(1, 5, 16, 64)), OUTPUTS[1]], "no modelled flow"),
         (INPUTS, [OUT.but(data=OUT.data[:-16]), OUTPUTS[1]], "only the raw bytes"),
     ],
 )

@@ -25,12 +25,12 @@ from davsim import (
 from davsim_ops.trans_data import plan_trans_data
 from davsim_ops.view_copy import route_copy
 
-from .rebuild import rebuild
+from .rebuild import STORAGE_MISLABELLED, rebuild
 from .rules import INNER, NOT_NULL, OTHERWISE, TO_ND, TO_NZ, Cast
 from .sizing import OP, PLAIN, SIZING_RULES, calculate_size_and_format
 
 _SRC, _DST = "srcTensor", "dstTensor"
-_STRIDES_IGNORED, _STORAGE_MISLABELLED = "strides-ignored", "nz-storage-mislabelled"
+_STRIDES_IGNORED = "strides-ignored"
 
 
 def _own_storage(tensor: Descriptor) -> Descriptor:
@@ -51,7 +51,7 @@ def _to_nz(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
             f"{list(written.storage_shape)}"
         )
         hint = "take dst's storage from aclnnNpuFormatCastCalculateSizeAndFormat"
-        warnings.append(Finding(OP, _STORAGE_MISLABELLED, message, hint, hazard=True))
+        warnings.append(Finding(OP, STORAGE_MISLABELLED, message, hint, hazard=True))
     return Plan(warnings=tuple(warnings)).then(plan_trans_data(_SRC, src, _DST, written, soc))
 
 
@@ -110,7 +110,7 @@ class NpuFormatCast(Op):
     def warnings(self) -> Mapping[str, str]:
         return {
             _STRIDES_IGNORED: "a strided src on its way to FRACTAL_NZ is read as row-major",
-            _STORAGE_MISLABELLED: "dst's storage shape is not the one that is written",
+            STORAGE_MISLABELLED: "dst's storage shape is not the one that is written",
         }
 
 

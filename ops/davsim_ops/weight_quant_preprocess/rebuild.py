@@ -24,6 +24,7 @@ from davsim import (
 )
 from davsim_ops.quant.operands import GROUP
 
+from .doubts import partial_copy, strided_copy
 from .judges import WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
 from .processes import Drop
 from .registry import ND_MX_SCALE, REGISTRY
@@ -57,7 +58,9 @@ def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
             f"{names}: each fills its storage, with equal dense strides on input and output"
         )
     for role in copied:
-        doubts |= _strided_copy(evidence, role, dumped[role])
+        doubt = strided_copy(evidence, role, dumped[role])
+        if doubt := doubt or partial_copy(role, inputs[WEIGHT.source], inputs[SCALE.source]):
+            doubts[role.target] = doubt
     return Rebuilt(
         tensors=call.tensors,
         attrs=call.attrs,
@@ -75,14 +78,14 @@ def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
     weight, scale, third = evidence.inputs
     if named := [role for role in (OFFSET, BIAS) if _is_given(evidence, role.source)]:
         return (WEIGHT, SCALE, named[0]), {}
-    if (third.dtype, third.size) != (scale.dtype, scale.size):
-        return (WEIGHT, SCALE, BIAS), {}
     if _drops_offset(weight.dtype, evidence.soc.arch):
         reason = (
-            f"it may be {OFFSET.target}, which is never written for {weight.dtype} weights; "
-            f"if so, add --given {OFFSET.source}.offset=0"
+            f"it may be {OFFSET.target}, which is never written for {weight.dtype} weights "
+            f"(the quirk offset-dropped); if so, add --given {OFFSET.source}.offset=0"
         )
         return (WEIGHT, SCALE, BIAS), {BIAS.target: Doubt(reason)}
+    if (third.dtype, third.size) != (scale.dtype, scale.size):
+        return (WEIGHT, SCALE, BIAS), {}
     role = BIAS if weight.dtype is DType.FLOAT4_E2M1 else OFFSET
     evidence.assumptions.append(f"the third input is {role.source}; either one is copied")
     return (WEIGHT, SCALE, role), {}
@@ -126,41 +129,71 @@ def _is_given(evidence: Evidence, name: str) -> bool:
 def _accepted(
     op: Op, evidence: Evidence, inputs: dict[str, Descriptor], dumped: Mapping[Role, StoredTensor]
 ) -> tuple[Call, str | None]:
+    """The first call whose outputs are labelled as the dumped ones are.
+
+    Failing that, one with their storage shapes, or with their tags: the dump is then mislabelled.
+    """
+    weight, problem = inputs[WEIGHT.source], None
+    for tests in ((_has_tag, _has_storage), (_has_storage,), (_has_tag,)):
+        for call in _candidates(op, evidence, inputs, dumped):
+            pairs = [(call.tensors[role.target], stored) for role, stored in dumped.items()]
+            if not all(test(*pair) for pair in pairs for test in tests):
+                continue
+            if (plan := op.prepare(call, evidence.soc)).runs:
+                return call, plan.flow
+            if _has_tag in tests and (plan.flow or not plan.refusal):
+                problem = problem or plan.why_not
+        if problem:
+            raise CannotRebuild(f"the model does not run this call: {problem}")
+    formats = " and ".join(str(dumped[role].format) for role in (WEIGHT, SCALE))
+    raise CannotRebuild(
+        f"no modelled flow turns {weight} and {inputs[SCALE.source]} into {formats}"
+    )
+
+
+def _candidates(
+    op: Op, evidence: Evidence, inputs: dict[str, Descriptor], dumped: Mapping[Role, StoredTensor]
+) -> Iterator[Call]:
+    """Each view of the inputs, with each set of attributes, and with the outputs that they need."""
     given = {name: value for name, value in evidence.given.items() if name in op.attributes}
-    stored = inputs[WEIGHT.source]
-    problem = None
-    views = _weight_views(evidence, stored, dumped[WEIGHT])
+    views = _weight_views(evidence, inputs[WEIGHT.source], dumped[WEIGHT])
     for weight, attrs in product(views, _attributes(evidence.soc.arch)):
         for scale in _scale_views(evidence, inputs[SCALE.source], weight):
             tensors = inputs | {WEIGHT.source: weight, SCALE.source: scale}
-            wanted = op.auto_outputs(op.bind(tensors, {**attrs, **given}))
+            wanted = op.auto_outputs(op.bind(tensors, attrs | given))
             outputs = {
                 role.target: _as_dumped(evidence, role, wanted[role.target], output)
                 for role, output in dumped.items()
             }
-            if None in outputs.values():
-                continue
-            call = op.bind({**tensors, **outputs}, {**attrs, **given})
-            if (plan := op.prepare(call, evidence.soc)).runs:
-                return call, plan.flow
-            if plan.flow or not plan.refusal:
-                problem = problem or plan.why_not
-    formats = " and ".join(str(dumped[role].format) for role in (WEIGHT, SCALE))
-    raise CannotRebuild(
-        f"the model does not run this call: {problem}"
-        if problem
-        else f"no modelled flow turns {stored} and {inputs[SCALE.source]} into {formats}"
-    )
+            yield op.bind(tensors | outputs, attrs | given)
+
+
+def _has_tag(wanted: Descriptor, stored: StoredTensor) -> bool:
+    tag = stored.format or wanted.format
+    if not (tag.is_nz and wanted.format.is_nz):
+        return tag is wanted.format
+    return tag.strip_bits(stored.dtype or wanted.dtype) == wanted.format.strip_bits(wanted.dtype)
+
+
+def _has_storage(wanted: Descriptor, stored: StoredTensor) -> bool:
+    """The last size is left to the byte count, since a container dtype changes it."""
+    outer = (stored.shape or wanted.storage_shape)[:-1]
+    is_flat = not (outer and wanted.storage_shape[:-1]) and not wanted.format.is_nz
+    return stored.used_size == wanted.nbytes and (is_flat or outer == wanted.storage_shape[:-1])
 
 
 def _weight_views(evidence: Evidence, stored: Descriptor, out: StoredTensor) -> list[Descriptor]:
     if f"{WEIGHT.source}.strides" in evidence.given:
         return [stored]
-    if out.format and out.format.is_nz and not stored.format.is_nz:
-        if stored.rank < 2:
-            raise CannotRebuild("the weight is flat in the dump; add --given weight.shape=KxN")
-        return [stored, stored.T]  # The call rewrites the weight's shape to the order in memory.
-    return [stored.replace(shape=(stored.numel, 1), strides=(1, stored.numel))]
+    count = stored.numel
+    if stored.dtype.bits == 4:  # Only whole bytes are copied.
+        count -= count % 2
+    copied = stored.replace(shape=(count, 1), strides=(1, count))
+    is_converted = bool(out.format and out.format.is_nz and not stored.format.is_nz)
+    if is_converted and stored.rank < 2:
+        raise CannotRebuild("the weight is flat in the dump; add --given weight.shape=KxN")
+    # A call that converts the weight rewrites its shape to the order in memory.
+    return [stored, stored.T, copied] if is_converted else [copied, stored, stored.T]
 
 
 def _scale_views(
@@ -179,29 +212,11 @@ def _scale_views(
 
 def _as_dumped(
     evidence: Evidence, role: Role, wanted: Descriptor, stored: StoredTensor
-) -> Descriptor | None:
-    """The output that a flow wants, if it is laid out as the dumped one is."""
+) -> Descriptor:
+    """The output that a flow wants, unless the user describes it."""
     if _is_given(evidence, role.target):
         return evidence.describe(stored, role.target)
-    format, storage = stored.format or wanted.format, stored.shape or ()
-    if not (format.is_nz and wanted.format.is_nz):
-        return wanted if format is wanted.format else None
-    if format.strip_bits(stored.dtype or wanted.dtype) != wanted.format.strip_bits(wanted.dtype):
-        return None
-    # The count of groups in a GMM output is not checked.
-    more_groups = len(storage) == 5 and storage[1:] == wanted.storage_shape[1:]
-    return wanted.replace(storage_shape=storage) if more_groups else wanted
-
-
-def _strided_copy(evidence: Evidence, role: Role, output: StoredTensor) -> dict[str, Doubt]:
-    """A ViewCopy kernel shows that a view is not contiguous, so it may skip part of its storage."""
-    for kernel in evidence.kernels:
-        if kernel.name.startswith("ViewCopy") and kernel.inputs:
-            before = kernel.inputs[0]
-            if (before.address, before.size) == (output.address, output.size):
-                reason = (
-                    "a ViewCopy wrote it, and a dump has no strides; add --given "
-                    f"{role.source}.shape=... --given {role.source}.strides=..."
-                )
-                return {role.target: Doubt(reason, before)}
-    return {}
+    # Upstream does not check the count of experts in the storage.
+    storage = stored.shape or ()
+    more_experts = len(storage) == 5 and storage[1:] == wanted.storage_shape[1:]
+    return wanted.replace(storage_shape=storage) if more_experts else wanted

@@ -1,6 +1,6 @@
 """The hook behind `davsim verify`: from what a dump holds to a call that can be run again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
@@ -28,12 +28,17 @@ class Doubt(NamedTuple):
     reason: str
     before: StoredTensor | None = None
     """What the output held before, where the dump has that."""
+    explanation: Callable[[Bytes, Bytes], bool] | None = None
+    """Takes the expected and the actual bytes, and says whether the reason accounts for their
+    difference. Without it, the output must look moved about, or as if it was never written."""
 
     def explains(self, expected: Bytes, stored: StoredTensor) -> bool:
         """Whether a correct device could have left what is stored."""
         actual, before = stored.payload(), self.before
         if actual.size != expected.size:
             return False
+        if self.explanation:
+            return self.explanation(expected, actual)
         if before is None or before.load is None or before.size != actual.size:
             # Memory that nobody wrote has no reason to resemble the input.
             return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
