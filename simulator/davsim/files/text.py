@@ -1,6 +1,6 @@
 """Text files in the encodings that editors and shells really write."""
 
-import codecs
+import json
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -9,14 +9,6 @@ from davsim.model import InputError
 
 MAX_TEXT_BYTES = 1 << 30
 _BLOCK_BYTES = 1 << 20
-
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -29,7 +21,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     if too_long or len(data) > limit:
         raise InputError(f"{path}: a text file may hold at most {limit} bytes")
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -43,13 +35,3 @@ def _read_up_to(file: BinaryIO, count: int) -> bytes:
     # One read(count) would reserve all of `count` first.
     blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
     return b"".join(islice(blocks, count // _BLOCK_BYTES + 1))
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Our formats begin with an ASCII character, so a zero byte beside it means UTF-16.
-    if data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8-sig"
