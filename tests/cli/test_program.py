@@ -104,10 +104,13 @@ def test_a_command_needs_no_standard_error(tmp_path):
         assert (process.stdout.read()[:2], process.wait()) == ("OK", 0)
 
 
-def test_chinese_names_work_in_an_ascii_locale(tmp_path):
+def test_an_ascii_locale_asks_for_utf8_and_then_opens_chinese_names(tmp_path):
     cases = write_cases(tmp_path / "用 例.json", *(tcg_case() | {"id": id} for id in "甲乙"))
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     with start("run", cases, "-o", tmp_path / "跟踪", env=env) as process:
+        _, error = process.communicate()
+    assert (process.returncode, error.endswith("set PYTHONUTF8=1\n")) == (2, True)
+    with start("run", cases, "-o", tmp_path / "跟踪", env=env | {"PYTHONUTF8": "1"}) as process:
         out, error = process.communicate()
     assert (process.returncode, error) == (0, "")
     assert out.startswith("OK: 甲")

@@ -2,7 +2,6 @@
 
 import ast
 import io
-import os
 import signal
 import sys
 from functools import cache
@@ -89,9 +88,6 @@ def davsim() -> None:
 
 def main(args: list[str] | None = None) -> NoReturn:
     """Run the `davsim` command on `args`, or on the process's own, and exit with its status."""
-    if args is None and sys.getfilesystemencoding() == "ascii":
-        # Python could open no file that a case names in Chinese, and only a new start changes that.
-        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
