@@ -1,7 +1,6 @@
 """The one form that every reader gives, whatever the file type."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -19,7 +18,7 @@ from davsim.model import (
     c0_axis_of,
     listed,
     parse_shape,
-    unknown,
+    tensor_named,
 )
 
 Role = Literal["input", "output", "tensor", "tiling", "workspace", "buffer", "other"]
@@ -195,14 +194,4 @@ class TensorFile:
                 f"{self.path} holds {len(names)} tensors; "
                 f"pick one with FILE:NAME: {listed(names, 8)}"
             )
-        if name in names:
-            return self.tensors[names.index(name)]
-        alike = [tensor for tensor in self.tensors if _loosely(tensor.name) == _loosely(name)]
-        if len(alike) != 1:
-            raise InputError(f"{self.path}: {unknown('tensor', name, names)}")
-        return alike[0]
-
-
-def _loosely(name: str) -> str:
-    """`output.0`, `Output0`, `output:0` and `output[0]` are one name."""
-    return re.sub(r"(?<=\D)[.:_\[ ](?=\d)|\]", "", name.casefold())
+        return self.tensors[names.index(tensor_named(name, names, self.path))]

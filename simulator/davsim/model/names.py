@@ -6,17 +6,30 @@ from enum import Enum
 from functools import cache
 from typing import Any, TypeVar
 
-from .errors import InputError, unknown
+from .errors import InputError, listed, unknown
 
 _Member = TypeVar("_Member", bound="CannEnum")
 _LONGEST_NUMBER = len(str(2**64))
+_SEPARATORS = re.compile(r"[-_.:\s\[\]]+")
+_DOT_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d)\.|\.(?!\d)")
 _PREFIXES = re.compile(
     r"^(?:(?:torch_npu|torch|numpy|np|ml_dtypes|en_dtypes|mindspore|format)\.|\w+::|acl_|dt_|format_)+"
 )
 
 
-def _key(spelling: str) -> str:
-    return re.sub(r"[-_ ]", "", _PREFIXES.sub("", spelling.strip().lower()))
+def name_key(name: str) -> str:
+    """What is left of a name when letter case and separators do not matter.
+
+    `output.0`, `Output0` and `output[0]` have one key. Between two digits a separator counts:
+    `w_1_0` is not `w_10`.
+    """
+    dotted = _SEPARATORS.sub(".", name.casefold())
+    return _DOT_NOT_BETWEEN_DIGITS.sub("", dotted)
+
+
+def _member_key(spelling: str) -> str:
+    """`name_key` with no library's prefix, and with `C0_32` the same as `C032`."""
+    return name_key(_PREFIXES.sub("", spelling.lower())).replace(".", "")
 
 
 class CannEnum(str, Enum):
@@ -38,8 +51,8 @@ class CannEnum(str, Enum):
             return spelling
         spellings = _spellings(cls)
         text = str(spelling).strip()
-        literal = text in spellings or text.lstrip("-").isdigit()
-        member = spellings.get(text if literal else _key(text))
+        literal = text in spellings or not any(map(str.isalpha, text))
+        member = spellings.get(text if literal else _member_key(text))
         if not isinstance(member, cls):
             raise unknown(cls.__name__.lower(), spelling, cls.__members__)
         return member
@@ -47,13 +60,10 @@ class CannEnum(str, Enum):
 
 @cache
 def _spellings(enum: type[CannEnum]) -> dict[str, CannEnum]:
-    by_name = {_key(name): member for member in enum for name in (member.name, *member.aliases)}
+    by_name = {
+        _member_key(name): member for member in enum for name in (member.name, *member.aliases)
+    }
     return by_name | {key: member for member in enum for key in (member.name, str(member.number))}
-
-
-def name_key(name: str) -> str:
-    """What is left of a name when letter case and underscores do not matter."""
-    return name.casefold().replace("_", "")
 
 
 def natural_key(name: str) -> tuple[str, str]:
@@ -62,14 +72,10 @@ def natural_key(name: str) -> tuple[str, str]:
 
 
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
-    """`given` under the proper names. Letter case and underscores do not matter."""
-    if all(map(names.__contains__, given)):
-        return dict(given)
-    proper = {name_key(name): name for name in names}
+    """`given` under the proper names. Letter case and separators do not matter."""
     respelled: dict[str, Any] = {}
-    for key, value in given.items():
-        if (name := proper.get(name_key(key.strip()))) is None:
-            raise unknown(kind, key, names)
+    for spelling, value in given.items():
+        name = _proper_name(spelling, names, kind)
         if name in respelled:
             raise InputError(f"{kind} {name} is given twice")
         respelled[name] = value
@@ -79,7 +85,18 @@ def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict
 def tensor_named(name: str, names: Iterable[str], holder: object) -> str:
     """Which of the tensors in a file or trace a user means. An error names that `holder`."""
     try:
-        (proper,) = respell({name: None}, dict.fromkeys(names), "tensor")
+        return _proper_name(name, dict.fromkeys(names), "tensor")
     except InputError as error:
         raise InputError(f"{holder}: {error}") from None
-    return proper
+
+
+def _proper_name(spelling: str, names: Collection[str], kind: str) -> str:
+    if spelling in names:
+        return spelling
+    key = name_key(spelling)
+    alike = [name for name in names if name_key(name) == key]
+    if not alike:
+        raise unknown(kind, spelling, names)
+    if len(alike) > 1:
+        raise InputError(f"{kind} {spelling!r} could be any of {listed(alike)}; spell it exactly")
+    return alike[0]
