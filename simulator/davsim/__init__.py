@@ -133,6 +133,7 @@ if TYPE_CHECKING:
         op_names,
     )
     from davsim.trace import (
+        LineFormat,
         Tiling,
         Trace,
         atomic_file,
@@ -194,6 +195,7 @@ __all__ = [
     "KernelOp",
     "KitFolder",
     "Layout",
+    "LineFormat",
     "Location",
     "Match",
     "Mover",

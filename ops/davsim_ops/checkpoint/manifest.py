@@ -3,19 +3,18 @@
 A release may add keys and kinds of line, which readers pass over. It must keep reading this.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from davsim import Descriptor, Finding, InputError, Shape
+from davsim import Descriptor, Finding, InputError, LineFormat, Shape
 
 FORMAT, VERSION = "davsim-manifest", 1
 MANIFEST_FILE = "manifest.jsonl"
-_MAX_LINE_BYTES = 256 << 20
-_PREAMBLE_BYTES = 1 << 16
+_MANIFEST = LineFormat(FORMAT, VERSION, "manifest")
 
 
 class ManifestTensor(msgspec.Struct, frozen=True):
@@ -96,17 +95,12 @@ class _Kind(msgspec.Struct):
     type: str
 
 
-class _Preamble(msgspec.Struct):
-    format: str
-    version: int
-
-
 def encoded(record: Header | ManifestWeight | End) -> bytes:
     return msgspec.json.encode(record) + b"\n"
 
 
 def is_manifest(path: Path) -> bool:
-    return _preamble(_file_of(path)) is not None
+    return _MANIFEST.recognises(_file_of(path))
 
 
 def read_manifest(path: Path | str) -> Manifest:
@@ -115,15 +109,9 @@ def read_manifest(path: Path | str) -> Manifest:
     Give the file, or the folder that holds it.
     """
     file = _file_of(Path(path))
-    if (preamble := _preamble(file)) is None:
+    if not _MANIFEST.recognises(file):
         raise InputError(f"{path} is not a manifest: `davsim checkpoint -o DIR` writes one")
-    if not 1 <= preamble.version <= VERSION:
-        raise InputError(
-            f"{file} has manifest format version {preamble.version}, and this davsim reads up to "
-            f"version {VERSION}; upgrade davsim"
-        )
-    with file.open("rb") as stream:
-        header, *rest = _records(file, iter(lambda: stream.readline(_MAX_LINE_BYTES), b""))
+    header, *rest = _records(file)
     weights = tuple(record for record in rest if isinstance(record, ManifestWeight))
     end = rest[-1] if rest else None
     if not (isinstance(header, Header) and isinstance(end, End) and end.weights == len(weights)):
@@ -131,31 +119,16 @@ def read_manifest(path: Path | str) -> Manifest:
     return Manifest(file, header, weights, end.damaged)
 
 
-def _records(file: Path, lines: Iterable[bytes]) -> Iterator[_Part]:
+def _records(file: Path) -> Iterator[_Part]:
     kinds: dict[str, type[_Part]] = {"header": Header, "weight": ManifestWeight, "end": End}
-    for number, line in enumerate(map(_bare, lines), 1):
+    for number, line in _MANIFEST.lines(file):
         try:
-            kind = kinds.get(msgspec.json.decode(line, type=_Kind).type) if line else None
+            kind = kinds.get(msgspec.json.decode(line, type=_Kind).type)
             if kind or number == 1:
                 yield msgspec.json.decode(line, type=kind or Header)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             raise InputError(f"{file}: line {number} is damaged: {error}") from None
 
 
-def _bare(line: bytes) -> bytes:
-    return line.removeprefix(b"\xef\xbb\xbf").strip()
-
-
 def _file_of(path: Path) -> Path:
     return path / MANIFEST_FILE if path.is_dir() else path
-
-
-def _preamble(file: Path) -> _Preamble | None:
-    try:
-        if not file.is_file():
-            return None
-        with file.open("rb") as stream:
-            found = msgspec.json.decode(_bare(stream.readline(_PREAMBLE_BYTES)), type=_Preamble)
-    except (OSError, msgspec.MsgspecError, ValueError, RecursionError):
-        return None
-    return found if found.format == FORMAT else None

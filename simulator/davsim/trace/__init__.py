@@ -2,6 +2,7 @@
 
 from .atomic import atomic_file, atomic_folder, check_folder, safe_name, save_array, writing
 from .blocks import BlockDigests
+from .lines import LineFormat
 from .reader import DamagedTrace, Trace, TracedCall, is_trace, read_trace
 from .records import (
     FORMAT,
@@ -43,6 +44,7 @@ __all__ = [
     "Header",
     "HostWrite",
     "LaunchRecord",
+    "LineFormat",
     "MemorySink",
     "Record",
     "Refusal",

@@ -1,7 +1,5 @@
 """Reads a trace folder. It needs no plugin, and follows no name out of the folder."""
 
-import codecs
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -12,6 +10,7 @@ import numpy as np
 
 from davsim.model import Bytes, InputError, Soc
 
+from .lines import LineFormat, numbered_lines
 from .records import (
     CHUNKS_FOLDER,
     FORMAT,
@@ -29,8 +28,8 @@ from .records import (
 )
 
 MAX_RECORDS = 10_000_000
-MAX_LINE_BYTES = 256 << 20
 
+_TRACE = LineFormat(FORMAT, VERSION, "trace")
 _decode = msgspec.json.Decoder(Record).decode
 
 
@@ -109,21 +108,21 @@ class Trace:
 def is_trace(path: Path) -> bool:
     """Whether this is a trace folder, or the `trace.jsonl` in one."""
     try:
-        return FORMAT.encode() in next(_lines(_folder_of(path)), b"")
+        _, first = next(numbered_lines(_records_file(_folder_of(path))), (0, b""))
     except InputError:
         return False
+    return FORMAT.encode() in first  # A trace with a damaged header is still a trace.
 
 
 def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
     """Read and check every record. With `salvage`, stop at damage and report it in the result."""
     folder = _folder_of(Path(path))
+    file = _records_file(folder)
+    if any(islice(_TRACE.lines(file), MAX_RECORDS, None)):
+        raise InputError(f"{folder}: a trace holds at most {MAX_RECORDS} records")
     records: list[Record] = []
     damage: str | None = "the end record is missing"
-    for step, line in enumerate(_lines(folder)):
-        if step == 0:
-            _check_version(folder, line)
-            if any(islice(_lines(folder), MAX_RECORDS, None)):
-                raise InputError(f"{folder}: a trace holds at most {MAX_RECORDS} records")
+    for step, (_, line) in enumerate(_TRACE.lines(file)):
         try:
             records.append(_record_at(step, line, after_end=damage is None))
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -148,25 +147,6 @@ def _record_at(step: int, line: bytes, after_end: bool) -> Record:
     return record
 
 
-class _Preamble(msgspec.Struct):
-    format: str
-    version: int
-
-
-def _check_version(folder: Path, line: bytes) -> None:
-    try:
-        preamble = msgspec.json.decode(line, type=_Preamble)
-    except (msgspec.MsgspecError, ValueError, RecursionError):
-        preamble = None
-    if preamble is None or preamble.format != FORMAT:
-        raise InputError(f"{folder} is not a trace: {RECORDS_FILE} does not begin with a header")
-    if preamble.version != VERSION:
-        raise InputError(
-            f"{folder} has trace format version {preamble.version}, and this davsim reads "
-            f"version {VERSION}; upgrade davsim"
-        )
-
-
 def _folder_of(path: Path) -> Path:
     return path.parent if path.name == RECORDS_FILE else path
 
@@ -175,17 +155,12 @@ def _is_file_in(path: Path, folder: Path) -> bool:
     return path.is_file() and path.resolve().is_relative_to(folder.resolve())
 
 
-def _lines(folder: Path) -> Iterator[bytes]:
+def _records_file(folder: Path) -> Path:
     path = folder / RECORDS_FILE
     try:
-        if not _is_file_in(path, folder):
-            problem = f"it holds no {RECORDS_FILE}" if folder.exists() else "it does not exist"
-            raise InputError(f"{folder} is not a trace: {problem}")
-        with path.open("rb") as file:
-            while line := file.readline(MAX_LINE_BYTES + 1):
-                if len(line) > MAX_LINE_BYTES:
-                    raise InputError(f"{path}: a record may be at most {MAX_LINE_BYTES} bytes")
-                if line := line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield line
+        if _is_file_in(path, folder):
+            return path
+        problem = f"it holds no {RECORDS_FILE}" if folder.exists() else "it does not exist"
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    raise InputError(f"{folder} is not a trace: {problem}")
