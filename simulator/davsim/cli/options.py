@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from davsim.model import DEFAULT_SOC
+from davsim.model import DEFAULT_SOC, InputError, whole_number
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -15,11 +15,10 @@ class _Number(click.types.IntParamType):
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        text = str(value).strip().lower().replace(",", "")
         try:
-            return int(text, 16 if text.startswith("0x") else 10)
-        except ValueError:
-            self.fail(f"{value!r} is not a decimal or 0x number.", param, ctx)
+            return whole_number(str(value))
+        except InputError as error:
+            self.fail(str(error), param, ctx)
 
 
 NUMBER = _Number()
@@ -54,7 +53,9 @@ c0_axis_option = _all_of(
 
 soc_options = _all_of(
     click.option("--soc", metavar="NAME", help=f"The part, such as {DEFAULT_SOC}."),
-    click.option("--vector-cores", type=int, metavar="N", help="Override its vector core count."),
+    click.option(
+        "--vector-cores", type=NUMBER, metavar="N", help="Override its vector core count."
+    ),
 )
 """A decorator that gives a command `--soc` and `--vector-cores`."""
 
@@ -67,7 +68,11 @@ device_options = _all_of(
 
 executor_options = _all_of(
     click.option(
-        "-j", "--jobs", type=int, metavar="N", help="Use N processes, not a thread for each core."
+        "-j",
+        "--jobs",
+        type=NUMBER,
+        metavar="N",
+        help="Use N processes, not a thread for each core.",
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Use a Dask cluster with shared storage."),
 )

@@ -16,6 +16,10 @@ from .formats import Format, nz_storage_shape
 MAX_RANK = 25
 """The most axes that an aclTensor can hold. Most ops stop at 8."""
 _TIMES, _COMMA = re.compile(r"[xX*\u00d7]"), re.compile(r"\s*[,\uff0c]\s*|\s+")
+_GROUP_MARK = re.compile(r"[,_\uff0c]")
+_IN_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,_\uff0c]\d{3})+")
+_COMMA_AS_IN_THOUSANDS = re.compile(r"(?<!\d)\d{1,3}[,\uff0c]\d{3}(?!\d)")
+_COMMA_THEN_ZERO = re.compile(r"[,\uff0c]0\d\d")
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -177,22 +181,50 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def whole_number(value: Any) -> int:
-    """An integer, also when it was saved as `32.0`, `"32"` or `"0x20"`."""
+    """An integer, also when it was saved as `32.0`, `"32"`, `"0x20"` or `"7,168"`."""
     if isinstance(value, str):
-        return int(value, 16 if "x" in value.lower() else 10)
+        return _number_in(value.strip())
     if isinstance(value, bool):
         raise TypeError(value)
     return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
 
 
+def _number_in(text: str) -> int:
+    if "x" in text.lower() and "," not in text:
+        digits, base = text, 16
+    elif _IN_THOUSANDS.fullmatch(text):
+        digits, base = _GROUP_MARK.sub("", text), 10
+    elif mark := _GROUP_MARK.search(text):
+        raise InputError(
+            f"{text!r:.80} is not one number: {mark[0]!r} may only mark thousands, as in 7,168"
+        )
+    else:
+        digits, base = text, 10
+    try:
+        return int(digits, base)
+    except ValueError:
+        raise InputError(f"{text!r:.80} is not a whole number, such as 1297 or 0x511") from None
+
+
 def parse_shape(sizes: Iterable[int] | str) -> Shape:
     """Integers from a sequence, or from text such as `64x40`, `64, 40` or `[64 40]`."""
+    items = _split_sizes(sizes) if isinstance(sizes, str) else sizes
     try:
-        if not isinstance(sizes, str):
-            return tuple([size if type(size) is int else whole_number(size) for size in sizes])
-        # With two kinds of separator, a comma may be a thousands mark.
-        inner = sizes.strip().removeprefix("torch.Size").strip("[](), ")
-        separator = _TIMES if _TIMES.search(inner) else _COMMA
-        return tuple(map(int, separator.split(inner))) if inner else ()
+        return tuple([size if type(size) is int else whole_number(size) for size in items])
     except (TypeError, ValueError):
         raise InputError(f"{sizes!r:.80} is not a list of whole numbers, such as 64x40") from None
+
+
+def _split_sizes(text: str) -> list[str]:
+    """Commas separate the sizes. Text in which one may mark thousands is refused."""
+    inner = text.strip().removeprefix("torch.Size").strip("[](), ")
+    if not inner:
+        return []
+    other_separator = _TIMES.search(inner) or " " in inner  # `7,168x512` or `7,168, 512`
+    leading_zero = _COMMA_THEN_ZERO.search(inner)  # `4,096`
+    if _COMMA_AS_IN_THOUSANDS.search(inner) and (other_separator or leading_zero):
+        raise InputError(
+            f"a comma in {text!r:.80} may separate sizes or mark thousands; write the sizes "
+            "with no thousands marks and one kind of separator, such as 7168x2048"
+        )
+    return (_TIMES if _TIMES.search(inner) else _COMMA).split(inner)
