@@ -25,7 +25,7 @@ class ManifestTensor(msgspec.Struct, frozen=True):
     """Of its whole storage."""
 
 
-class _Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class _Line(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
     pass
 
 
@@ -43,7 +43,7 @@ class ManifestCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
         return "".join(f"{what}{index}/" for what, index in place if index is not None) + output
 
 
-class Header(_Part, frozen=True, kw_only=True, tag="header"):
+class Header(_Line, frozen=True, kw_only=True, tag="header"):
     format: str
     version: int
     op: str
@@ -52,7 +52,7 @@ class Header(_Part, frozen=True, kw_only=True, tag="header"):
     tp: int
 
 
-class ManifestWeight(_Part, frozen=True, kw_only=True, tag="weight"):
+class ManifestWeight(_Line, frozen=True, kw_only=True, tag="weight"):
     """A manifest's line for one stored weight: its calls, or why it has none."""
 
     name: str
@@ -75,7 +75,7 @@ class ManifestWeight(_Part, frozen=True, kw_only=True, tag="weight"):
         return {c.key(name): out.sha256 for c in self.calls for name, out in c.outputs.items()}
 
 
-class End(_Part, frozen=True, kw_only=True, tag="end"):
+class End(_Line, frozen=True, kw_only=True, tag="end"):
     weights: int
     damaged: tuple[str, ...] = ()
 
@@ -119,8 +119,8 @@ def read_manifest(path: Path | str) -> Manifest:
     return Manifest(file, header, weights, end.damaged)
 
 
-def _records(file: Path) -> Iterator[_Part]:
-    kinds: dict[str, type[_Part]] = {"header": Header, "weight": ManifestWeight, "end": End}
+def _records(file: Path) -> Iterator[_Line]:
+    kinds: dict[str, type[_Line]] = {"header": Header, "weight": ManifestWeight, "end": End}
     for number, line in _MANIFEST.lines(file):
         try:
             kind = kinds.get(msgspec.json.decode(line, type=_Kind).type)

@@ -7,7 +7,7 @@ from davsim import Call
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS, QuantDataFlow, entry_for
 
 
-def as_callers_mean(call: Call) -> Call:
+def with_nd_mx_scale(call: Call) -> Call:
     """The call with `ndMxScale` set, if it asks MM_MX_A8W4 for a scale that is not fractal.
 
     Today's MX callers were written for the CANN that keeps the scale ND, and the newest refuses

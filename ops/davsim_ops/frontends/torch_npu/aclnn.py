@@ -18,12 +18,12 @@ from davsim import (
     Shape,
     Tensor,
 )
-from davsim_ops.frontends.callers import as_callers_mean
+from davsim_ops.frontends.callers import with_nd_mx_scale
 
 from . import session
 from .dtypes import element_dtype
 from .errors import AclnnError, Code, FaultError, PackingWarning, not_modelled, require, warn
-from .memory import Block, block_of
+from .memory import StorageBlock, block_of
 
 FORMAT_OF_NIBBLES = {
     Format.FRACTAL_NZ: Format.FRACTAL_NZ,
@@ -39,7 +39,7 @@ _ONLY_TRACED = ("x2-descriptor-rewritten", "yscale-truncated", "weights-flushed"
 
 @dataclass(frozen=True, eq=False)
 class _AclTensor(Tensor):
-    block: Block
+    block: StorageBlock
     """Keeps the GM of a temporary torch tensor from being freed before the call."""
 
 
@@ -151,7 +151,7 @@ def as_torch_errors(api: str) -> Iterator[None]:
 
 def call(op: Op, tensors: Mapping[str, Tensor | None], **attrs: object) -> None:
     views = {name: tensor.descriptor for name, tensor in tensors.items() if tensor}
-    meant = as_callers_mean(op.bind(views, attrs))
+    meant = with_nd_mx_scale(op.bind(views, attrs))
     outcome = session.device().attempt(op, tensors, meant.attrs)
     with as_torch_errors(op.name):
         outcome.raise_unless_run()

@@ -36,7 +36,7 @@ _unreferenced: deque[tuple[Device, Allocation]] = deque()
 
 
 @dataclass(eq=False)
-class Block:
+class StorageBlock:
     """What davsim knows of one storage. It hangs on the storage object, so views share it."""
 
     device: Device
@@ -67,9 +67,9 @@ class Block:
         return self.host
 
 
-def block_of(holder: torch.Tensor | torch.UntypedStorage) -> Block:
+def block_of(holder: torch.Tensor | torch.UntypedStorage) -> StorageBlock:
     storage = holder.untyped_storage() if isinstance(holder, torch.Tensor) else holder
-    block: Block | None = getattr(storage, "davsim_block", None)
+    block: StorageBlock | None = getattr(storage, "davsim_block", None)
     if block is None:
         raise not_modelled("npu memory that no tensor factory made, such as a slice of a storage")
     return block
@@ -91,7 +91,7 @@ def new_storage(size: int) -> torch.UntypedStorage:
     except InputError as error:
         raise torch.OutOfMemoryError(f"NPU out of memory: {error}") from None
     data = allocation.check(0, size)
-    block = Block(device, allocation, torch.from_numpy(data).untyped_storage())
+    block = StorageBlock(device, allocation, torch.from_numpy(data).untyped_storage())
     weakref.finalize(block, _unreferenced.append, (device, allocation)).atexit = False
     storage = torch._C._construct_storage_from_data_pointer(
         data.ctypes.data, torch.device("npu", 0), size

@@ -30,7 +30,7 @@ class Global:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call:
+class PickledCall:
     """What the pickle asks to have called. A persistent id is a call of `persistent_id`."""
 
     function: str
@@ -89,10 +89,14 @@ class _Machine:
             case "BUILD":
                 self._take(opcode)
             case "BINPERSID":
-                push(Call("persistent_id", tuple(pop())))
+                push(PickledCall("persistent_id", tuple(pop())))
             case "REDUCE":
                 arguments, function = tuple(pop()), pop().name
-                push({} if function == "collections.OrderedDict" else Call(function, arguments))
+                push(
+                    {}
+                    if function == "collections.OrderedDict"
+                    else PickledCall(function, arguments)
+                )
             case _:
                 raise InputError(
                     f"its pickle uses {opcode}, which no tensor needs; davsim runs no pickled "

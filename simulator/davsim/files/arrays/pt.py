@@ -15,7 +15,7 @@ from davsim.model import Bytes, Descriptor, DType, InputError
 from ..record import StoredTensor, TensorFile
 from ..source import MAX_HEADER_BYTES, Source, checked_shape, known, leaves
 from . import pickles
-from .pickles import Call, Global
+from .pickles import Global, PickledCall
 
 _BEFORE_ZIP = bytes.fromhex("80028a0a6cfc9c46")
 _MAX_EXPANDED_BYTES = 1 << 30
@@ -69,7 +69,7 @@ def read(source: Source) -> TensorFile:
     load, size = member("data.pkl", MAX_HEADER_BYTES)
     if size > MAX_HEADER_BYTES:
         raise InputError(f"its pickle has {size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
-    found = leaves(pickles.parse(load().tobytes()), "", lambda item: isinstance(item, Call))
+    found = leaves(pickles.parse(load().tobytes()), "", lambda item: isinstance(item, PickledCall))
     tensors = (_tensor(source, name or source.path.stem, call, member) for name, call in found)
     return TensorFile(path=source.path, kind="pt", tensors=tuple(filter(None, tensors)))
 
@@ -97,18 +97,23 @@ def _loader(source: Source, info: zipfile.ZipInfo, limit: int) -> Callable[[], B
 
 
 def _tensor(
-    source: Source, name: str, call: Call, member: Callable[[str], tuple[Callable[[], Bytes], int]]
+    source: Source,
+    name: str,
+    call: PickledCall,
+    member: Callable[[str], tuple[Callable[[], Bytes], int]],
 ) -> StoredTensor | None:
     match call:
-        case Call(function, (Call() as inner, *_)) if "._rebuild_parameter" in function:
+        case PickledCall(function, (PickledCall() as inner, *_)) if (
+            "._rebuild_parameter" in function
+        ):
             call = inner
     match call:
-        case Call("torch.Size" | "torch.device" | "_codecs.encode"):
+        case PickledCall("torch.Size" | "torch.device" | "_codecs.encode"):
             return None
-        case Call(
+        case PickledCall(
             function,
             (
-                Call("persistent_id", ("storage", Global(kind), str(key), *_)),
+                PickledCall("persistent_id", ("storage", Global(kind), str(key), *_)),
                 int(offset),
                 tuple(shape),
                 tuple(strides),

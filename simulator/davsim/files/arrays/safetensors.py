@@ -10,13 +10,13 @@ from ..record import StoredTensor, TensorFile
 from ..source import Source, checked_shape, known
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-_ENTRY = msgspec.json.Decoder(_Entry)
+_ENTRY = msgspec.json.Decoder(_HeaderEntry)
 
 
 def recognises(source: Source) -> bool:
@@ -40,7 +40,7 @@ def read(source: Source) -> TensorFile:
     return TensorFile(path=source.path, kind="safetensors", tensors=tensors, details=details)
 
 
-def _tensor(source: Source, start: int, name: str, entry: _Entry) -> StoredTensor:
+def _tensor(source: Source, start: int, name: str, entry: _HeaderEntry) -> StoredTensor:
     begin, end = entry.data_offsets
     dtype, shape = known(DType, entry.dtype), checked_shape(entry.shape)
     if not 0 <= begin <= end or (dtype and dtype.nbytes(prod(shape)) != end - begin):

@@ -10,7 +10,7 @@ from .diagnostics import RT_PARAM_INVALID, Failure
 
 
 @dataclass(eq=False)
-class Block:
+class MallocBlock:
     """What one `aclrtMalloc` or `aclrtMallocHost` returned."""
 
     address: int
@@ -41,23 +41,23 @@ class Block:
         return None
 
 
-class Blocks:
+class MallocBlocks:
     def __init__(self) -> None:
         self._addresses: list[int] = []
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, MallocBlock] = {}
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[MallocBlock]:
         return iter(list(self._blocks.values()))
 
-    def add(self, block: Block) -> None:
+    def add(self, block: MallocBlock) -> None:
         insort(self._addresses, block.reserved.start)
         self._blocks[block.reserved.start] = block
 
-    def remove(self, block: Block) -> None:
+    def remove(self, block: MallocBlock) -> None:
         del self._addresses[bisect_left(self._addresses, block.reserved.start)]
         del self._blocks[block.reserved.start]
 
-    def find(self, pointer: int) -> Block | None:
+    def find(self, pointer: int) -> MallocBlock | None:
         if not (after := bisect_right(self._addresses, pointer)):
             return None
         block = self._blocks[self._addresses[after - 1]]

@@ -14,7 +14,7 @@ from davsim import (
     Op,
     find_op,
 )
-from davsim_ops.frontends.callers import as_callers_mean
+from davsim_ops.frontends.callers import with_nd_mx_scale
 from davsim_ops.frontends.dumping import Dumping
 from davsim_ops.npu_format_cast import calculate_size_and_format
 
@@ -67,7 +67,7 @@ class Executors:
             call = op.bind({key: tensor.descriptor(key) for key, tensor in tensors.items()}, attrs)
         except InputError as error:
             raise Failure(PARAM_INVALID, "attribute-invalid", str(error)) from None
-        call = as_callers_mean(call)
+        call = with_nd_mx_scale(call)
         plan = op.prepare(call, soc, self._device.strict)
         history = "".join(
             f"; note that an earlier {tensor.turned_by} transposed the aclTensor {key} in place, "

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from davsim import Call, Descriptor, Device, Finding, Observer, Op, Operand, Outcome, Plan, Tensor
 from davsim_ops.frontends.acl.signatures import Signature
 
-from .blocks import Block
+from .blocks import MallocBlock
 from .diagnostics import RT_AICORE_EXCEPTION, RT_VECTOR_CORE_EXCEPTION, Failure, Log
 from .memory import Memory
-from .streams import Access, Streams
+from .streams import BlockAccess, Streams
 
 _FAULT_STATUS = {"vector": RT_VECTOR_CORE_EXCEPTION, "cube": RT_AICORE_EXCEPTION}
 
@@ -22,7 +22,7 @@ class Launcher:
     ) -> None:
         """A fault is named now, and is the status of the stream's next synchronise."""
         stream = self._streams.stream(handle)
-        blocks: dict[str, Block] = {}
+        blocks: dict[str, MallocBlock] = {}
         tensors: dict[str, Tensor] = {}
         for name, descriptor in call.tensors.items():
             if found := self._memory.on_device(pointers[name]):
@@ -55,7 +55,7 @@ class Launcher:
             if block := blocks.get(operand.tensor):
                 start, stop = _span(operand, tensors)
                 self._memory.warn_of_padding(block, start, stop, who)
-                accesses.append(Access(block, start, stop, writes))
+                accesses.append(BlockAccess(block, start, stop, writes))
         self._streams.perform(stream, *accesses)
         for name, tensor in outcome.outputs.items():
             if name in blocks:
@@ -96,7 +96,7 @@ def _span(operand: Operand, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
 
 
 def _bad_pointers(
-    outcome: Outcome, blocks: Mapping[str, Block], pointers: Mapping[str, int]
+    outcome: Outcome, blocks: Mapping[str, MallocBlock], pointers: Mapping[str, int]
 ) -> Iterator[Failure]:
     """A fault's cause, in the program's own terms."""
     for who, operand, _ in _operands(outcome.plan):

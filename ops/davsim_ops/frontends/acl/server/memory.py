@@ -4,7 +4,7 @@ from enum import IntEnum
 
 from davsim import Allocation, Bytes, Device, InputError, align
 
-from .blocks import Block, Blocks
+from .blocks import MallocBlock, MallocBlocks
 from .diagnostics import (
     INVALID_PARAM,
     RT_MEMORY_ALLOCATION,
@@ -14,7 +14,7 @@ from .diagnostics import (
     Log,
     null_argument,
 )
-from .streams import Access, Streams
+from .streams import BlockAccess, Streams
 
 _SIZE_GRANULE = 32
 _COPY_KINDS = range(6)
@@ -33,7 +33,7 @@ class Work(IntEnum):
 class Memory:
     def __init__(self, device: Device, streams: Streams, log: Log, window: Bytes) -> None:
         self._device, self._streams, self._log, self._window = device, streams, log, window
-        self._blocks = Blocks()
+        self._blocks = MallocBlocks()
         streams.on_reset = self._release_all
 
     def handlers(self) -> Handlers:
@@ -51,13 +51,13 @@ class Memory:
             "forgetFreed": self._forget_freed,
         }
 
-    def on_device(self, pointer: int) -> tuple[Block, Allocation] | None:
+    def on_device(self, pointer: int) -> tuple[MallocBlock, Allocation] | None:
         block = self._blocks.find(pointer)
         if block and block.allocation and pointer >= block.address:
             return block, block.allocation
         return None
 
-    def warn_of_padding(self, block: Block, start: int, stop: int, who: str) -> None:
+    def warn_of_padding(self, block: MallocBlock, start: int, stop: int, who: str) -> None:
         if stop > block.size:
             self._log.warn(
                 "overrun",
@@ -75,12 +75,12 @@ class Memory:
         except InputError as error:
             raise Failure(RT_MEMORY_ALLOCATION, "out-of-memory", str(error)) from None
         reserved = range(address - guard, address + size + guard)
-        self._blocks.add(Block(address, size, reserved, allocation))
+        self._blocks.add(MallocBlock(address, size, reserved, allocation))
 
     def _malloc_host(self, address: int, size: int) -> None:
         _require_size(size)
         _require_room(address, size)
-        self._blocks.add(Block(address, size, range(address, address + size)))
+        self._blocks.add(MallocBlock(address, size, range(address, address + size)))
 
     def _free(self, pointer: int) -> None:
         block = self._to_free(pointer, on_device=True)
@@ -91,7 +91,7 @@ class Memory:
     def _free_host(self, pointer: int) -> None:
         self._blocks.remove(self._to_free(pointer, on_device=False))
 
-    def _to_free(self, pointer: int, on_device: bool) -> Block:
+    def _to_free(self, pointer: int, on_device: bool) -> MallocBlock:
         if not pointer:
             raise null_argument("the pointer")
         block = self._blocks.find(pointer)
@@ -103,10 +103,10 @@ class Memory:
             message = f"{pointer:#x} is byte {pointer - block.address} of {block}"
             raise Failure(RT_PARAM_INVALID, "invalid-free", message, "free the whole allocation")
         if not block.freed_by:
-            self._streams.perform(None, Access(block, 0, block.size, writes=True))
+            self._streams.perform(None, BlockAccess(block, 0, block.size, writes=True))
         return block
 
-    def _release(self, block: Block, function: str) -> None:
+    def _release(self, block: MallocBlock, function: str) -> None:
         if block.allocation and not block.freed_by:
             self._device.free(block.allocation)
         block.freed_by = function
@@ -178,7 +178,7 @@ class Memory:
             if block.allocation:
                 self._streams.context()
             self.warn_of_padding(block, start, start + size, name)
-            accesses.append(Access(block, start, start + size, writes=name == "dst"))
+            accesses.append(BlockAccess(block, start, start + size, writes=name == "dst"))
             if name == "dst":
                 block.tiled.pop(start, None)
         self._streams.perform(stream, *accesses)

@@ -25,7 +25,7 @@ def new_handle() -> int:
     return next(_handles)
 
 
-class Access(NamedTuple):
+class BlockAccess(NamedTuple):
     """Bytes of one block that some work reads or writes."""
 
     block: Hashable
@@ -35,15 +35,15 @@ class Access(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stream:
+class AclStream:
     name: str
     context: int
-    pending: dict[Hashable, dict[Access, str]] = field(default_factory=dict)
+    pending: dict[Hashable, dict[BlockAccess, str]] = field(default_factory=dict)
     """By block, each access since the last synchronise, with the function that queued it."""
     fault: Failure | None = None
     """The first fault since then."""
 
-    def conflicts(self, access: Access) -> Iterator[tuple[Access, str]]:
+    def conflicts(self, access: BlockAccess) -> Iterator[tuple[BlockAccess, str]]:
         for queued, function in self.pending.get(access.block, {}).items():
             overlap = max(queued.start, access.start) < min(queued.stop, access.stop)
             if overlap and (queued.writes or access.writes):
@@ -57,8 +57,8 @@ class Streams:
         self.on_reset: Callable[[], None] = lambda: None
         """Called when the last context goes, and with it all device memory."""
         self._log = log
-        self._contexts: dict[int, Stream] = {}  # Each with its default stream.
-        self._streams: dict[int, Stream] = {}
+        self._contexts: dict[int, AclStream] = {}  # Each with its default stream.
+        self._streams: dict[int, AclStream] = {}
         self._current: dict[int, int] = {}
         self._default_context = self._users = 0
         self._numbers = count(1)
@@ -88,7 +88,7 @@ class Streams:
             raise Failure(RT_CONTEXT_NULL, "no-context", message, hint)
         return context
 
-    def stream(self, handle: int) -> Stream:
+    def stream(self, handle: int) -> AclStream:
         """A stream to queue work on. Null is the default stream."""
         context = self.context()
         stream = self._created(handle) if handle else self._contexts[context]
@@ -97,7 +97,7 @@ class Streams:
             raise Failure(RT_STREAM_CONTEXT, "foreign-stream", message)
         return stream
 
-    def perform(self, stream: Stream | None, *accesses: Access) -> None:
+    def perform(self, stream: AclStream | None, *accesses: BlockAccess) -> None:
         """Warn of races with queued work. With no stream, the host makes these accesses now."""
         for other in self._all():
             for access in accesses if other is not stream and other.pending else ():
@@ -108,7 +108,9 @@ class Streams:
             for access in accesses:
                 stream.pending.setdefault(access.block, {})[access] = self._log.function
 
-    def _warn_of_race(self, access: Access, stream: Stream, queued: Access, function: str) -> None:
+    def _warn_of_race(
+        self, access: BlockAccess, stream: AclStream, queued: BlockAccess, function: str
+    ) -> None:
         self._log.warn(
             "missing-synchronize",
             f"{stream.name} was not synchronized: on a card, {function} may still be "
@@ -117,10 +119,10 @@ class Streams:
             "call aclrtSynchronizeStream on that stream first",
         )
 
-    def _all(self) -> list[Stream]:
+    def _all(self) -> list[AclStream]:
         return [*self._contexts.values(), *self._streams.values()]
 
-    def _created(self, handle: int) -> Stream:
+    def _created(self, handle: int) -> AclStream:
         if handle not in self._streams:
             message = "the stream was destroyed, or aclrtCreateStream never made it"
             raise Failure(RT_STREAM_CONTEXT, "stale-stream", message)
@@ -146,7 +148,7 @@ class Streams:
     def _create_context(self, device: int) -> int:
         _require_device(device)
         context = self._current[self.thread] = new_handle()
-        self._contexts[context] = Stream("the default stream", context)
+        self._contexts[context] = AclStream("the default stream", context)
         return context
 
     def _set_context(self, context: int) -> None:
@@ -176,7 +178,7 @@ class Streams:
 
     def _create_stream(self) -> int:
         context, handle = self.context(), new_handle()
-        self._streams[handle] = Stream(f"stream {next(self._numbers)}", context)
+        self._streams[handle] = AclStream(f"stream {next(self._numbers)}", context)
         return handle
 
     def _destroy_stream(self, handle: int) -> None:
@@ -199,7 +201,7 @@ def _require_device(device: int) -> None:
         raise Failure(RT_INVALID_DEVICEID, "device-id", message)
 
 
-def _wait_for(streams: list[Stream]) -> None:
+def _wait_for(streams: list[AclStream]) -> None:
     faults = [stream.fault for stream in streams if stream.fault]
     for stream in streams:
         stream.pending.clear()
