@@ -28,7 +28,7 @@ def test_a_list_is_not_one_number(option, text):
 
 @pytest.mark.parametrize("text", ["7168 2048", "7168x2048", "7168.2048", ""])
 def test_nor_is_a_shape(text):
-    assert "is not a whole number" in error_of("check", "--k", text, "--n", "64")
+    assert "is not a decimal or 0x number" in error_of("check", "--k", text, "--n", "64")
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def _number_in(text: str) -> int:
     try:
         return int(digits, base)
     except ValueError:
-        raise InputError(f"{text!r:.80} is not a whole number, such as 1297 or 0x511") from None
+        raise InputError(f"{text!r:.80} is not a decimal or 0x number") from None
 
 
 def parse_shape(sizes: Iterable[int] | str) -> Shape:
