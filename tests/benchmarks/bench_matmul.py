@@ -19,7 +19,7 @@ from davsim_ops.quant_batch_matmul_v4 import quant_matmul  # noqa: E402
 from davsim_ops.trans_quant_param import quant_words  # noqa: E402
 from davsim_ops.weight_quant_preprocess import check_weight, preprocess  # noqa: E402
 
-M, K, N = 128, 7168, 4096
+K, N = 7168, 4096
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 rng = np.random.default_rng(0)
 device = davsim.Device()
@@ -29,8 +29,8 @@ def tensor(values, dtype, shape):
     return device.tensor(encode(values, dtype).view(np.uint8), dtype, shape)
 
 
-def matmuls():
-    x1 = tensor(rng.normal(size=M * K), DType.FLOAT8_E4M3FN, (M, K))
+def matmuls(m):
+    x1 = tensor(rng.normal(size=m * K), DType.FLOAT8_E4M3FN, (m, K))
     packed = rng.integers(0, 256, K * N // 2, np.uint8)
     weight, stored_nk = (device.tensor(packed, "fp4", shape) for shape in ((K, N), (N, K)))
     y_scale = device.tensor(quant_words(np.ones((1, N))))
@@ -42,7 +42,7 @@ def matmuls():
             yield form + name, partial(quant_matmul, x1, out.weight, out.scale, y_scale=y_scale)
     x1_scale, x2_scale = (
         tensor(2.0 ** rng.integers(-8, 8, rows * K // 32), DType.FLOAT8_E8M0, (rows, K // 64, 2))
-        for rows in (M, N)
+        for rows in (m, N)
     )
     yield "MX ND", partial(quant_matmul, x1, stored_nk.T, x2_scale, x1_scale=x1_scale)
 
@@ -54,9 +54,11 @@ def check_rate(path):
     return len(work()) / best_times(work, repeat=3)[0]
 
 
-a, b = rng.normal(size=(M, K)), rng.normal(size=(K, N))
-for name, work in matmuls():
-    ratio(f"matmul {name} / NumPy float64", work, lambda: a @ b, at_most=3, repeat=3)
+b = rng.normal(size=(K, N))
+for m, target in ((4, 2.5), (128, 3)):
+    numpy = partial(np.matmul, rng.normal(size=(m, K)), b)
+    for name, work in matmuls(m):
+        ratio(f"matmul M = {m}, {name} / NumPy float64", work, numpy, at_most=target, repeat=5)
 tracemalloc.start()
 work()
 peak = tracemalloc.get_traced_memory()[1]

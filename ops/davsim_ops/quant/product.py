@@ -58,12 +58,12 @@ class Product:
         with np.errstate(all="ignore"):
             for rows in self._row_blocks():
                 x = self.x.values(rows)
+                total = np.zeros((len(x), self.shape[1]))
+                uncounted = counts if rows.start == 0 else None
                 for columns in cuts(self.shape[1], _TILE_N):
-                    total = np.zeros((len(x), columns.stop - columns.start))
-                    uncounted = counts if rows.start == 0 else None
                     for k, tile in self.weight.tiles(columns, self.depth, uncounted):
-                        total += x[:, k] @ tile
-                    result[rows, columns] = encode(self.finish(total, columns), self.dtype)
+                        total[:, columns] += x[:, k] @ tile
+                result[rows] = encode(self.finish(total, slice(None)), self.dtype)
         return counts
 
     def estimate(self, columns: Array) -> tuple[Array, Array]:
@@ -99,5 +99,5 @@ class Product:
         return slack
 
     def _row_blocks(self) -> list[slice]:
-        m, k = self.x.codes.shape
-        return list(cuts(m, max(1, _X_BLOCK_ELEMENTS // k)))
+        m, n = self.shape
+        return list(cuts(m, max(1, _X_BLOCK_ELEMENTS // max(n, self.x.codes.shape[1]))))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from .operands import GROUP
 Columns = slice | Array
 """Some of a weight's N columns: a run that starts at a multiple of C0, or their indices."""
 
-_TILE_K = 256
-"""With 256 columns, a tile's indices and floats stay in the cache."""
+_TILE_ELEMENTS = 1 << 17
+"""So that a tile's indices and floats stay in the cache."""
 _BYTE = np.arange(256)
 _CODES_OF_BYTE = np.stack([_BYTE & 15, _BYTE >> 4], axis=1)
 
@@ -64,8 +64,8 @@ class PackedWeight:
     def _strips(self) -> Bytes:
         return self.data[: self.nbytes].reshape(self._strips_shape)
 
-    def pairs(self, columns: Columns) -> Bytes:
-        """Some columns as [column, K / 2], with two neighbours along K in each byte."""
+    def pairs(self, columns: Columns) -> Array:
+        """Some columns as [column, K / 2]. Each item is the byte of two neighbours along K."""
         strips = self._strips
         width = strips.shape[2]
         if not self.k_major:
@@ -73,13 +73,11 @@ class PackedWeight:
             return np.ascontiguousarray(pieces.T).view(np.uint8)[:, : self.k // 2]
         if isinstance(columns, slice) and self.c0:
             wanted = strips[columns.start // self.c0 : ceil_div(columns.stop, self.c0), : self.k]
-            words = np.ascontiguousarray(wanted.swapaxes(1, 2)).view("<u2")
-            both = np.stack([_paired(words), _paired(words >> 4)], axis=2)
-            return both.reshape(-1, self.k // 2)[: columns.stop - columns.start]
+            return _regrouped(wanted.swapaxes(1, 2))[: columns.stop - columns.start]
         indices = np.arange(self.n)[columns]
         strip, byte = np.divmod(indices // 2, width)
-        words = np.ascontiguousarray(strips[strip, : self.k, byte]).view("<u2")
-        return _paired(words >> (indices % 2 * 4).astype(np.uint16)[:, None])
+        both = _regrouped(strips[strip, : self.k, byte])
+        return np.asarray(both[2 * np.arange(indices.size) + indices % 2])
 
     def dirty_padding(self) -> int:
         """Count the padding bytes that are not 0."""
@@ -90,11 +88,19 @@ class PackedWeight:
         return int(np.count_nonzero(self._strips[:, rows:]) + np.count_nonzero(tail))
 
 
-def _paired(words: Array) -> Bytes:
-    """The low nibbles of each word's two bytes, as one byte."""
-    nibbles = words & 0x0F0F
-    nibbles |= nibbles >> 4
-    return nibbles.astype(np.uint8)
+def _regrouped(lines: Bytes) -> Array:
+    """Turn lines along K, whose bytes hold two columns, into one line of pairs for each column."""
+    words = np.array(lines, order="C").view("<u2").reshape(-1, lines.shape[-1] // 2)
+    # A word is a square of 2 by 2 values. Exchanging its middle nibbles transposes it.
+    exchange = words >> 4
+    exchange ^= words
+    exchange &= 0x00F0
+    exchange *= 0x11
+    words ^= exchange
+    both = np.empty((len(words), 2, words.shape[1]), np.uint16)
+    np.bitwise_and(words, 0xFF, out=both[:, 0])
+    np.right_shift(words, 8, out=both[:, 1])
+    return both.reshape(-1, words.shape[1])
 
 
 @dataclass(frozen=True)
@@ -122,28 +128,37 @@ class Scales:
 class ScaleTable:
     """The two weights in each byte, for each scale."""
 
-    start: Array
-    """For each scale code, where its 256 entries start."""
+    starts: Array
+    """For each scale code, where its row of `entries` starts: once for each byte of a group."""
     entries: Array
-    """Two float64 in one complex number, so that one look-up moves both."""
-    marks: Mapping[str, Array] = field(default_factory=dict)
-    """For each warning, how many of an entry's two weights it is about."""
+    """[row, byte]. Two float64 are one complex number here, so that one look-up moves both."""
+    marks: Mapping[str, Array]
+    """For each warning, how many of each entry's two weights it is about."""
 
     @classmethod
     def of(cls, codes: Array, values: Array, marks: Mapping[str, Array]) -> "ScaleTable":
         """Make the table for some rising scale codes. The other arrays are [scale, 4-bit code]."""
-        # Neighbouring scales often give the same weights. They share entries, to spare the cache.
+        # Neighbouring scales often give the same weights. They share a row, to spare the cache.
         rows = np.hstack([values.view(np.int64), *marks.values()])
         is_new = np.append(True, (rows[1:] != rows[:-1]).any(axis=1))
-        start = np.zeros(codes[-1] + 1, np.intp)
-        start[codes] = (np.cumsum(is_new) - 1) * _BYTE.size
-        entries = values[is_new].take(_CODES_OF_BYTE, axis=1).view(np.complex128)
+        entries = values[is_new].take(_CODES_OF_BYTE, axis=1).view(np.complex128)[..., 0]
+        index_type = np.uint16 if entries.size <= 1 << 16 else np.uint32
+        starts = np.zeros((codes[-1] + 1, GROUP // 2), index_type)
+        starts[codes] = (np.cumsum(is_new)[:, None] - 1) * _BYTE.size
         counts = {
-            rule: marked[is_new].take(_CODES_OF_BYTE, axis=1).sum(axis=2, dtype=np.uint8).ravel()
+            rule: marked[is_new].take(_CODES_OF_BYTE, axis=1).sum(axis=2, dtype=np.uint8)
             for rule, marked in marks.items()
             if marked.any()
         }
-        return cls(start, entries.ravel(), counts)
+        return cls(starts, entries, counts)
+
+    def count_marks(self, groups: Array) -> Counter[str]:
+        """Count the marked weights in groups of entries. Most groups' rows mark none at all."""
+        counts: Counter[str] = Counter()
+        for rule, marked in self.marks.items():
+            at_risk = marked.max(axis=1).astype(bool).take(groups[..., 0] // _BYTE.size)
+            counts[rule] = int(marked.take(groups[at_risk]).sum())
+        return counts
 
 
 @dataclass(frozen=True)
@@ -159,26 +174,17 @@ class ScaledWeight:
     ) -> Iterator[tuple[slice, Array]]:
         """Yield runs of the first `depth` rows, each with its weights as [row, column].
 
-        The weights that the table marks are added to `counts`.
+        The weights that the table marks are added to `counts`. Where K ends inside a group, the
+        rest of that group counts as code 0.
         """
         pairs = self.packed.pairs(columns)
-        starts = self.table.start.take(self.scales.by_line[columns])
-        for k in cuts(depth, _TILE_K):
-            tile = pairs[:, k.start // 2 : ceil_div(k.stop, 2)]
-            groups = starts[:, k.start // GROUP : ceil_div(k.stop, GROUP)]
-            index = groups.repeat(GROUP // 2, axis=1)[:, : tile.shape[1]]
-            index += tile
-            if counts is not None:
-                for rule, marked in self.table.marks.items():
-                    counts[rule] += _count(marked, index, groups)
-            entries = self.table.entries.take(index, mode="wrap")  # Quicker than checking bounds.
+        # The mode "wrap" is quicker than checking bounds.
+        groups = self.table.starts.take(self.scales.by_line[columns], axis=0, mode="wrap")
+        index = groups.reshape(len(groups), -1)[:, : pairs.shape[1]]
+        index += pairs
+        if counts is not None:
+            counts += self.table.count_marks(groups)
+        for k in cuts(depth, 2 * ceil_div(_TILE_ELEMENTS, 2 * len(index))):
+            tile = index[:, k.start // 2 : ceil_div(k.stop, 2)]
+            entries = self.table.entries.take(tile, mode="wrap")
             yield k, entries.view(np.float64)[:, : k.stop - k.start].T
-
-
-def _count(marked: Array, index: Array, starts: Array) -> int:
-    """Sum `marked` over a tile. Most groups have a scale that marks no weight, and are left out."""
-    at_risk = marked.reshape(-1, _BYTE.size).max(axis=1).take(starts // _BYTE.size) > 0
-    whole = index.shape[1] // (GROUP // 2) * (GROUP // 2)
-    grouped = index[:, :whole].reshape(len(index), -1, GROUP // 2)
-    risky = grouped[at_risk[:, : grouped.shape[1]]]
-    return int(marked.take(risky).sum()) + int(marked.take(index[:, whole:]).sum())
