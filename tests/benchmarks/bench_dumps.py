@@ -1,14 +1,17 @@
-"""Verifying a 1 GiB dump tree against hashing it, its peak memory, and many small files."""
+"""Verifying dump trees against hashing them, their peak memory, and many small files."""
 
 import hashlib
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from harness import best_times, peak_bytes, python, ratio, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+import davsim
 from support.dump_files import tcg, write_call
+from support.layer import Layer, overwrite_outputs
 
 MIB = 1 << 20
 
@@ -24,7 +27,7 @@ def write_tree(folder, k, n, size):
 
 
 def hash_tree(folder):
-    for path in folder.glob("*/*"):
+    for path in filter(Path.is_file, folder.rglob("*")):
         digest = hashlib.sha256()
         with path.open("rb") as file:
             while block := file.read(MIB):
@@ -48,6 +51,37 @@ def verify_against_hashing(k, n):
         report("  peak memory, the tree / one of its calls", whole / one, "x", detail=detail)
 
 
+def write_matmuls(folder, layer, calls):
+    """Each call has L2 and L0 files."""
+    writer = davsim.DumpWriter(folder)
+    for _ in range(calls):
+        layer.call(davsim.Device(observers=[writer]), flat=True)
+    return folder
+
+
+def verify_matmuls(form, dtype, calls=200):
+    layer = Layer.random(form, m=4, k=4096, n=4096, dtype=dtype)
+    with tempfile.TemporaryDirectory() as name:
+        whole, tenth = (write_matmuls(Path(name, str(n)), layer, n) for n in (calls, calls // 10))
+
+        def verify(folder=whole):
+            python("-m", "davsim", "verify", folder)
+
+        title = f"verify {calls} {form} {dtype} matmuls"
+        ratio(f"{title} / read and SHA-256", verify, lambda: hash_tree(whole), 6, repeat=2)
+        ratio("  the same / a tenth of them", verify, lambda: verify(tenth), 10, repeat=1)
+        peak, less = (peak_bytes("-m", "davsim", "verify", each) for each in (whole, tenth))
+        detail = f"{peak / MIB:.0f} / {less / MIB:.0f} MiB"
+        report("  peak memory / that of a tenth", peak / less, "x", at_most=1.25, detail=detail)
+
+        # Summing in FP32 term by term is about as far from the reference as a card can be.
+        x, w = (each.astype(np.float32) for each in layer.operands)
+        sums = sum(np.outer(column, row) for column, row in zip(x.T, w, strict=True))
+        overwrite_outputs(whole, layer.finish(sums).astype(layer.half))
+        assert davsim.verify(sorted(whole.rglob("*_0_L2*"))).calls[0].verdict == "close"
+        ratio("  with close outputs / read and SHA-256", verify, lambda: hash_tree(whole), 6, 2)
+
+
 def inspect_small_files():
     with tempfile.TemporaryDirectory() as folder:
         for call in range(5000):
@@ -62,4 +96,6 @@ def inspect_small_files():
 if __name__ == "__main__":
     verify_against_hashing(7168, 4096)
     verify_against_hashing(1024, 2048)
+    verify_matmuls("tcg-nz", "BF16")
+    verify_matmuls("mx-nd", "FLOAT16")
     inspect_small_files()

@@ -87,7 +87,7 @@ class Layer:
         x, w = (each.astype(np.float32) for each in self.operands)
         return self.finish(x @ w)
 
-    @property
+    @cached_property
     def weight_bytes(self):
         if self.op == V5:
             return packed(self.codes.T)
@@ -149,3 +149,13 @@ def expected_of(outcome):
         exact=False,
         bound=lambda: kernel.error_bound(inputs),
     )
+
+
+def overwrite_outputs(folder, values, pattern="*QuantMatmul*"):
+    """Put an array at the start of the output of each dumped file whose name fits."""
+    for path in folder.rglob(pattern):
+        last = davsim.open_file(path).tensors[-1]
+        if last.role == "output":
+            with path.open("r+b") as file:
+                file.seek(-last.size, 2)
+                file.write(np.ascontiguousarray(values).tobytes())

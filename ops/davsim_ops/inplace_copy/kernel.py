@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from davsim import Array, Bytes, DType, Finding, Kernel, decode, encode, unpack
+from davsim import Array, Bytes, DType, Finding, Kernel, Operand, decode, encode, unpack
 from davsim_ops.contiguous import Gather
 
 OP = "aclnnInplaceCopy"
@@ -13,7 +13,16 @@ OUT_OF_RANGE = "cast-out-of-range"
 
 
 @dataclass(frozen=True, kw_only=True)
-class BroadcastTo(Gather):
+class Contiguous(Gather):
+    """It may write selfRef itself. A dump still shows the op's own view, and not that storage."""
+
+    @property
+    def dumped_output(self) -> Operand:
+        return self.output.as_dense()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BroadcastTo(Contiguous):
     """Its input is the source, with stride 0 on each axis that is repeated."""
 
     name = "BroadcastTo"
@@ -25,17 +34,30 @@ class Cast(Kernel):
 
     name = "Cast"
 
+    @property
+    def dumped_inputs(self) -> tuple[Operand, ...]:
+        return tuple(each.as_dense() for each in self.inputs)
+
+    @property
+    def dumped_output(self) -> Operand:
+        return self.output.as_dense()
+
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> list[Finding]:
         source, target = self.inputs[0].descriptor.dtype, self.output.descriptor.dtype
-        with np.errstate(all="ignore"):
-            codes, lost = _convert(decode(unpack(inputs[0], source), source), target)
+        codes, outside = convert(unpack(inputs[0], source), source, target)
+        lost = np.count_nonzero(outside)
         output.view(target.code_type)[:] = codes
         message = f"{lost} values do not fit {target}, and what a device makes of them is not known"
         return [Finding(OP, OUT_OF_RANGE, message)] if lost else []
 
 
-def _convert(values: Array, target: DType) -> tuple[Array, int]:
-    """The codes, and how many values lie outside the target's range."""
+def convert(codes: Array, source: DType, target: DType) -> tuple[Array, Array]:
+    """Cast some codes. Return the new ones, and which values lie outside the target's range."""
+    with np.errstate(all="ignore"):
+        return _convert(decode(codes, source), target)
+
+
+def _convert(values: Array, target: DType) -> tuple[Array, Array]:
     kind = "f" if target.native is None else target.native.kind
     if values.dtype.kind == "c" and kind not in "bc":
         values = values.real
@@ -47,5 +69,5 @@ def _convert(values: Array, target: DType) -> tuple[Array, int]:
         fits = (whole >= limits.min) & (whole < float(limits.max + 1))
         codes = np.where(fits, whole, 0).astype(target.native).view(target.code_type)
     else:
-        return values.astype(target.native).view(target.code_type), 0
-    return codes, int(np.count_nonzero(~fits))
+        return values.astype(target.native).view(target.code_type), np.zeros(values.shape, bool)
+    return codes, ~fits

@@ -11,12 +11,14 @@ from davsim import (
     CApi,
     Descriptor,
     DType,
+    Evidence,
     Finding,
     Format,
     Op,
     Operand,
     Parameter,
     Plan,
+    Rebuilt,
     Rule,
     Soc,
     Tensor,
@@ -26,7 +28,8 @@ from davsim import (
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import AI_CPU_DTYPES, VECTOR_DTYPES, route_copy
 
-from .kernel import OP, OUT_OF_RANGE, BroadcastTo, Cast
+from .kernel import OP, OUT_OF_RANGE, BroadcastTo, Cast, Contiguous
+from .rebuild import rebuild
 
 _DTYPES = VECTOR_DTYPES | AI_CPU_DTYPES | {DType.FLOAT8_E8M0}
 _MAX_RANK = 8
@@ -82,6 +85,8 @@ _FORMAT = Rule[tuple[Format, Format]](
 def _staged(src: Descriptor, dst: Descriptor) -> Dense:
     """The source with selfRef's dtype and shape."""
     name, tensor, plan = Dense.of(OP, "src", src)
+    gathers = (Contiguous(inputs=each.inputs, output=each.output) for each in plan.launches)
+    plan = plan.replace(launches=tuple(gathers))
     if tensor.dtype is not dst.dtype:
         cast = Dense("src.cast", Descriptor.of(dst.dtype, tensor.shape))
         kernel = Cast(inputs=(Operand.flat(name, tensor),), output=cast.operand)
@@ -132,6 +137,9 @@ class InplaceCopy(Op):
         if (src := call.tensors.get("src")) is None:
             return {}
         return {"selfRef": src if src.format.private else Descriptor.of(src.dtype, src.shape)}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence)
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*_RULES, VIEW_IN_BOUNDS, _FORMAT)

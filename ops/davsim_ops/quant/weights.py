@@ -13,8 +13,8 @@ from .operands import GROUP
 Columns = slice | Array
 """Some of a weight's N columns: a run that starts at a multiple of C0, or their indices."""
 
-_TILE_ELEMENTS = 1 << 17
-"""So that a tile's indices and floats stay in the cache."""
+_TILE_K = 256
+"""With 256 columns, a tile stays in the cache. It also decides which of two NaNs a sum keeps."""
 _BYTE = np.arange(256)
 _CODES_OF_BYTE = np.stack([_BYTE & 15, _BYTE >> 4], axis=1)
 
@@ -155,9 +155,10 @@ class ScaleTable:
     def count_marks(self, groups: Array) -> Counter[str]:
         """Count the marked weights in groups of entries. Most groups' rows mark none at all."""
         counts: Counter[str] = Counter()
+        every = groups.reshape(-1, GROUP // 2)
         for rule, marked in self.marks.items():
-            at_risk = marked.max(axis=1).astype(bool).take(groups[..., 0] // _BYTE.size)
-            counts[rule] = int(marked.take(groups[at_risk]).sum())
+            at_risk = marked.max(axis=1).astype(bool).take(every[:, 0] >> 8, mode="wrap")
+            counts[rule] = int(marked.take(every.take(np.flatnonzero(at_risk), axis=0)).sum())
         return counts
 
 
@@ -184,7 +185,7 @@ class ScaledWeight:
         index += pairs
         if counts is not None:
             counts += self.table.count_marks(groups)
-        for k in cuts(depth, 2 * ceil_div(_TILE_ELEMENTS, 2 * len(index))):
+        for k in cuts(depth, _TILE_K):
             tile = index[:, k.start // 2 : ceil_div(k.stop, 2)]
             entries = self.table.entries.take(tile, mode="wrap")
             yield k, entries.view(np.float64)[:, : k.stop - k.start].T

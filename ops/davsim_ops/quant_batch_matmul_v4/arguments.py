@@ -26,6 +26,21 @@ def _mx_swapped(tensor: Descriptor) -> bool:
     return tensor.strides[:-1] == wanted[:-1] and tensor.shape[-3:-1] != (1, 1)
 
 
+def operand_shapes(m: int, k: int, n: int, *, nz: bool, mx: bool) -> dict[str, Shape]:
+    """The shape of each tensor, once normalised."""
+    groups, pairs = ceil_div(k, GROUP), ceil_div(k, 2 * GROUP)
+    grouped = (groups, n) if nz else (n, groups)
+    return {
+        "x1": (m, k),
+        "x2": (k, n) if nz and not mx else (n, k),
+        "x1Scale": (m, pairs, 2),
+        "x2Scale": (n, pairs, 2) if mx else grouped,
+        "yScale": (1, n),
+        "bias": (1, n),
+        "out": (m, n),
+    }
+
+
 class Arguments:
     """A working copy of one call. The steps change it, and the rules read it."""
 
@@ -74,18 +89,9 @@ class Arguments:
     @property
     def shapes(self) -> dict[str, Shape]:
         """The shape that each tensor must have."""
-        m, k, n = self.m, self.k, self.n
-        groups, pairs = ceil_div(self.k2, GROUP), ceil_div(k, 2 * GROUP)
-        grouped = (groups, n) if self.nz else (n, groups)
-        return {
-            "x1": (m, k),
-            "x2": (k, n) if self.k_major else (n, k),
-            "x1Scale": (m, pairs, 2),
-            "x2Scale": (n, ceil_div(self.k2, 2 * GROUP), 2) if self.mx else grouped,
-            "yScale": (1, n),
-            "bias": (1, n),
-            "out": (m, n),
-        }
+        shapes = operand_shapes(self.m, self.k, self.n, nz=self.nz, mx=self.mx)
+        of_x2 = operand_shapes(self.m, self.k2, self.n, nz=self.nz, mx=self.mx)
+        return shapes | {"x2Scale": of_x2["x2Scale"]}
 
     def norm(self, *names: str) -> Iterator[Violation]:
         for name in names:

@@ -12,7 +12,9 @@ from davsim import (
     DType,
     ErrorBound,
     Finding,
+    Format,
     Kernel,
+    Operand,
     Variant,
     ceil_div,
     unpack,
@@ -34,6 +36,9 @@ from .numerics import (
     weight_table,
     y_scale_factors,
 )
+
+DUMP_ORDER = ("x1", "x2", "bias", "x1Scale", "x2Scale", "yScale")
+"""The order of the inputs in an L0 dump."""
 
 DATA_WARNINGS = {
     "fp8-overflow": (
@@ -102,6 +107,28 @@ class QuantMatmul(Kernel):
             behaviours=lambda: _behaviours(product()),
             faults=lambda found: _faults(product(), found),
         )
+
+    @property
+    def dumped_inputs(self) -> tuple[Operand, ...]:
+        named = dict(zip(input_names(self._mx), self.inputs, strict=False))
+        return tuple(self._as_dumped(name, named[name]) for name in DUMP_ORDER if name in named)
+
+    @property
+    def dumped_output(self) -> Operand:
+        return self.output.as_dense()
+
+    def _as_dumped(self, name: str, operand: Operand) -> Operand:
+        """The op's own view of a tensor. WeightNz makes none of yScale."""
+        tensor = operand.descriptor
+        if name == "yScale":
+            tensor = tensor.replace(dtype=DType.UINT64)
+        if self.fractal and name == "x2":
+            tensor = tensor.replace(format=Format.FRACTAL_NZ, c0_axis=-1)
+        elif self.fractal and name == "yScale":
+            tensor = tensor.replace(format=Format.ND)
+        else:
+            tensor = tensor.as_dense().replace(format=Format.ND, c0_axis=None)
+        return operand._replace(descriptor=tensor)
 
     def _product(self, inputs: Sequence[Bytes]) -> Product:
         dtype, (m, n) = self.output.descriptor.dtype, self.output.descriptor.shape

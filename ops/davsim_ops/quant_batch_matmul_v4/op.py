@@ -3,16 +3,29 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from davsim import Call, CApi, Descriptor, Op, Operand, Parameter, Plan, Rule, Soc
+from davsim import (
+    Call,
+    CApi,
+    Descriptor,
+    Evidence,
+    Op,
+    Operand,
+    Parameter,
+    Plan,
+    Rebuilt,
+    Rule,
+    Soc,
+)
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import route_copy
 
 from .arguments import Arguments
 from .causes import container_notes, explained
 from .hazards import CAUTIONS, VERSION_DEPENDENT, cautions, version_notes
-from .kernel import DATA_WARNINGS, QuantMatmul
+from .kernel import DATA_WARNINGS, QuantMatmul, input_names
 from .modes import V5, WEIGHT_NZ
 from .order import ORDER, judge
+from .rebuild import rebuild
 from .rules import Check
 
 _INPUTS = "x1 x2 x1Scale x2Scale yScale x1Offset x2Offset yOffset bias"
@@ -44,12 +57,15 @@ class QuantMatmulOp(Op):
             rewrites={"x2": x2} if a.nz and x2 and x2 is not call.tensors["x2"] else {},
             warnings=(*version_notes(a, violations), *container_notes(a)),
         )
-        return plan.then(_launches(a, soc)) if plan.runs else plan
+        return plan.then(_relabelled(a)).then(_launches(a, soc)) if plan.runs else plan
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of the scale (T-CG) or of the bias (MX), or else in BF16."""
         a = judge(call).arguments
         return {"out": Descriptor.of(a.half, a.shapes["out"])}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence, nz=self.name == WEIGHT_NZ)
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*(step for step in ORDER[self.name] if isinstance(step, Check)), VIEW_IN_BOUNDS)
@@ -63,11 +79,23 @@ class QuantMatmulOp(Op):
         )
 
 
+def _relabelled(a: Arguments) -> Plan:
+    """What an accepted call changes in the caller's descriptors, apart from x2's view."""
+    rewrites, originals = {}, {}
+    if "carrier" in a.known:
+        originals["x2"] = a.given["x2"].storage_shape
+        for name in ("x1Scale", "x2Scale"):
+            scale = a.given.get(name)
+            if scale and len(scale.storage_shape) == 1:
+                rewrites[name] = scale.replace(storage_shape=scale.shape)
+                originals[name] = scale.storage_shape
+    return Plan(rewrites=rewrites, original_shapes=originals)
+
+
 def _launches(a: Arguments, soc: Soc) -> Plan:
     """Strided inputs are gathered first, and a strided out is filled by a copy afterwards."""
-    names = ("x1", "x2", "x2Scale", *(("x1Scale", "bias") if a.mx else ("yScale",)))
     plan, inputs = Plan(warnings=tuple(cautions(a))), []
-    for name in filter(a.given.__contains__, names):
+    for name in filter(a.given.__contains__, input_names(a.mx)):
         if name in a.gathered:
             dense = Dense.of(a.op, name, a.gathered[name])
             plan = plan.then(dense.plan)

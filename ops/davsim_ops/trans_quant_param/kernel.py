@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from davsim import Array, Bytes, Finding, Kernel
+from davsim import Array, Bytes, Finding, Kernel, Operand
 
 _KEPT, _SIGN, _EXPONENT = (np.uint32(bits) for bits in (0xFFFFE000, 0x80000000, 0x7F800000))
 _DROPPED_BITS = 13
@@ -40,6 +40,14 @@ class TransQuantParam(Kernel):
 
     op: str
     round_mode: int
+
+    @property
+    def dumped_inputs(self) -> tuple[Operand, ...]:
+        return tuple(each.as_dense() for each in self.inputs)
+
+    @property
+    def dumped_output(self) -> Operand:
+        return self.output.as_dense()
 
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> list[Finding]:
         scale, *offset = (

@@ -10,10 +10,12 @@ from davsim import (
     CApi,
     Descriptor,
     DType,
+    Evidence,
     Format,
     Op,
     Parameter,
     Plan,
+    Rebuilt,
     Rule,
     Shape,
     Soc,
@@ -23,6 +25,7 @@ from davsim import (
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 
 from .kernel import TRUNCATED, TransQuantParam
+from .rebuild import rebuild
 
 _DTYPES = {"scale": (DType.FLOAT,), "offset": (DType.FLOAT,), "out": (DType.UINT64, DType.INT64)}
 
@@ -138,6 +141,9 @@ class TransQuantParamOp(Op):
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         shape = _result_shape(call) if "scale" in call.tensors else (0,)
         return {"out": Descriptor.of(DType.UINT64, shape)}
+
+    def rebuild(self, evidence: Evidence) -> Rebuilt:
+        return rebuild(evidence, has_round_mode="roundMode" in self.attributes)
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*self._rules, VIEW_IN_BOUNDS)

@@ -37,6 +37,12 @@ class Operand(NamedTuple):
     def size(self) -> int:
         return self.stop - self.start
 
+    def as_dense(self) -> "Operand":
+        """The same bytes as a storage of the view's own shape, unless their format is private."""
+        if self.descriptor.format.private:
+            return self
+        return self._replace(descriptor=self.descriptor.as_dense())
+
 
 class Provenance(NamedTuple):
     """Which core and thread wrote some bytes, and from which source bytes.
