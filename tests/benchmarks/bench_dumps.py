@@ -74,10 +74,10 @@ def verify_matmuls(form, dtype, calls=200):
         detail = f"{peak / MIB:.0f} / {less / MIB:.0f} MiB"
         report("  peak memory / that of a tenth", peak / less, "x", at_most=1.25, detail=detail)
 
-        # Summing in FP32 term by term is about as far from the reference as a card can be.
-        x, w = (each.astype(np.float32) for each in layer.operands)
-        sums = sum(np.outer(column, row) for column, row in zip(x.T, w, strict=True))
-        overwrite_outputs(whole, layer.finish(sums).astype(layer.half))
+        # K roundings that fall at random reach about the bound over the square root of K.
+        values, slack = layer.expected.bound().estimate(np.arange(4096))
+        noise = np.random.default_rng(0).uniform(-1, 1, values.shape) * slack / 64
+        overwrite_outputs(whole, (values + noise).astype(layer.half))
         assert davsim.verify(sorted(whole.rglob("*_0_L2*"))).calls[0].verdict == "close"
         ratio("  with close outputs / read and SHA-256", verify, lambda: hash_tree(whole), 6, 2)
 

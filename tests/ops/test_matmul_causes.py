@@ -110,6 +110,7 @@ def spoiled(*regions, fill=NOISE):
     ("found", "cause", "words"),
     [
         (LAYER.on_a_card * 0, "output-zero", "zero"),
+        (LAYER.on_a_card * np.inf, "output-not-finite", "NaN or infinite"),
         (LAYER.on_a_card * 64, "constant-factor", "is 64 times"),
         (-LAYER.on_a_card, "constant-factor", "is -1 times"),
         (LAYER.on_a_card * NOISE[:1], "column-factors", "columns 0-159"),
@@ -133,6 +134,13 @@ def test_a_pattern_in_the_values_is_named(found, cause, words):
     (finding,) = LAYER.compare(found).findings
     assert finding.id == cause
     assert words in finding.observation
+
+
+@pytest.mark.filterwarnings("error")
+def test_random_bits_are_diagnosed_without_a_warning():
+    layer = Layer.random(m=40, n=160, dtype="FLOAT16")
+    bits = np.random.default_rng(0).integers(0, 1 << 16, (40, 160), np.uint16)
+    assert layer.compare(bits.view(np.float16), picture=True).faults == ("unexplained",)
 
 
 def test_an_output_that_was_never_written():

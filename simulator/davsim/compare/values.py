@@ -36,8 +36,9 @@ def unit_in_last_place(values: Array, dtype: DType) -> Array:
 
 
 def _numbers(codes: Array, dtype: DType) -> Array:
-    with np.errstate(invalid="ignore"):  # Widening a signalling NaN raises the flag.
-        return decode(codes, dtype).astype(np.float64, copy=False)
+    """The values as float64. The product quiets signalling NaNs, which would make NumPy warn."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(decode(codes, dtype).astype(np.float64, copy=False) * 1.0)
 
 
 class Fit(NamedTuple):

@@ -20,6 +20,7 @@ from .wording import spans
 
 ADVICE = {
     "output-zero": "Check the launch, and whether a scale reaches the kernel as 0.",
+    "output-not-finite": "Look for a scale that reaches the kernel as NaN, or far too large.",
     "constant-factor": "Look for a scale that is dropped, applied twice or misread.",
     "column-factors": "Look for a scale along N that is dropped, applied twice or misread.",
     "row-factors": "Look for a scale along M that is dropped, applied twice or misread.",
@@ -76,6 +77,8 @@ def _blank(values: Values) -> list[Diagnosis]:
     findings = []
     if not values.found[values.counted].any():
         findings.append(_finding("output-zero", "Every element is zero."))
+    if not np.isfinite(values.found[values.counted]).any():
+        findings.append(_finding("output-not-finite", "Every element is NaN or infinite."))
     unwritten = leftovers.output_unwritten(values.pair)
     if unwritten is not None:
         findings.append(unwritten)
@@ -84,7 +87,7 @@ def _blank(values: Values) -> list[Diagnosis]:
 
 def _recomputed(values: Values, fit: Fit) -> Iterator[Diagnosis]:
     """Try the kernel's mistakes on a few wrong columns, and the survivors on all."""
-    if values.bound is None or not np.isfinite(values.found).any():
+    if values.bound is None:
         return
     wrong = np.flatnonzero(fit.failing.any(axis=0))
     sample = np.unique(wrong[np.linspace(0, wrong.size - 1, _SAMPLE_COLUMNS, dtype=int)])
