@@ -39,7 +39,7 @@ def test_each_pair_of_sides_is_equal(sides):
 
 @pytest.mark.parametrize("folder", ["dump", "model.dump", "kit"])
 def test_dumps_and_kits_verify(folder):
-    assert {call.verdict for call in verify(folder).calls} - {"skipped"} == {"match"}
+    assert {call.verdict for call in verify(folder).calls} == {"match"}
 
 
 def test_a_wrong_dump_is_still_wrong():

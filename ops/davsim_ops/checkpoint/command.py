@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from davsim import open_executor
-from davsim.cli import byte_progress, echo, executor_options, finish, json_option
+from davsim.cli import NUMBER, byte_progress, echo, executor_options, finish, json_option
 from davsim.report import table, to_json
 
 from .job import checkpoint
@@ -20,7 +20,9 @@ _repeated = partial(click.option, metavar="GLOB", multiple=True)
 
 @click.command("checkpoint")
 @click.argument("path", type=Path)
-@click.option("--tp", type=int, default=1, metavar="N", help="Split over N tensor-parallel ranks.")
+@click.option(
+    "--tp", type=NUMBER, default=1, metavar="N", help="Split over N tensor-parallel ranks."
+)
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Preprocess, and write a manifest.")
 @click.option("--save-tensors", is_flag=True, help="Also write the device bytes, as safetensors.")
 @click.option(

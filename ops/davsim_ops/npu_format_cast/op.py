@@ -14,6 +14,7 @@ from davsim import (
     NotModelled,
     Op,
     Parameter,
+    Part,
     Plan,
     Rebuilt,
     Refused,
@@ -22,6 +23,7 @@ from davsim import (
     Tensor,
     first_violation,
 )
+from davsim_ops.quant.links import WEIGHT_PART
 from davsim_ops.trans_data import plan_trans_data
 from davsim_ops.view_copy import route_copy
 
@@ -103,6 +105,10 @@ class NpuFormatCast(Op):
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(evidence, _SRC, _DST)
+
+    def parts(self, call: Call) -> Mapping[str, Part]:
+        """The cast does not know which axis is K, so it states no layout."""
+        return {_DST: Part(WEIGHT_PART)} if call.tensors[_DST].format.is_nz else {}
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (NOT_NULL, *TO_NZ, *TO_ND[1:], *OTHERWISE, *INNER, *SIZING_RULES)

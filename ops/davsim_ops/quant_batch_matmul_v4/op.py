@@ -4,13 +4,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from davsim import (
+    Bytes,
     Call,
     CApi,
     Descriptor,
     Evidence,
+    Link,
     Op,
     Operand,
     Parameter,
+    Part,
     Plan,
     Rebuilt,
     Rule,
@@ -19,6 +22,7 @@ from davsim import (
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.view_copy import route_copy
 
+from . import links
 from .arguments import Arguments
 from .causes import container_notes, explained
 from .hazards import CAUTIONS, VERSION_DEPENDENT, cautions, version_notes
@@ -67,6 +71,12 @@ class QuantMatmulOp(Op):
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(evidence, nz=self.name == WEIGHT_NZ)
 
+    def parts(self, call: Call) -> Mapping[str, Part]:
+        return links.parts(judge(call).arguments)
+
+    def misread(self, call: Call, data: Mapping[str, Bytes]) -> Iterable[Link]:
+        return links.misread_y_scale(data["yScale"]) if "yScale" in data else ()
+
     def rules(self) -> Iterable[Rule[Any]]:
         return (*(step for step in ORDER[self.name] if isinstance(step, Check)), VIEW_IN_BOUNDS)
 
@@ -76,6 +86,7 @@ class QuantMatmulOp(Op):
             | {VERSION_DEPENDENT: "the source of August 2026 judges the call otherwise"}
             | {"container-dtype": "an integer x2 beside an FP8 x1 is probably packed FP4"}
             | {rule: f"some {message}" for rule, (message, _) in DATA_WARNINGS.items()}
+            | links.MEANINGS
         )
 
 

@@ -14,6 +14,7 @@ from davsim import (
     Format,
     Op,
     Parameter,
+    Part,
     Plan,
     Rebuilt,
     Rule,
@@ -23,6 +24,7 @@ from davsim import (
     first_violation,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
+from davsim_ops.quant.links import Y_SCALE_PART
 
 from .kernel import TRUNCATED, TransQuantParam
 from .rebuild import rebuild
@@ -144,6 +146,9 @@ class TransQuantParamOp(Op):
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(evidence, has_round_mode="roundMode" in self.attributes)
+
+    def parts(self, call: Call) -> Mapping[str, Part]:
+        return {"out": Part(Y_SCALE_PART)}
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*self._rules, VIEW_IN_BOUNDS)

@@ -17,6 +17,7 @@ from davsim import (
     NpuArch,
     Op,
     Parameter,
+    Part,
     Plan,
     Rebuilt,
     Rule,
@@ -29,6 +30,7 @@ from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
 from .chain import FINDINGS, follow, follow_near_miss
 from .consumers.choices import Choices
 from .hints import explained, nearest
+from .links import parts
 from .quirks import MEANINGS
 from .rebuild import rebuild
 from .registry import ND_MX_SCALE, REGISTRY, DataFlowEntry
@@ -155,6 +157,10 @@ class WeightQuantPreprocess(Op):
         if entry is None or plan.flow is None:
             return follow_near_miss(request, plan, soc, chosen)
         return follow(entry, _as_needed(request) if plan.refusal else request, plan, soc, chosen)
+
+    def parts(self, call: Call) -> Mapping[str, Part]:
+        entry = entry_for(call)
+        return parts(Request.of(call), entry) if entry else {}
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(self, evidence)

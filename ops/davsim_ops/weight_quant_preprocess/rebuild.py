@@ -4,7 +4,7 @@ Each output's format fixes its bytes. So any call that the registry accepts, and
 dumped formats, writes what the device's call wrote: the first such call is taken.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -17,17 +17,19 @@ from davsim import (
     Evidence,
     NpuArch,
     Op,
+    Part,
     Rebuilt,
     StoredTensor,
     ceil_div,
     row_major,
 )
+from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART
 from davsim_ops.quant.operands import GROUP
 
 from .doubts import partial_copy, strided_copy
 from .judges import WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
 from .processes import Drop
-from .registry import ND_MX_SCALE, REGISTRY
+from .registry import ND_MX_SCALE, REGISTRY, QuantDataFlow
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Role
 from .rules import GROUP_SIZE_32
 
@@ -68,7 +70,34 @@ def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
         outputs=[role.target for role in roles],
         stand_ins=frozenset(role.target for role in copied),
         doubts=doubts,
+        parts=_parts(op, call, copied, doubts),
+        has_true_views=_has_true_views(call, flow, copied, doubts),
     )
+
+
+def _parts(
+    op: Op, call: Call, copied: Sequence[Role], doubts: Mapping[str, Doubt]
+) -> dict[str, Part]:
+    """A copied scale's view is made up. Only a ViewCopy shows that it was a transposed one."""
+    parts = dict(op.parts(call))
+    if SCALE in copied:
+        doubt = doubts.get(SCALE.target)
+        order = SCALE_BY_COLUMN if doubt and doubt.before else None
+        parts |= dict.fromkeys((SCALE.source, SCALE.target), Part(SCALE_PART, order))
+    return parts
+
+
+def _has_true_views(
+    call: Call, flow: str | None, copied: Sequence[Role], doubts: Mapping[str, Doubt]
+) -> bool:
+    """K and N are known only of a converted weight, and x's dtype only in the A8W4 flows."""
+    if flow not in (QuantDataFlow.MM_A8F4_TCG.name, QuantDataFlow.MM_MX_A8W4.name):
+        return False
+    weight, scale = call.tensors[WEIGHT.source], call.tensors[SCALE.source]
+    is_strided = any(doubt.before for doubt in doubts.values())
+    has_extras = any(role in copied for role in (OFFSET, BIAS))
+    is_known = WEIGHT not in copied and scale.shape[1:2] == weight.shape[1:]
+    return is_known and not (is_strided or has_extras)
 
 
 def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
@@ -199,15 +228,20 @@ def _weight_views(evidence: Evidence, stored: Descriptor, out: StoredTensor) -> 
 def _scale_views(
     evidence: Evidence, stored: Descriptor, weight: Descriptor
 ) -> Iterator[Descriptor]:
-    """As dumped, then per-group, per-channel and MX."""
-    yield stored
+    """The views that suit the weight's K and N, then as dumped, per-group and per-channel."""
     if f"{SCALE.source}.strides" in evidence.given:
+        yield stored
         return
+    if weight.rank == 2:
+        k, n = weight.shape
+        pairs = ceil_div(k, MX_GROUP_PAIR)
+        if stored.dtype is DType.FLOAT8_E8M0 and stored.numel >= pairs * n * 2:
+            yield stored.replace(shape=(pairs, n, 2), strides=(2, 2 * pairs, 1))
+        if stored.numel % n == 0:
+            yield stored.replace(shape=(stored.numel // n, n), strides=(n, 1))
+    yield stored
     for shape in ((stored.numel, 1), (stored.numel,)):
         yield stored.replace(shape=shape, strides=row_major(shape))
-    if weight.rank == 2:
-        groups = ceil_div(weight.shape[0], MX_GROUP_PAIR)
-        yield stored.replace(shape=(groups, weight.shape[1], 2), strides=(2, 2 * groups, 1))
 
 
 def _as_dumped(

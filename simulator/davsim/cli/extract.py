@@ -6,7 +6,7 @@ import click
 from davsim.jobs import Extracted, extract
 from davsim.report import Lines, wrap
 
-from .options import c0_axis_option, json_option, tensor_options
+from .options import NUMBER, c0_axis_option, json_option, tensor_options
 from .output import emit
 
 
@@ -16,7 +16,9 @@ from .output import emit
 @click.option(
     "-o", "--output", metavar="FILE", type=Path, required=True, help="A .bin or a .npy file."
 )
-@click.option("--step", "--until", type=int, help="Take a trace's tensor as it was at this step.")
+@click.option(
+    "--step", "--until", type=NUMBER, help="Take a trace's tensor as it was at this step."
+)
 @tensor_options
 @c0_axis_option
 @json_option

@@ -8,13 +8,13 @@ from davsim.jobs import replay
 from davsim.model import InputError
 from davsim.report import replay_lines
 
-from .options import json_option, soc_options
+from .options import NUMBER, json_option, soc_options
 from .output import emit, finish
 
 
 @click.command("replay")
 @click.argument("trace", type=Path)
-@click.option("--until", type=int, metavar="STEP", help="Stop here, and list the tensors in GM.")
+@click.option("--until", type=NUMBER, metavar="STEP", help="Stop here, and list the tensors in GM.")
 @click.option(
     "--input", "inputs", metavar="NAME=FILE", multiple=True, help="Replace a recorded input."
 )

@@ -21,6 +21,8 @@ _DEVICE_FOLDER = re.compile(r"\d{1,3}")
 
 
 class Unreadable(NamedTuple):
+    """A file or a folder that cannot be read, and why."""
+
     path: Path
     message: str
 
@@ -150,6 +152,7 @@ def dump_files_under(*paths: Path) -> Iterator[Path | Unreadable]:
 
 
 def try_open(found: Path | Unreadable) -> TensorFile | Unreadable:
+    """Open a file, or return the reason why it cannot be opened."""
     if isinstance(found, Unreadable):
         return found
     try:
@@ -169,6 +172,8 @@ def group_by_call(found: Iterable[Path | Unreadable]) -> list[list[Path | Unread
 
 
 class DumpTree(NamedTuple):
+    """The files under a path, sorted into calls, other files and those that cannot be read."""
+
     calls: list[DumpedCall]
     others: list[TensorFile]
     """The files that belong to no call."""

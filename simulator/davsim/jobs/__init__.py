@@ -2,6 +2,7 @@
 
 from davsim.crosscheck.expected import ExpectedCall
 from davsim.crosscheck.history import HOST, History
+from davsim.crosscheck.links.sources import LinkWatcher
 from davsim.crosscheck.plugin import Match, Reference, Remarks, dumped_calls
 from davsim.crosscheck.tiling import TilingField
 from davsim.crosscheck.verdict import KernelComparison, PairedCall
@@ -37,6 +38,7 @@ __all__ = [
     "Judged",
     "KernelComparison",
     "LaunchSummary",
+    "LinkWatcher",
     "LiveTensor",
     "Location",
     "Match",

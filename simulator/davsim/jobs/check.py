@@ -1,17 +1,26 @@
 """Holds calls against their contracts, on descriptors alone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from davsim.crosscheck.history import History
-from davsim.files import Case, TensorSpec, read_cases
-from davsim.model import Descriptor, Finding, InputError, Soc
-from davsim.runtime import Chain, MissingPlugin, Plan, find_op
-from davsim.trace import FaultRecord, TracedCall, is_trace, read_trace
+from davsim.crosscheck.links.dumps import follow_steps, step_of
+from davsim.crosscheck.links.follow import Writers
+from davsim.crosscheck.links.sources import of_trace
+from davsim.crosscheck.names import op_named, op_of
+from davsim.crosscheck.rebuilt import Options, RebuiltCall, from_dump
+from davsim.crosscheck.sides import calls_of
+from davsim.files import Case, DumpedCall, TensorSpec, read_cases, read_tree
+from davsim.files.cann.names import is_dump_name
+from davsim.model import DavsimError, Descriptor, Finding, InputError, Soc
+from davsim.runtime import CannotRebuild, Chain, Link, MissingPlugin, Op, Plan, find_op
+from davsim.trace import FaultRecord, TracedCall, is_trace
+from davsim.trace.records import RECORDS_FILE
 
 from .cases import (
     CaseResult,
@@ -22,6 +31,8 @@ from .cases import (
     verdict_fields,
 )
 from .exit_status import ExitStatus
+
+_ASSUMED = "assumed"
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -41,6 +52,8 @@ class CheckResult(CaseResult, frozen=True, kw_only=True):
     """The call's own, its refusal first, and then its consumer's."""
     warnings: tuple[Finding, ...]
     consumer: Consumer | None
+    links: tuple[Link, ...] = ()
+    """For a call of a trace or a dump: what is wrong with where its operands came from."""
 
 
 def check_case(
@@ -64,23 +77,92 @@ def check_file(
     strict: bool = False,
     choices: Mapping[str, Any] | None = None,
 ) -> Iterator[CheckResult]:
-    """Check each case of a case file, or each call of a trace, whose id is then its number."""
-    if not (Path(path).is_dir() or is_trace(Path(path))):
-        for case in read_cases(path):
-            yield check_case(case, soc=soc, strict=strict, choices=choices)
-        return
-    trace = read_trace(path)
+    """Check each case of a case file, each call of a trace, or each modelled call of a dump.
+
+    A traced call's id is its number, and a dumped call's is its label. Their operands are also
+    followed to the calls that wrote them.
+    """
+    path = Path(path)
+    check = partial(_check, soc=soc, strict=strict, choices=choices)
+    if is_trace(path) or (path.is_dir() and (path / RECORDS_FILE).exists()):
+        yield from _traced_calls(path, check)
+    elif path.is_dir():
+        yield from _dumped_calls(path, check, Options(soc=Soc.named(soc)))
+    elif is_dump_name(path.name):
+        raise InputError(f"{path} is one file of a dump: give its folder")
+    else:
+        yield from map(check, read_cases(path))
+
+
+def _traced_calls(path: Path, check: Callable[..., CheckResult]) -> Iterator[CheckResult]:
+    history, writers = History(path), Writers()
+    trace = history.trace
     if not trace.calls:
         raise InputError(f"{path} holds no calls")
-    memory = History(trace).addresses
-    for traced in trace.calls:
-        case = _case_of(traced, trace.soc, path)
+    for traced, linked in zip(trace.calls, of_trace(history), strict=True):
+        record, links = traced.record, writers.follow(linked)
+        case = _case_of(str(traced.index), record.op, record.descriptors, record.attrs, trace.soc)
+        case = replace(case, where=f"{path}: call {traced.index}")
         try:
             find_op(case.op)
         except MissingPlugin as error:
             yield _result(case, case.op, Plan(not_modelled=str(error)), (), None)
         else:
-            yield _check(case, soc, strict, choices, _addresses(traced, memory), _fault(traced))
+            addresses = _addresses(traced, history.addresses)
+            yield _with_links(check(case, addresses=addresses, fault=_fault(traced)), links)
+
+
+def _dumped_calls(
+    folder: Path, check: Callable[..., CheckResult], options: Options
+) -> Iterator[CheckResult]:
+    results, steps = [], []
+    for dumped in sorted(calls_of(read_tree(folder)), key=lambda each: (each.device, each.time)):
+        op, rebuilt = op_named(dumped.name), None
+        if op is not None or dumped.name is None:
+            result, rebuilt = _dumped_call(dumped, op, check, options)
+            results.append((result, dumped))
+        steps.append(step_of(dumped, rebuilt))
+    if not results:
+        raise InputError(f"{folder} is not a trace, and holds no dumped call of a modelled op")
+    links = follow_steps(steps)
+    for result, dumped in results:
+        yield _with_links(result, links[dumped.label, dumped.time])
+
+
+def _dumped_call(
+    dumped: DumpedCall,
+    op: Op | MissingPlugin | None,
+    check: Callable[..., CheckResult],
+    options: Options,
+) -> tuple[CheckResult, RebuiltCall | None]:
+    """The result, and the call if the model runs it."""
+    name = op_of(dumped) or "a kernel"
+    try:
+        if not isinstance(op, Op):
+            raise CannotRebuild(str(op or next(iter(dumped.damage), "the dump names no kernel")))
+        rebuilt = next(from_dump(op, dumped, options))
+    except DavsimError as error:
+        case = _case_of(dumped.label, name, {}, {}, options.soc)
+        plan = Plan(not_modelled=f"the call cannot be rebuilt: {error}")
+        return _result(case, name, plan, (), None), None
+    reading = rebuilt.rebuilt
+    case = _case_of(dumped.label, name, reading.tensors, reading.attrs, options.soc)
+    result = check(case, has_true_views=reading.has_true_views)
+    assumed = tuple(Finding(name, _ASSUMED, text) for text in rebuilt.assumptions)
+    result = msgspec.structs.replace(result, warnings=result.warnings + assumed)
+    return result, rebuilt if result.launched and not result.fault else None
+
+
+def _with_links(result: CheckResult, links: Sequence[Link]) -> CheckResult:
+    """A proven link is a hazard: upstream accepts the call, and its result is wrong."""
+    found = tuple(Finding(result.op, e.rule, e.message, e.hint, hazard=e.proven) for e in links)
+    statuses = [result.exit_status, *(ExitStatus.FINDING for link in links if link.proven)]
+    return msgspec.structs.replace(
+        result,
+        links=tuple(links),
+        warnings=result.warnings + found,
+        exit_status=ExitStatus.of_all(statuses),
+    )
 
 
 def _check(
@@ -90,6 +172,7 @@ def _check(
     choices: Mapping[str, Any] | None,
     addresses: Mapping[str, int] | None = None,
     fault: str | None = None,
+    has_true_views: bool = True,
 ) -> CheckResult:
     """A trace also knows where the tensors lay, and whether the call faulted there."""
     part = Soc.named(soc or case.soc)
@@ -99,7 +182,7 @@ def _check(
         plan = op.prepare(call, part, strict, addresses)
         if fault and plan.runs:
             plan = plan.replace(fault=fault)
-        chain = op.chain(call, plan, part, choices or {})
+        chain = op.chain(call, plan, part, choices or {}) if has_true_views else None
     if chain and strict:
         chain = chain.strictly()
     return _result(case, op.name, plan, op.violations(call, plan, part), chain)
@@ -122,16 +205,11 @@ def _fault(traced: TracedCall) -> str | None:
     return None
 
 
-def _case_of(traced: TracedCall, soc: Soc, path: Path | str) -> Case:
-    record = traced.record
-    return Case(
-        id=str(traced.index),
-        op=record.op,
-        tensors={name: TensorSpec(tensor) for name, tensor in record.descriptors.items()},
-        attrs=record.attrs,
-        soc=soc,
-        where=f"{path}: call {traced.index}",
-    )
+def _case_of(
+    id: str, op: str, tensors: Mapping[str, Descriptor], attrs: Mapping[str, Any], soc: Soc | None
+) -> Case:
+    specs = {name: TensorSpec(tensor) for name, tensor in tensors.items()}
+    return Case(id=id, op=op, tensors=specs, attrs=attrs, soc=soc, where=id)
 
 
 def _result(

@@ -15,6 +15,7 @@ from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
 from davsim.crosscheck.call import Alone, check_alone, check_call
 from davsim.crosscheck.expected import from_run
 from davsim.crosscheck.launches import LaunchLog
+from davsim.crosscheck.links.dumps import Step, follow_steps, incomplete_devices, step_of
 from davsim.crosscheck.names import op_named, op_of
 from davsim.crosscheck.rebuilt import Options
 from davsim.crosscheck.tensors import without_step
@@ -38,8 +39,8 @@ from davsim.files import (
     try_open,
 )
 from davsim.files.calls import dump_files_under
-from davsim.model import SOCS, DavsimError, InputError, Soc, respell
-from davsim.runtime import GIVEN_FIELDS, Device, Op, Plan, find_op, op_names
+from davsim.model import SOCS, DavsimError, InputError, Soc, natural_key, respell
+from davsim.runtime import GIVEN_FIELDS, Device, Link, Op, Plan, find_op, op_names
 from davsim.trace import safe_name
 
 from .cases import attempt_case
@@ -84,6 +85,10 @@ class VerifiedCall(Judged, frozen=True, kw_only=True):
     synthetic: bool = False
     """davsim wrote the dump, so a match says nothing about a device."""
     trace: str | None = None
+    links: tuple[Link, ...] = ()
+    """What is wrong with where its operands came from. A proven one makes it a mismatch."""
+    time: int = 0
+    """When it was dumped, in microseconds since 1970."""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -106,6 +111,11 @@ class Verification(Judged, frozen=True, kw_only=True):
     @property
     def exit_status(self) -> ExitStatus:
         return ExitStatus.of_all(call.exit_status for call in self.calls)
+
+
+class _Share(Verification, frozen=True, kw_only=True):
+    steps: tuple[Step, ...] = ()
+    """For the links, which can be followed only when every call is in."""
 
 
 Task = Callable[[Options, Path | None], Verification]
@@ -147,17 +157,38 @@ def verify(
     tasks: list[Task] = [partial(_verify_files, group) for group in group_by_call(files)]
     tasks += [partial(_verify_kit, kit) for kit in kits]
     folder = None if traces is None else Path(traces)
-    shares = spread(executor, partial(_perform, options, folder), tasks)
+    shares: Iterable[Verification] = spread(executor, partial(_perform, options, folder), tasks)
     done = list(_few_pictures(progress(shares, len(tasks)) if progress else shares))
+    steps = [step for share in done if isinstance(share, _Share) for step in share.steps]
     not_modelled = Counter[str]()
     for share in done:
         not_modelled.update(share.not_modelled)
     return Verification(
-        calls=tuple(call for share in done for call in share.calls),
+        calls=_as_runs([call for share in done for call in share.calls], steps),
         other_files=sum(share.other_files for share in done),
         warnings=tuple(warning for share in done for warning in share.warnings),
         not_modelled=dict(not_modelled),
     )
+
+
+def _as_runs(calls: Sequence[VerifiedCall], steps: Sequence[Step]) -> tuple[VerifiedCall, ...]:
+    """The calls by device and in time, each with its links, and then the incomplete devices."""
+    links = follow_steps(steps)
+    linked = [_with_links(call, links.get((call.path, call.time), [])) for call in calls]
+    dumped = [call for call in linked if call.id is None]
+    dumped.sort(key=lambda call: (natural_key(str(Path(call.path).parent)), call.time))
+    lacking = [_reported(None, str(at), left_open(why)) for at, why in incomplete_devices(steps)]
+    return (*dumped, *(call for call in linked if call.id is not None), *lacking)
+
+
+def _with_links(call: VerifiedCall, links: Sequence[Link]) -> VerifiedCall:
+    findings = [f"{link.rule}: {link.message}" for link in links if link.proven]
+    if not findings:
+        return call.replace(links=tuple(links))
+    if call.verdict == "mismatch" and call.reason:
+        findings.append(call.reason)
+    judged = _reported(call.op, call.path, CheckedCall(differences=tuple(findings)))
+    return call.replace(links=tuple(links), verdict=judged.verdict, reason=judged.reason)
 
 
 def _few_pictures(shares: Iterable[Verification]) -> Iterator[Verification]:
@@ -212,16 +243,19 @@ def _verify_files(
     group: Sequence[Path | Unreadable], options: Options, traces: Path | None
 ) -> Verification:
     files = [try_open(each) for each in group]
-    results, counted, not_modelled = [], set[Path](), Counter[str]()
+    results, steps, counted, not_modelled = [], [], set[Path](), Counter[str]()
     for dumped in calls_in(files):
         judged = check_alone(dumped, options)
         for alone in judged:
             results.append(_dumped_call(alone, options, traces))
             counted.update(alone.dumped.paths)
-        if op_named(dumped.name) is None and not any(each.dumped is dumped for each in judged):
+        own = next((each for each in judged if each.dumped is dumped), None)
+        steps.append(step_of(dumped, own.rebuilt if own else None))
+        if own is None and op_named(dumped.name) is None:
             not_modelled[op_of(dumped)] += 1
     others = [file for file in files if file.path not in counted]
-    return Verification(
+    return _Share(
+        steps=tuple(steps),
         calls=tuple(results),
         other_files=len(others),
         warnings=tuple(
@@ -235,7 +269,7 @@ def _verify_files(
 
 def _dumped_call(alone: Alone, options: Options, traces: Path | None) -> VerifiedCall:
     op, dumped, checked, rebuilt, run = alone
-    result = _reported(op, dumped.label, checked)
+    result = _reported(op, dumped.label, checked).replace(time=dumped.time)
     if rebuilt is None or run is None:
         return result
     notes = [*result.notes, *_defects(run.outcome.plan)]
@@ -272,7 +306,7 @@ def _verify_kit(kit: KitFolder, options: Options, traces: Path | None) -> Verifi
         results.append(result.replace(id=case.id, path=label))
     if (spare := kit.path / kit.record_name(len(cases))).exists():
         reason = f"{kit.CASES} has no case for this result: it has lost lines"
-        results.append(_reported(None, str(spare), left_open(reason)))
+        results.append(_reported(None, str(spare), left_open(reason)).replace(id=spare.stem))
     return Verification(calls=tuple(results))
 
 

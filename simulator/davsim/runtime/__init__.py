@@ -6,6 +6,7 @@ from .error_bound import ErrorBound, Variant
 from .kernel import Kernel, Mover, Operand, Provenance
 from .op import AUTO, CApi, KernelOp, Op, Parameter
 from .outcome import Observer, Outcome
+from .parts import Link, Part
 from .plan import Call, Chain, Plan
 from .plugins import MissingPlugin, find_op, op_names
 from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, Rebuilt
@@ -43,6 +44,7 @@ __all__ = [
     "Evidence",
     "Kernel",
     "KernelOp",
+    "Link",
     "MissingPlugin",
     "Mover",
     "Observer",
@@ -50,6 +52,7 @@ __all__ = [
     "Operand",
     "Outcome",
     "Parameter",
+    "Part",
     "Plan",
     "Provenance",
     "Rebuilt",

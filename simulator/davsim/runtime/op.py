@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from davsim.model import (
+    Bytes,
     Descriptor,
     DType,
     Fault,
@@ -18,6 +19,7 @@ from davsim.model import (
     whole_number,
 )
 
+from .parts import Link, Part
 from .plan import AttributeValue, Call, Chain, Plan
 from .rebuild import CannotRebuild, Evidence, Rebuilt
 from .rule import PARAM_NULLPTR, Rule, first_violation
@@ -100,6 +102,17 @@ class Op(ABC):
         `choices` has what the user says of that call; the op defines its keys.
         """
         return None
+
+    def parts(self, call: Call) -> Mapping[str, Part]:
+        """The operands of an accepted call that other calls prepare or read, by parameter.
+
+        They are followed from writer to reader, in dumps, traces and running programs.
+        """
+        return {}
+
+    def misread(self, call: Call, data: Mapping[str, Bytes]) -> Iterable[Link]:
+        """What the bytes of the input `parts` alone show to be wrong, by parameter."""
+        return ()
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:

@@ -8,7 +8,20 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import Bytes, DavsimError, Descriptor, DType, Format, Soc, parse_shape, unpack
+from davsim.model import (
+    Bytes,
+    DavsimError,
+    Descriptor,
+    DType,
+    Format,
+    InputError,
+    Soc,
+    parse_shape,
+    unpack,
+    whole_number,
+)
+
+from .parts import Part
 
 GIVEN_FIELDS = ("dtype", "format", "shape", "strides", "offset")
 """What a user can say of a tensor, as `--given src.strides=1,64`."""
@@ -74,6 +87,10 @@ class Rebuilt:
     """Other readings that the dump leaves open. The first that it does not contradict counts."""
     assumption: str | None = None
     """What sets this reading apart from the others."""
+    parts: Mapping[str, Part] | None = None
+    """In place of `Op.parts`, where that would go by views that are made up."""
+    has_true_views: bool = True
+    """False if the views only give the same bytes. `check` then derives no consumer from them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +154,10 @@ class Evidence:
             self.assumptions.append(f"{name} has no dtype in the dump; {dtype} has its width")
         if dtype is None:
             raise CannotRebuild(f"the dump has no dtype for {name}; add --given {name}.dtype=DTYPE")
-        (offset, *_) = parse_shape(said["offset"] or "0") or (0,)
+        try:
+            offset = whole_number(said["offset"] or "0")
+        except ValueError:
+            raise InputError(f"{name}.offset must be one number, not {said['offset']!r}") from None
         strides = parse_shape(said["strides"]) if said["strides"] else None
         format = said["format"] or stored.format or Format.ND
         tensor = Descriptor.of(dtype, view, strides, offset, format, storage)

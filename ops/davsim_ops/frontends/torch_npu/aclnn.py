@@ -159,3 +159,5 @@ def call(op: Op, tensors: Mapping[str, Tensor | None], **attrs: object) -> None:
         if found.rule not in _ONLY_TRACED:
             hint = f"; {found.hint}" if found.hint else ""
             warn(f"{found.rule}: {found.message}{hint}", QuirkWarning)
+    for link in session.take_links():
+        warn(f"{link.rule}: {link.message}; {link.hint}", QuirkWarning)

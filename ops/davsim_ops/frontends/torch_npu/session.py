@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import RLock
 from typing import Any
 
-from davsim import DavsimError, Device, InputError, Observer, Outcome
+from davsim import DavsimError, Device, InputError, Link, LinkWatcher, Observer, Outcome
 
 from .errors import warn
 
@@ -20,7 +20,8 @@ LAUNCH_VARIABLE = "_DAVSIM_LAUNCH"
 class _Run(Observer):
     def __init__(self, options: dict[str, Any], keep_if_idle: bool) -> None:
         self.device = Device(**options)
-        self.device.observers.append(self)
+        self.links: list[Link] = []
+        self.device.observers += [self, LinkWatcher(self.links.append)]
         self.open, self.worth_keeping = True, keep_if_idle
 
     def call_started(self, outcome: Outcome) -> None:
@@ -54,6 +55,14 @@ def device() -> Device:
         elif not _run.open:
             _run = _Run({"soc": _run.device.soc, "strict": _run.device.strict}, True)
         return _run.device
+
+
+def take_links() -> list[Link]:
+    """What is wrong with where the last call's operands came from."""
+    with _lock:
+        links = _run.links if _run else []
+        taken, links[:] = list(links), []
+        return taken
 
 
 def start(**options: Any) -> Device:

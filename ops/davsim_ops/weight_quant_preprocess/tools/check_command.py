@@ -21,7 +21,7 @@ def _one_of(*names: str) -> click.Choice[str]:
 
 
 @click.command("check")
-@click.argument("paths", metavar="[CASE|TRACE]...", nargs=-1, type=Path)
+@click.argument("paths", metavar="[CASE|TRACE|DUMP]...", nargs=-1, type=Path)
 @click.option("--k", "-k", type=NUMBER, help="With --n, in place of a file: an FP4 weight [K, N].")
 @click.option("--n", "-n", type=NUMBER, help="The weight's columns.")
 @click.option("--layout", type=_one_of("nz", "nd"), help="nz: row-major (default); nd: transposed.")
@@ -46,7 +46,8 @@ def command(
 ) -> None:
     """Hold calls against their contracts, and a weight against its matmul.
 
-    No data is read. Every violation is listed, each with its fix. A call that upstream
+    Every violation is listed, each with its fix. In a trace or a dump, each matmul's weight and
+    scales are also followed to the calls that wrote them. Nothing is computed. A call that upstream
     accepts and gets wrong is a finding too.
 
     \b
@@ -59,7 +60,7 @@ def command(
     if paths and weight:
         raise click.UsageError(f"--{min(weight).replace('_', '-')} goes in place of a file.")
     if not paths and not {"k", "n"} <= weight.keys():
-        raise click.UsageError("Give a case file, a trace, or both --k and --n.")
+        raise click.UsageError("Give a case file, a trace, a dump, or both --k and --n.")
     if choices.get("m", 0) < 0:
         raise click.UsageError("--m cannot be negative.")
     if "out_dtype" in choices:

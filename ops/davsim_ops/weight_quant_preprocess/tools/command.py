@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from davsim import Array, DType, InputError, digest, run_case, save_array
-from davsim.cli import device_options, emit, finish, json_option
+from davsim.cli import NUMBER, device_options, emit, finish, json_option
 from davsim.report import run_lines, wrap
 
 from ..registry import QuantDataFlow
@@ -38,7 +38,7 @@ _DEVICE_OPTIONS = ("soc", "vector_cores", "strict", "digest_only")
 @click.option("--dtype", "--weight-dtype", metavar="NAME", help="The weight's (default: FP4).")
 @click.option("--scale-dtype", metavar="NAME", help="Default: the file's, or else BF16.")
 @click.option("--scale-shape", metavar="GxN", help="Default: one row for each group.")
-@click.option("--group-size", type=int, default=32, show_default=True, help="kGroupSize.")
+@click.option("--group-size", type=NUMBER, default=32, show_default=True, help="kGroupSize.")
 @click.option("--offset", metavar="FILE", help="weightOffsetOptional, shaped like the scale.")
 @click.option("--bias", metavar="FILE", help="biasOptional.")
 @click.option("--bias-dtype", metavar="NAME", help="Default: the file's, or else the scale's.")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from davsim import Bytes, DavsimError, Device, Finding, Refused
+from davsim import Bytes, DavsimError, Device, Finding, LinkWatcher, Refused
 from davsim_ops.frontends.dumping import Dumping
 
 from .diagnostics import INTERNAL_ERROR, Failure, Handlers, Log, error_text, null_argument
@@ -58,6 +58,7 @@ class Session:
             os.environ.get("DAVSIM_SOC") or None,
             os.environ.get("DAVSIM_TRACE") or None,
             strict=os.environ.get("DAVSIM_STRICT") == "1",
+            observers=[LinkWatcher(lambda e: self._log.warn(e.rule, e.message, e.hint))],
         )
         log, streams, tensors = self._log, self._streams, Tensors()
         memory = Memory(device, streams, log, self._window)

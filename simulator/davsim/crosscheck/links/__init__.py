@@ -1,0 +1,1 @@
+"""Links between calls: each operand is followed to the call that wrote it."""

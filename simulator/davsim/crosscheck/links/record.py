@@ -1,0 +1,93 @@
+"""A call as links see it, whether it comes from a dump, a trace or a running program."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from davsim.model import Bytes, Descriptor, DType
+from davsim.runtime import Call, Link, Op, Part
+from davsim.trace import digest
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor's storage in GM. `load` gives it from its first byte."""
+
+    address: int | None
+    load: Callable[[], Bytes]
+
+
+@dataclass(frozen=True)
+class PartBytes:
+    """The bytes of one part, as a call found them or left them."""
+
+    name: str
+    part: Part
+    dtype: DType
+    address: int | None
+    size: int
+    sha256: str
+    load: Callable[[], Bytes | None]
+    """Gives None once the bytes are no longer kept."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkedCall:
+    label: str
+    reads: tuple[PartBytes, ...] = ()
+    writes: tuple[PartBytes, ...] = ()
+    overwrites: tuple[range, ...] = ()
+    """The addresses of all its outputs. What lay there has been updated properly."""
+    own: tuple[Link, ...] = ()
+    """What its op finds in the inputs' bytes alone."""
+
+
+def linked_call(
+    label: str,
+    op: Op,
+    call: Call,
+    parts: Mapping[str, Part],
+    tensors: Mapping[str, Placed],
+    overwrites: Iterable[range],
+) -> LinkedCall:
+    """`tensors` has the inputs as the call found them, and the outputs as it left them."""
+    found = [
+        _part_bytes(name, part, call.tensors[name], tensors[name])
+        for name, part in parts.items()
+        if name in tensors
+    ]
+    reads = tuple(each for each in found if each.name in op.inputs)
+    data = {each.name: each.load() for each in reads}
+    return LinkedCall(
+        label=label,
+        reads=reads,
+        writes=tuple(each for each in found if each.name in op.outputs),
+        overwrites=tuple(overwrites),
+        own=tuple(op.misread(call, {name: d for name, d in data.items() if d is not None})),
+    )
+
+
+def extent(tensor: Descriptor) -> range:
+    """The bytes of a storage that a view reaches. A tiled tensor has them all."""
+    if tensor.format.private:
+        return range(tensor.byte_offset, tensor.nbytes)
+    reach = tensor.reach
+    return range(reach.start * tensor.dtype.bits // 8, tensor.dtype.nbytes(reach.stop))
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """A loader that can be pickled, unlike a closure."""
+
+    load: Callable[[], Bytes]
+    span: range
+
+    def __call__(self) -> Bytes:
+        return self.load()[self.span.start : self.span.stop]
+
+
+def _part_bytes(name: str, part: Part, tensor: Descriptor, placed: Placed) -> PartBytes:
+    span = extent(tensor)
+    load = _Slice(placed.load, span)
+    data = load()
+    address = None if placed.address is None else placed.address + span.start
+    return PartBytes(name, part, tensor.dtype, address, data.size, digest(data), load)

@@ -1,0 +1,31 @@
+"""What an op tells of its operands, so that they can be followed from call to call."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from davsim.model import Descriptor
+
+
+class Part(NamedTuple):
+    """An operand that one call prepares and others read, such as a weight or its scale.
+
+    The parts that one call writes belong together, and a reader must take them together.
+    """
+
+    kind: str
+    """Writer and reader use the same word for it, such as `weight`."""
+    layout: str | None = None
+    """The order of its bytes, in words, as it is written or as it is read. None if unknown."""
+    view: Descriptor | None = None
+    """For a reader: the dense tensor that it takes the bytes for. Faults are named by that."""
+
+
+class Link(msgspec.Struct, frozen=True):
+    """Something wrong with where a call's operand came from, or with what it holds."""
+
+    rule: str
+    message: str
+    hint: str
+    proven: bool = True
+    """False where the run only suggests it. Such a link is a note, and decides nothing."""
