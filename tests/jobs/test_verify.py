@@ -186,7 +186,8 @@ def test_a_strided_scale_is_left_open_only_where_strides_can_explain_it(tmp_path
     after = before.but(data=merged.tobytes())
     view = {"weightScale.shape": "3x20", "weightScale.strides": "40,2"}
     for output, verdicts in ((after, "skipped match"), (after.flipped(), "mismatch mismatch")):
-        write_call(tmp_path, INPUTS, [OUT, output], [("ViewCopyAiCore", [before, scale], [output])])
+        kernels = [("TransData", INPUTS[:1], [OUT]), ("ViewCopyAiCore", [before, scale], [output])]
+        write_call(tmp_path, INPUTS, [OUT, output], kernels)
         assert [only(tmp_path).verdict, only(tmp_path, given=view).verdict] == verdicts.split()
 
 

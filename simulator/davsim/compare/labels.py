@@ -55,7 +55,7 @@ def _same_storage(tensor: Descriptor, shape: Shape, label: DType | None) -> bool
         return True
     dtype = label or tensor.dtype
     if tensor.format.private:
-        return _in_bits(shape, dtype) == _in_bits(tensor.storage_shape, tensor.dtype)
+        return _fractals(shape, dtype) == _fractals(tensor.storage_shape, tensor.dtype)
     if shape and dtype.nbytes(prod(shape)) != tensor.nbytes:
         return False
     # A caller may state a plain storage as its view, in the order of memory, or flat.
@@ -68,6 +68,12 @@ def _same_storage(tensor: Descriptor, shape: Shape, label: DType | None) -> bool
 
 def _is_flat(shape: Shape) -> bool:
     return sum(size > 1 for size in shape) <= 1
+
+
+def _fractals(shape: Shape, dtype: DType) -> Shape:
+    """The shape without the 1s of its batch. Among the last four axes, a 1 says which is which."""
+    *blocks, row = (1, 1, 1, 1, *shape)[-4:]
+    return (*(size for size in shape[:-4] if size != 1), *blocks, row * dtype.bits)
 
 
 def _in_bits(shape: Shape, dtype: DType) -> Shape:

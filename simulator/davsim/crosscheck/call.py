@@ -30,7 +30,7 @@ def check_call(expected: ExpectedCall, dumped: DumpedCall, options: Options) -> 
     """Everything that a dump shows of one call, held against what it should show."""
     stored_inputs, stored_outputs = dumped.sides(len(expected.outputs))
     kernel = _own_kernel(expected, dumped)
-    if kernel and kernel.output_is_input:
+    if kernel and kernel.output_is_input and len(stored_inputs) > 1:
         stored_inputs = stored_inputs[1:]
     pair = pair_by_size if dumped.is_converted else pair_tensors
     given, written = pair(expected.inputs, stored_inputs), pair(expected.outputs, stored_outputs)
@@ -66,7 +66,7 @@ def check_call(expected: ExpectedCall, dumped: DumpedCall, options: Options) -> 
         tiling=compare_tiling(kernel, dumped),
         gaps=(
             *state.gaps,
-            *_gaps_in_inputs(expected, dumped, given, inputs),
+            *_gaps_in_inputs(expected, dumped, stored_inputs, given, inputs),
             *_gaps_in_outputs(expected, dumped, options),
             *kernels.gaps,
             *_undumped_launches(expected, dumped, launches, kernels, options),
@@ -169,15 +169,18 @@ def _output_in_kernels(
 def _gaps_in_inputs(
     expected: ExpectedCall,
     dumped: DumpedCall,
+    stored: Sequence[StoredTensor],
     given: Mapping[str, StoredTensor],
     compared: Sequence[TensorComparison],
 ) -> Iterator[Gap]:
-    stored = dumped.sides(len(expected.outputs))[0]
     if dumped.is_converted or not expected.inputs:
         return
     if not compared:
         yield remark(f"the inputs went unchecked: {DUMP_MODE_ADVICE}")
-    has_extra = len(stored) > len(given) and dumped.is_aclnn
+    if blank := [file for file in dumped.files if not any(e.size for e in file.tensors)]:
+        yield Gap(f"{blank[0].path} lists no tensor")
+    # In graph mode a kernel also takes sizes and strides as tensors, under labels of its own.
+    has_extra = len(stored) > len(given) and dumped.from_view_offset
     if stored and (len(given) < len(expected.inputs) or has_extra):
         counts = f"{len(stored)} inputs, and {expected.label} has {len(expected.inputs)}"
         yield Gap(f"{dumped.label} has {counts}")
@@ -186,7 +189,7 @@ def _gaps_in_inputs(
     for name, each in given.items():
         view = expected.inputs[name].descriptor
         wrong = [contradiction(d, each) for d in (view, expected.rewrites.get(name, view))]
-        if dumped.is_aclnn and wrong[0] and wrong[1]:
+        if dumped.from_view_offset and wrong[0] and wrong[1]:
             yield Gap(f"{each.label} is not described as {name} is. {wrong[0].observation}")
 
 
@@ -211,11 +214,17 @@ def _undumped_launches(
     kernels: CheckedKernels,
     options: Options,
 ) -> Iterator[Gap]:
-    """L0 files are extra evidence, so they may be absent. Those of another dump need a partner."""
-    absent = [each.name for each in launches if each not in kernels.by_launch]
-    if absent and expected.device:
-        yield Gap(f"{dumped.label} lacks the L0 files of {absent[0]}", options.whole_calls)
-    elif absent and dumped.is_aclnn and not dumped.kernels and dumped.sides()[0]:
+    """A call may have no L0 files at all, or other kernels in place of the model's.
+
+    Where it has only some of the model's kernels, or of another dump's, the rest are missing.
+    """
+    absent = [each for each in launches if each not in kernels.by_launch]
+    if not absent:
+        return
+    has_stand_ins = len(kernels.by_launch) < len(dumped.kernels)
+    if expected.source or (dumped.is_aclnn and dumped.kernels and not has_stand_ins):
+        yield Gap(f"{dumped.label} lacks the L0 files of {absent[0].name}", options.whole_calls)
+    elif dumped.is_aclnn and not dumped.kernels and dumped.sides()[0]:
         yield remark(NO_L0_FILES)
 
 

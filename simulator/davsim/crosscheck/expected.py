@@ -1,13 +1,14 @@
-"""Expected calls: from a trace, from a run of the model, or from another dump's own bytes."""
+"""The expected side: calls from a trace or from a run of the model, and what files hold."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
+from math import prod
 
-from davsim.compare import Expected
-from davsim.files import DumpedCall, StoredTensor
-from davsim.model import Descriptor, Ranges
+from davsim.compare import Expected, labels_agree
+from davsim.compare.labels import stated_shape
+from davsim.files import DumpedCall, StoredTensor, storage_for
+from davsim.model import Bytes, Descriptor, DType, Format, InputError, Ranges
 from davsim.runtime import Doubt, Kernel, KernelOp
 from davsim.trace import Access, LaunchRecord, TracedCall
 
@@ -38,8 +39,20 @@ class ExpectedCall:
     """For each output that may differ although the device is right: why."""
     group: str | None = None
     """Calls of one group, such as a weight's shards, are out of scope until one is dumped."""
-    device: Path | None = None
-    """The folder of a call that comes from a dump. Such a call has exactly one partner."""
+    source: DumpedCall | None = None
+    """The files of a call that comes from a dump. Such a call has exactly one partner."""
+    title: str = ""
+    """What goes before the names of the tensors in those files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What the user says about files that do not say it themselves."""
+
+    dtype: str | None = None
+    shape: Iterable[int] | str | None = None
+    format: str | None = None
+    c0_axis: int | None = None
 
 
 def is_dumped(tensor: Descriptor) -> bool:
@@ -98,7 +111,7 @@ def _recorded(call: TracedCall, launch: LaunchRecord, kernel: Kernel | None) -> 
         name=launch.kernel,
         inputs=tuple(map(by_digest, launch.reads)),
         outputs=tuple(map(by_digest, launch.writes)),
-        dumped_size=shown.descriptor.nbytes,
+        shown=shown.descriptor,
         tiling=launch.tiling,
         kernel=kernel,
     )
@@ -122,32 +135,107 @@ def from_run(run: ModelRun, outputs: Iterable[str] | None = None) -> ExpectedCal
     )
 
 
-def from_files(
-    dumped: DumpedCall, title: str, expected: Callable[[StoredTensor], Expected]
-) -> ExpectedCall:
-    """A dumped call as it stands. `title` goes before the names of its tensors."""
+def from_files(dumped: DumpedCall, title: str, other: DumpedCall | None = None) -> ExpectedCall:
+    """A dumped call as it stands. A dtype that it lacks is taken from the `other` dump of it."""
+    pairs = zip(_every_tensor(dumped), _every_tensor(other or dumped), strict=False)
+    partners = {id(ours): theirs for ours, theirs in pairs if ours.dtype is None}
 
-    def named(tensors: Sequence[StoredTensor]) -> dict[str, Expected]:
-        every = enumerate(map(expected, tensors))
-        return {f"#{place}": replace(each, name=f"{title}/{each.name}") for place, each in every}
+    def as_it_stands(stored: StoredTensor) -> Expected:
+        partner = partners.get(id(stored))
+        if stored.misshapen:  # Its header still counts, but a payload that is cut is no reference.
+            shape = stated_shape(stored)
+            size = stored.dtype.nbytes(prod(shape)) if stored.dtype and shape else stored.size
+            stored = replace(stored, shape=shape, size=size, load=None)
+        return from_stored(f"{title}/{stored.name}", stored, partner, Description())
 
     def launch(kernel: DumpedCall) -> Launch:
-        read, written = kernel.sides()
-        # What an output held before its kernel ran is no part of the result.
-        targets = {each.address for each in written if each.address}
-        sources = [each for each in read if each.address not in targets or len(read) == 1]
-        inputs, outputs = (tuple(named(side).values()) for side in (sources, written))
-        size = outputs[0].descriptor.nbytes if outputs else 0
-        name = plain_name(kernel.name or "")
-        return Launch(name=name, inputs=inputs, outputs=outputs, dumped_size=size)
+        outputs = tuple(map(as_it_stands, kernel.sides()[1]))
+        return Launch(
+            name=plain_name(kernel.name or ""),
+            inputs=tuple(map(as_it_stands, kernel.sources)),
+            outputs=outputs,
+            shown=outputs[0].descriptor if outputs else Descriptor.of(DType.UINT8, (0,)),
+        )
 
     inputs, outputs = dumped.sides()
     return ExpectedCall(
         op=op_of(dumped),
         label=dumped.label,
-        inputs=named(inputs),
-        outputs=named(outputs),
+        inputs={f"#{place}": as_it_stands(each) for place, each in enumerate(inputs)},
+        outputs={f"#{place}": as_it_stands(each) for place, each in enumerate(outputs)},
         launches=[launch(kernel) for kernel in dumped.kernels],
         digests=frozenset(dumped.input_digests),
-        device=dumped.device,
+        source=dumped,
+        title=title,
     )
+
+
+def _every_tensor(dumped: DumpedCall) -> list[StoredTensor]:
+    """The outputs come first, since a dump may have no inputs."""
+    parts = (dumped, *dumped.kernels)
+    return [each for side in (1, 0) for part in parts for each in part.sides()[side]]
+
+
+def from_stored(
+    name: str, stored: StoredTensor, partner: StoredTensor | None, said: Description
+) -> Expected:
+    """A file's tensor as the expected side."""
+    tensor = _described(stored, partner, said)
+    load = stored.load and partial(_storage, stored, tensor)
+    return Expected(name=name, descriptor=tensor, load=load, checksum=stored.digest)
+
+
+def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
+    """A dump's payload is the storage, whatever its label, and may be longer than that."""
+    dumped = stored.format is not None and not stored.logical and stored.widened_from is None
+    if dumped and stored.size >= tensor.nbytes and tensor.format is stored.format:
+        return stored.payload()[: tensor.nbytes]
+    return storage_for(stored, tensor)
+
+
+def _described(stored: StoredTensor, partner: StoredTensor | None, said: Description) -> Descriptor:
+    """The descriptor from the flags, the file and its partner, or else plain bytes."""
+    dtype: DType | str | None = said.dtype or stored.widened_from or stored.dtype
+    shape, format = said.shape, said.format
+    if partner and partner.dtype and not said.dtype:
+        if dtype is None and stored.size == partner.size:
+            stored = replace(partner, path=stored.path, name=stored.name, load=stored.load)
+            dtype = partner.dtype
+        elif partner.dtype.native is None and _may_hold(stored, partner.dtype):
+            dtype = partner.dtype
+    unsaid = (said.dtype, shape, format) == (None, None, None)
+    if unsaid and (dtype is None or not DType.parse(dtype).bits):
+        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format or Format.ND)
+    if dtype is not None and shape is None and stored.shape is None:
+        if format is not None and Format.parse(format).private:
+            raise InputError(f"{stored.label} does not record its shape: give --shape")
+        shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
+    tensor = stored.descriptor(dtype, shape, format)
+    if unsaid and stored.format is not None and tensor.nbytes > stored.size:
+        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format)
+    if format is None and partner and _is_storage_of(partner, tensor):
+        tensor = partner.descriptor(tensor.dtype, tensor.shape)  # Values against a device's NZ.
+        return _with_axis(tensor, said.c0_axis, True)
+    return _with_axis(tensor, said.c0_axis, len(stored.shape or ()) >= 4)
+
+
+def _may_hold(stored: StoredTensor, dtype: DType) -> bool:
+    """Whether a file has another label only because NumPy lacks this dtype."""
+    converted = stored.role != "tensor" and stored.format is None and not stored.logical
+    return labels_agree(dtype, stored) or (
+        converted and stored.dtype in (DType.FLOAT, DType.DOUBLE)
+    )
+
+
+def _is_storage_of(dumped: StoredTensor, values: Descriptor) -> bool:
+    is_nz = dumped.format is not None and dumped.format.is_nz and not dumped.logical
+    return is_nz and not values.format.private and len(dumped.shape or ()) == values.rank + 2
+
+
+def _with_axis(tensor: Descriptor, axis: int | None, keep_storage: bool) -> Descriptor:
+    """Only tags with a width in their name are used both ways round, so only they need asking."""
+    known = tensor.c0_axis or tensor.shape == tensor.storage_shape
+    axis = axis or (-1 if tensor.format is Format.FRACTAL_NZ and not known else None)
+    if axis is None or not tensor.format.is_nz:
+        return tensor
+    return tensor.replace(c0_axis=axis) if keep_storage else tensor.as_nz(tensor.format, axis)

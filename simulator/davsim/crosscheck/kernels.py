@@ -34,7 +34,7 @@ def check_kernels(
     """Judge every dumped kernel of a call, or give the reason why it cannot be judged."""
     checked = CheckedKernels([], {}, [])
     has_inputs = any(part.sides()[0] for part in (call, *call.kernels))
-    last_output: StoredTensor | None = None
+    written: dict[str, StoredTensor] = {}
     for place, dumped in enumerate(call.kernels):
         inputs, outputs = dumped.sides()
         if has_inputs and not inputs:
@@ -48,8 +48,8 @@ def check_kernels(
         fitting = launches_like(dumped, launches)
         if fitting:
             launch = next((each for each in fitting if each not in checked.by_launch), fitting[-1])
-            source = inputs[-1] if inputs else last_output
-            result = _against_launch(launch, dumped, source, options)
+            result = _against_launch(launch, dumped, written, options)
+            written[launch.outputs[0].name] = outputs[0]
             checked.gaps.extend(_gaps_of(launch, dumped, result, launch in checked.by_launch))
             checked.by_launch.setdefault(launch, result)
             checked.results.append(result)
@@ -57,7 +57,6 @@ def check_kernels(
             checked.results.append(by_address)
         else:
             checked.gaps.append(Gap(f"the model has no launch for {dumped.label}"))
-        last_output = outputs[0]
     return checked
 
 
@@ -79,28 +78,39 @@ def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch
     if not outputs:
         return []
     output = outputs[0]
-    if dumped.name and len(named) == 1 and output.size > named[0].dumped_size:
+    if dumped.name and len(named) == 1 and output.size > named[0].shown.nbytes:
         return named  # A dump may have a view's whole storage.
-    sized = [each for each in named if each.dumped_size in (output.size, output.used_size)]
-    shaped = [each for each in sized if each.outputs[0].descriptor.storage_shape == output.shape]
+    sized = [each for each in named if each.shown.nbytes in (output.size, output.used_size)]
+    shaped = [each for each in sized if each.shown.storage_shape == output.shape]
     return shaped or sized
 
 
 def _against_launch(
-    launch: Launch, dumped: DumpedCall, source: StoredTensor | None, options: Options
+    launch: Launch, dumped: DumpedCall, written: Mapping[str, StoredTensor], options: Options
 ) -> KernelComparison:
+    """`written` has the outputs of the call's earlier kernels, by their names."""
     inputs, outputs = dumped.sides()
     expected = launch.outputs
-    if launch.copy_of and source and source.load:
-        expected = (launch.copy_of(source.payload()),)
-    pairs = zip(expected, outputs, strict=False)
+    if launch.copy_of:
+        source = inputs[-1] if inputs else written.get(launch.inputs[-1].name)
+        if source and source.load:
+            expected = (launch.copy_of(source.payload()),)
+    labels = [launch.shown, *(each.descriptor for each in expected[1:])]
+    rows = zip(expected, labels, outputs, strict=False)
     return KernelComparison(
         kernel=launch.name,
         path=dumped.label,
-        inputs=tuple(_inputs(launch, inputs, options)),
-        outputs=tuple(_output(tensor, stored, options) for tensor, stored in pairs),
+        inputs=tuple(_inputs(launch, _sources(launch, dumped), options)),
+        outputs=tuple(_output(*row, options) for row in rows),
         tiling=compare_tiling(launch.kernel, dumped),
     )
+
+
+def _sources(launch: Launch, dumped: DumpedCall) -> Sequence[StoredTensor]:
+    if launch.kernel is None:
+        return dumped.sources
+    inputs = dumped.sides()[0]
+    return inputs[1:] if launch.kernel.output_is_input else inputs
 
 
 def _gaps_of(
@@ -113,22 +123,27 @@ def _gaps_of(
         yield Gap(f"{dumped.label} has {len(outputs)} outputs, and needs {len(launch.outputs)}")
     if inputs and len(result.inputs) < len(launch.inputs):
         yield Gap(f"an input of {dumped.label} is missing")
+    # In graph mode a kernel also takes sizes and strides as tensors. aclnn leaves those out.
+    if dumped.from_view_offset and 0 < len(launch.inputs) < len(_sources(launch, dumped)):
+        yield Gap(f"{dumped.label} has more inputs than the kernel takes")
 
 
-def _output(expected: Expected, stored: StoredTensor, options: Options) -> TensorComparison:
+def _output(
+    expected: Expected, shown: Descriptor, stored: StoredTensor, options: Options
+) -> TensorComparison:
     size = expected.descriptor.nbytes
-    if stored.used_size > size:
-        stored = leading(stored, size)
-    result = compare_bytes(expected, stored, options.quick())
-    return without_step(with_labels(result, expected.descriptor, stored))
+    result = compare_bytes(expected, _at_most(stored, size), options.quick())
+    return without_step(with_labels(result, shown, _at_most(stored, shown.nbytes)))
+
+
+def _at_most(stored: StoredTensor, size: int) -> StoredTensor:
+    return leading(stored, size) if stored.used_size > size else stored
 
 
 def _inputs(
     launch: Launch, dumped: Sequence[StoredTensor], options: Options
 ) -> list[TensorComparison]:
     """Inputs go by their bytes, since releases differ in their order, and then by their size."""
-    if launch.kernel and launch.kernel.output_is_input:
-        dumped = dumped[1:]
     waiting = [unlabelled(each) for each in dumped]
     results: dict[int, TensorComparison] = {}
     for must_agree in (True, False):

@@ -20,8 +20,8 @@ class Launch:
     inputs: tuple[Expected, ...]
     """Only the bytes that it reads."""
     outputs: tuple[Expected, ...]
-    dumped_size: int
-    """The length of its first output in a dump, by which it is told from its namesakes."""
+    shown: Descriptor
+    """Its first output as a dump describes it, by which it is told from its namesakes."""
     tiling: Tiling | None = None
     kernel: Kernel | None = None
     copy_of: Callable[[Bytes], Expected] | None = None
@@ -86,7 +86,7 @@ class LaunchLog(Observer):
             name=kernel.name,
             inputs=self._inputs,
             outputs=(output,),
-            dumped_size=output.descriptor.nbytes,
+            shown=output.descriptor,
             tiling=kernel.tiling,
             kernel=kernel,
             copy_of=partial(_copied, kernel, output) if copies_reference else None,

@@ -1,10 +1,9 @@
 """Finds which dumped call is which expected call, and what is left over on either side."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
-from itertools import permutations
+from itertools import pairwise, permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +34,8 @@ class _Board:
     """The pairs so far. On one device, an expected call has at most one partner."""
 
     calls: Sequence[ExpectedCall]
+    homes: dict[Path, Path]
+    """Between two dumps: for a device of the actual one, its likeliest counterpart."""
     partners: dict[int, list[DumpedCall]] = field(default_factory=lambda: defaultdict(list))
     """By the expected call's place."""
     on_device: dict[Path, set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -47,9 +48,16 @@ class _Board:
 
     def is_open_to(self, place: int, device: Path) -> bool:
         """Several devices may each run a call, unless it comes from a dump itself."""
-        if self.calls[place].device is not None:
+        if self.calls[place].source:
             return not self.is_taken(place)
         return place not in self.on_device[device]
+
+    def device_of(self, place: int) -> Path | None:
+        source = self.calls[place].source
+        return source.device if source else None
+
+    def is_at_home(self, place: int, device: Path) -> bool:
+        return self.device_of(place) == self.homes.get(device)
 
     def pair(self, place: int, dumped: DumpedCall) -> None:
         if not self.is_open_to(place, dumped.device):
@@ -57,6 +65,11 @@ class _Board:
         self.partners[place].append(dumped)
         self.on_device[dumped.device].add(place)
         self.paired.update(map(id, (dumped, *dumped.kernels)))
+
+    def unanswered(self) -> list[int]:
+        """The places of the calls that have no partner, and need one."""
+        every = enumerate(self.calls)
+        return [place for place, call in every if not (self.is_taken(place) or call.group)]
 
     def waiting(self, dumped: Iterable[DumpedCall]) -> list[DumpedCall]:
         return [each for each in dumped if id(each) not in self.paired]
@@ -72,7 +85,7 @@ def pair_calls(
     A call that is still without a partner may then take a lone kernel, or one of the `converted`
     calls that other tools wrote.
     """
-    board = _Board(expected)
+    board = _Board(expected, _homes(expected, dumped))
     by_op: dict[str, list[int]] = defaultdict(list)
     for place, call in enumerate(expected):
         by_op[call.op].append(place)
@@ -87,7 +100,7 @@ def pair_calls(
 
     rest = board.waiting(dumped)
     lone = [each for each in rest if not each.is_aclnn]
-    inner = [kernel for each in rest for kernel in each.kernels]
+    inner = [kernel for each in rest if op_of(each) not in by_op for kernel in each.kernels]
     for kernels in (lone, inner):
         wrapped = [DumpedCall(name=None, label=each.label, kernels=(each,)) for each in kernels]
         _by_likeness(board, wrapped)
@@ -108,13 +121,23 @@ def pair_calls(
     )
 
 
+def _homes(expected: Sequence[ExpectedCall], dumped: Sequence[DumpedCall]) -> dict[Path, Path]:
+    """Devices go by their order, or by their numbers if one dump has more of them."""
+    ours = sorted({call.source.device for call in expected if call.source})
+    theirs = sorted({call.device for call in dumped if call.files or call.kernels})
+    if len(ours) == len(theirs):
+        return dict(zip(theirs, ours, strict=True))
+    by_number = {device.name: device for device in ours}
+    return {device: by_number[device.name] for device in theirs if device.name in by_number}
+
+
 def _by_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]) -> None:
     """Pair the calls of which every dumped input is known. Equal calls go by their order."""
     twins: dict[Hashable, list[int]] = defaultdict(list)
     for place in places:
         call = board.calls[place]
         layouts = tuple((e.descriptor.format, e.descriptor.nbytes) for e in call.outputs.values())
-        twins[call.digests, layouts].append(place)
+        twins[call.digests, layouts, board.device_of(place)].append(place)
     readers: dict[str, list[list[int]]] = defaultdict(list)
     for alike in twins.values():
         for digest in board.calls[alike[0]].digests:
@@ -128,7 +151,7 @@ def _by_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall
         fitting = [alike for alike in rarest if board.calls[alike[0]].digests.issuperset(fed)]
         if not fitting:
             continue
-        alike = max(fitting, key=lambda alike: _fit(board.calls[alike[0]], each))
+        alike = max(fitting, key=lambda alike: _fit(board, alike[0], each))
         first = untaken.setdefault(alike[0], iter(alike))
         again = open_here.setdefault((alike[0], each.device), iter(alike))
         partner = next((place for place in first if not board.is_taken(place)), None)
@@ -137,12 +160,14 @@ def _by_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall
         board.pair(partner, each)
 
 
-def _fit(call: ExpectedCall, dumped: DumpedCall) -> tuple[int, int]:
-    """How many outputs have the call's sizes and its formats, and how few inputs it lacks."""
+def _fit(board: _Board, place: int, dumped: DumpedCall) -> tuple[int, int, bool]:
+    """How many outputs have the call's sizes and formats, how few inputs it lacks, and where."""
+    call = board.calls[place]
     pairs = list(zip(call.outputs.values(), dumped.sides()[1], strict=False))
     sized = sum(can_hold(stored, tensor.descriptor) for tensor, stored in pairs)
     tagged = sum(stored.format is tensor.descriptor.format for tensor, stored in pairs)
-    return sized + tagged, -abs(len(call.inputs) - len(dumped.input_digests))
+    lacking = abs(len(call.inputs) - len(dumped.input_digests))
+    return sized + tagged, -lacking, board.is_at_home(place, dumped.device)
 
 
 def _by_some_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]) -> None:
@@ -155,15 +180,15 @@ def _by_some_inputs(board: _Board, places: Sequence[int], dumped: Sequence[Dumpe
         telling = [readers[d] for d in each.input_digests if len(readers[d]) <= _MOST_READERS]
         shared = Counter(place for group in telling for place in group)
         ranked = [
-            (count, not board.is_taken(place), -place)
+            (count, board.is_at_home(place, each.device), not board.is_taken(place), -place)
             for place, count in shared.items()
             if board.is_open_to(place, each.device)
         ]
         if not ranked:
             continue
         best = max(ranked)
-        place = -best[2]
-        is_a_guess = sum(other[:2] == best[:2] for other in ranked) > 1
+        place = -best[-1]
+        is_a_guess = sum(other[:-1] == best[:-1] for other in ranked) > 1
         if board.calls[place].group is None or not is_a_guess:  # A group's calls have no order.
             board.pair(place, each)
 
@@ -173,12 +198,14 @@ def _by_order(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]
     by_device: dict[Path, list[DumpedCall]] = defaultdict(list)
     for each in dumped:
         by_device[each.device].append(each)
-    for device in sorted(by_device):
+    for device in sorted(by_device, key=lambda device: (device not in board.homes, device)):
         own = by_device[device]
         available = [place for place in places if board.is_open_to(place, device)]
-        namesakes = [p for p in available if (board.calls[p].device or Path()).name == device.name]
-        untaken = [place for place in namesakes or available if not board.is_taken(place)]
-        pool = untaken if len(untaken) >= len(own) or namesakes else available
+        available = [place for place in available if board.is_at_home(place, device)] or available
+        untaken = [place for place in available if not board.is_taken(place)]
+        pool = untaken if len(untaken) >= len(own) else available
+        if len(pool) < len(available):  # It may be a replica that lacks calls, and no rank.
+            pool = max(pool, available, key=lambda places: len(_anchors(board, places, own)))
         for place, each in _aligned(board, pool, own):
             board.pair(place, each)
 
@@ -188,58 +215,99 @@ def _aligned(
 ) -> Iterator[tuple[int, DumpedCall]]:
     """The nth with the nth. If the counts differ, equal outputs show where a call is absent.
 
-    The order is always kept, so outputs that changed places cannot pass.
+    Equal outputs keep their order too, so outputs that changed places cannot pass.
     """
-    if len(places) == len(dumped):
-        yield from zip(places, dumped, strict=True)
-        return
-    ours = [_first_output(board.calls[place]) or place for place in places]
-    theirs = [next(iter(each.output_digests), each.label) for each in dumped]
-    blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
-    for _, start, stop, first, last in blocks:
-        yield from _by_size(board, places[start:stop], dumped[first:last])
+    anchors = [] if len(places) == len(dumped) else _anchors(board, places, dumped)
+    yield from ((places[ours], dumped[theirs]) for ours, theirs in anchors)
+    edges = [(-1, -1), *anchors, (len(places), len(dumped))]
+    for (start, first), (stop, last) in pairwise(edges):
+        yield from _by_size(board, places[start + 1 : stop], dumped[first + 1 : last])
+
+
+def _anchors(
+    board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]
+) -> list[tuple[int, int]]:
+    """Positions in both lists, in order, at which the first outputs have the same bytes."""
+    ours = [_first_output(board.calls[place]) for place in places]
+    theirs = [next(iter(each.output_digests), None) for each in dumped]
+    if len(theirs) <= len(ours):
+        return [(there, here) for here, there in _found_in_order(theirs, ours)]
+    return list(_found_in_order(ours, theirs))
+
+
+def _found_in_order(
+    few: Sequence[str | None], many: Sequence[str | None]
+) -> Iterator[tuple[int, int]]:
+    """Each digest of the shorter list, with its next place in the longer one."""
+    places: dict[str | None, deque[int]] = defaultdict(deque)
+    for place, digest in enumerate(many):
+        places[digest].append(place)
+    last = -1
+    for place, digest in enumerate(few):
+        later = places[digest]
+        while later and later[0] <= last:
+            later.popleft()
+        if digest and later:
+            last = later.popleft()
+            yield place, last
 
 
 def _first_output(call: ExpectedCall) -> str | None:
+    if call.source:
+        return next(iter(call.source.output_digests), None)
     return next((each.sha256 for each in call.outputs.values()), None)
 
 
 def _by_size(
     board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]
 ) -> Iterator[tuple[int, DumpedCall]]:
-    """In order. The longer side passes over calls of other sizes, as far as it has any to spare."""
-    ours = theirs = 0
-    while ours < len(places) and theirs < len(dumped):
-        surplus = (len(places) - ours) - (len(dumped) - theirs)
-        if not surplus or _fit(board.calls[places[ours]], dumped[theirs])[0] > 1:
-            yield places[ours], dumped[theirs]
-            ours, theirs = ours + 1, theirs + 1
-        elif surplus > 0:
-            ours += 1
-        else:
-            theirs += 1
+    """In order: all calls if the counts agree, or else those of each size whose counts agree.
+
+    Any other pair would be a guess, and a guess must not make a finding.
+    """
+    if len(places) == len(dumped):
+        yield from zip(places, dumped, strict=True)
+        return
+    sizes: dict[Hashable, tuple[list[int], list[DumpedCall]]] = defaultdict(lambda: ([], []))
+    for place in places:
+        outputs = board.calls[place].outputs.values()
+        sizes[tuple(each.descriptor.nbytes for each in outputs)][0].append(place)
+    for each in dumped:
+        sizes[tuple(tensor.used_size for tensor in each.sides()[1])][1].append(each)
+    for ours, theirs in sizes.values():
+        if len(ours) == len(theirs):
+            yield from zip(ours, theirs, strict=True)
 
 
 def _by_likeness(board: _Board, others: Sequence[DumpedCall]) -> None:
     """Give each call without a partner the likeliest on each device: first those with its data."""
-    for least_shared in (1, 0):
-        for place, call in enumerate(board.calls):
-            if board.is_taken(place) or call.group is not None:
-                continue
-            best: dict[Path, DumpedCall] = {}
-            for each in board.waiting(others):
-                if _can_be(call, each) and board.waiting(each.kernels) == list(each.kernels):
-                    rivals = (best.get(each.device, each), each)
-                    best[each.device] = max(rivals, key=lambda one: _likeness(call, one))
-            shared = {device: _likeness(call, each)[0] for device, each in best.items()}
-            for device, each in best.items():
-                if shared[device] == max(least_shared, *shared.values()):
-                    board.pair(place, each)
+    readers: dict[str, list[DumpedCall]] = defaultdict(list)
+    for each in others:
+        for digest in each.input_digests:
+            readers[digest].append(each)
+    for place in board.unanswered():
+        digests = sorted(board.calls[place].digests)
+        _take_likeliest(board, place, [each for digest in digests for each in readers[digest]])
+    for place in board.unanswered():
+        _take_likeliest(board, place, others)
+
+
+def _take_likeliest(board: _Board, place: int, others: Sequence[DumpedCall]) -> None:
+    call, best = board.calls[place], dict[Path, DumpedCall]()
+    for each in board.waiting(others):
+        if _can_be(call, each) and len(board.waiting(each.kernels)) == len(each.kernels):
+            rivals = (best.get(each.device, each), each)
+            best[each.device] = max(rivals, key=lambda one: _likeness(call, one))
+    shared = {device: _likeness(call, each)[0] for device, each in best.items()}
+    for device, each in best.items():
+        if shared[device] == max(shared.values()):
+            board.pair(place, each)
 
 
 def _can_be(call: ExpectedCall, other: DumpedCall) -> bool:
     if other.kernels:
-        return bool(launches_like(other.kernels[0], call.launches or ()))
+        kernel = other.kernels[0]  # One of the call's own op has had its turn.
+        return op_of(kernel) != call.op and bool(launches_like(kernel, call.launches or ()))
     for tensors, stored in zip((call.inputs, call.outputs), other.sides(), strict=True):
         first = next(iter(tensors.values()), None)
         if stored and not (first and any(can_hold(each, first.descriptor) for each in stored)):
@@ -277,10 +345,10 @@ def _incomplete_devices(board: _Board) -> Iterator[Gap]:
 def _mixed_devices(board: _Board) -> Iterator[Gap]:
     """Between two dumps, each device must answer to one device of the other."""
     links = {
-        (board.calls[place].device, each.device)
+        (board.device_of(place), each.device)
         for place, partners in board.partners.items()
         for each in partners
-        if board.calls[place].device is not None
+        if board.calls[place].source
     }
     if not len(links) == len(dict(links)) == len({theirs for _, theirs in links}):
         yield Gap("the two dumps do not share their calls out among their devices alike")

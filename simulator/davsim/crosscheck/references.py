@@ -3,14 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
-from davsim.compare import Expected, labels_agree
+from davsim.compare import Expected
 from davsim.files import (
     TENSOR_ROLES,
     DumpedCall,
@@ -19,13 +18,12 @@ from davsim.files import (
     TensorFile,
     open_file,
     read_tree,
-    storage_for,
 )
-from davsim.model import Bytes, Descriptor, DType, Format, InputError, tensor_named
+from davsim.model import InputError, tensor_named
 from davsim.trace import is_trace
 
 from .call import state_of_call
-from .expected import ExpectedCall, from_files, from_trace
+from .expected import Description, ExpectedCall, from_files, from_stored, from_trace
 from .history import History
 from .plugin import Reference, Remarks, as_checked
 from .sides import calls_of
@@ -33,16 +31,6 @@ from .verdict import CheckedCall, state_of, state_of_tree
 
 _PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.
 _NOT_TENSORS = {".txt", ".log", ".md", ".jsonl", ".csv", ".cpp", ".h", ".sh", ".py", ".html"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Description:
-    """What the user says about files that do not say it themselves."""
-
-    dtype: str | None = None
-    shape: Iterable[int] | str | None = None
-    format: str | None = None
-    c0_axis: int | None = None
 
 
 class Contents(NamedTuple):
@@ -101,10 +89,10 @@ def _files(path: Path, description: Description) -> Opened:
 
     def expected(name: str, partner: StoredTensor | None) -> Expected:
         name = tensor_named(name, tensors, path)
-        return _expected(name, tensors[name], partner, description)
+        return from_stored(name, tensors[name], partner, description)
 
     def calls() -> list[ExpectedCall]:
-        return [from_files(call, title, _as_it_stands) for title, call in contents.calls.items()]
+        return [from_files(call, title) for title, call in contents.calls.items()]
 
     inputs = {name for name, tensor in tensors.items() if tensor.role == "input"}
     has_more = path.is_dir() and len(inputs) < len(tensors)
@@ -116,28 +104,6 @@ def _files(path: Path, description: Description) -> Opened:
         calls=calls if contents.calls else None,
     )
     return Opened(reference, contents.state, contents)
-
-
-def _expected(
-    name: str, stored: StoredTensor, partner: StoredTensor | None, said: Description
-) -> Expected:
-    tensor = _described(stored, partner, said)
-    load = stored.load and partial(_storage, stored, tensor)
-    return Expected(name=name, descriptor=tensor, load=load, checksum=stored.digest)
-
-
-def _as_it_stands(stored: StoredTensor) -> Expected:
-    """A dumped tensor as its header describes it. One that is cut short is no reference."""
-    expected = _expected(stored.name, stored, None, Description())
-    return replace(expected, load=None) if stored.misshapen else expected
-
-
-def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
-    """A dump's payload is the storage, whatever its label, and may be longer than that."""
-    dumped = stored.format is not None and not stored.logical and stored.widened_from is None
-    if dumped and stored.size >= tensor.nbytes and tensor.format is stored.format:
-        return stored.payload()[: tensor.nbytes]
-    return storage_for(stored, tensor)
 
 
 def contents_of(path: Path) -> Contents:
@@ -195,51 +161,3 @@ def _by_path(folder: Path, files: Sequence[TensorFile]) -> Iterator[tuple[str, S
         parts = file.path.parent.relative_to(folder).parts
         inside = Path(*(part for part in parts if not _PROCESS.fullmatch(part)))
         yield from (((inside / each.name).as_posix(), each) for each in _tensors_in(file))
-
-
-def _described(stored: StoredTensor, partner: StoredTensor | None, said: Description) -> Descriptor:
-    """The descriptor from the flags, the file and its partner, or else plain bytes."""
-    dtype: DType | str | None = said.dtype or stored.widened_from or stored.dtype
-    shape, format = said.shape, said.format
-    if partner and partner.dtype and not said.dtype:
-        if dtype is None and stored.size == partner.size:
-            stored = replace(partner, path=stored.path, name=stored.name, load=stored.load)
-            dtype = partner.dtype
-        elif partner.dtype.native is None and _may_hold(stored, partner.dtype):
-            dtype = partner.dtype
-    unsaid = (said.dtype, shape, format) == (None, None, None)
-    if unsaid and (dtype is None or not DType.parse(dtype).bits):
-        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format or Format.ND)
-    if dtype is not None and shape is None and stored.shape is None:
-        if format is not None and Format.parse(format).private:
-            raise InputError(f"{stored.label} does not record its shape: give --shape")
-        shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
-    tensor = stored.descriptor(dtype, shape, format)
-    if unsaid and stored.format is not None and tensor.nbytes > stored.size:
-        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format)
-    if format is None and partner and _is_storage_of(partner, tensor):
-        tensor = partner.descriptor(tensor.dtype, tensor.shape)  # Values against a device's NZ.
-        return _with_axis(tensor, said.c0_axis, True)
-    return _with_axis(tensor, said.c0_axis, len(stored.shape or ()) >= 4)
-
-
-def _may_hold(stored: StoredTensor, dtype: DType) -> bool:
-    """Whether a file has another label only because NumPy lacks this dtype."""
-    converted = stored.role != "tensor" and stored.format is None and not stored.logical
-    return labels_agree(dtype, stored) or (
-        converted and stored.dtype in (DType.FLOAT, DType.DOUBLE)
-    )
-
-
-def _is_storage_of(dumped: StoredTensor, values: Descriptor) -> bool:
-    is_nz = dumped.format is not None and dumped.format.is_nz and not dumped.logical
-    return is_nz and not values.format.private and len(dumped.shape or ()) == values.rank + 2
-
-
-def _with_axis(tensor: Descriptor, axis: int | None, keep_storage: bool) -> Descriptor:
-    """Only tags with a width in their name are used both ways round, so only they need asking."""
-    known = tensor.c0_axis or tensor.shape == tensor.storage_shape
-    axis = axis or (-1 if tensor.format is Format.FRACTAL_NZ and not known else None)
-    if axis is None or not tensor.format.is_nz:
-        return tensor
-    return tensor.replace(c0_axis=axis) if keep_storage else tensor.as_nz(tensor.format, axis)

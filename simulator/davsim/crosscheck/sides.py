@@ -1,7 +1,8 @@
 """Whole sides, call by call: expected calls against a dump, and a trace against a trace."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from davsim.compare import TensorComparison, compare_traced, not_compared, overall
@@ -10,10 +11,10 @@ from davsim.files import DumpedCall, DumpTree, StoredTensor, TensorFile
 from davsim.files.tools.calls import converted_calls
 from davsim.model import Descriptor
 from davsim.runtime import KernelOp
-from davsim.trace import FaultRecord, Refusal, TracedCall
+from davsim.trace import FaultRecord, Refusal, TensorState, TracedCall
 
 from .call import check_alone, check_call
-from .expected import ExpectedCall, from_trace
+from .expected import ExpectedCall, from_files, from_trace, is_dumped
 from .history import History
 from .names import names_kernel, op_named, op_of
 from .pair_calls import Pairing, pair_calls
@@ -44,7 +45,7 @@ def holds_calls(tree: DumpTree, expected: Sequence[ExpectedCall]) -> bool:
 
 
 def _pairing(expected: Sequence[ExpectedCall], tree: DumpTree) -> Pairing:
-    leave_files = [call for call in expected if call.outputs or call.device]
+    leave_files = [call for call in expected if call.outputs or call.source]
     return pair_calls(leave_files, calls_of(tree), converted_calls(tree.others))
 
 
@@ -75,7 +76,10 @@ def against_dump(
 def _checked(
     call: ExpectedCall, dumped: DumpedCall, number: int, options: Options, advice: str | None
 ) -> CheckedCall:
-    checked = check_call(call, dumped, options)
+    if call.source:
+        checked = _both_ways(call.source, dumped, call.title, options)
+    else:
+        checked = check_call(call, dumped, options)
     other_data = [each.name for each in checked.inputs if each.verdict == "different"]
     if call.group and not other_data and _asks_for_another_layout(checked, dumped, options):
         reason = f"{dumped.label} asks for other formats than {call.label}: {advice}"
@@ -104,6 +108,16 @@ def _checked(
         message=message,
     )
     return checked.replace(paired=paired)
+
+
+def _both_ways(ours: DumpedCall, theirs: DumpedCall, title: str, options: Options) -> CheckedCall:
+    """Either dump may be the damaged one, so two that agree are checked both ways round."""
+    checked = check_call(from_files(ours, title, theirs), theirs, options)
+    if checked.findings or not options.whole_calls:
+        return checked
+    back = check_call(from_files(theirs, title, ours), ours, options.quick())
+    reasons = [f"in {ours.label}, {each}" for each in back.findings] + back.obstacles
+    return checked.replace(gaps=(*checked.gaps, *map(Gap, reasons)))
 
 
 def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:
@@ -136,7 +150,7 @@ def _unpaired(
     if first and first.group:  # Groups cover one op, and say nothing of the rest of a program.
         needs_partner = op == first.op
     else:
-        needs_partner = is_modelled or bool(first and first.device)
+        needs_partner = is_modelled or bool(first and first.source)
     if needs_partner and not dumped.input_digests:
         yield left_open(f"{dumped.label} has no partner, and {lack_of('inputs', dumped)}")
     elif needs_partner:
@@ -178,7 +192,7 @@ def _by_tiling_keys(
 def against_trace(ours: History, theirs: History, options: Options) -> Iterator[CheckedCall]:
     """Two traces agree in each call's attributes, descriptors, ending, inputs and outputs."""
     expected = from_trace(ours)
-    found = [_as_dumped(theirs, call) for call in theirs.trace.calls]
+    found = list(map(_TracedAsDumped.of, theirs.trace.calls))
     pairing = pair_calls(expected, found)
     our_calls = dict(zip(expected, ours.trace.calls, strict=True))
     their_calls = dict(zip(map(id, found), theirs.trace.calls, strict=True))
@@ -189,22 +203,30 @@ def against_trace(ours: History, theirs: History, options: Options) -> Iterator[
             yield left_open(f"calls of {history.trace.path} have no partner: {len(alone):,}")
 
 
-def _as_dumped(history: History, call: TracedCall) -> DumpedCall:
+@dataclass(frozen=True, kw_only=True)
+class _TracedAsDumped(DumpedCall):
     """A traced call as a dump of only its outputs would show it, so that it pairs by order."""
-    outputs = [history.expected(each) for each in history.tensors_of(call) if each.is_output]
-    tensors = tuple(
-        StoredTensor(
-            name=each.name,
-            path=Path(),
-            role="output",
-            size=each.descriptor.nbytes,
-            load=each.load,
-            format=each.descriptor.format,
+
+    call: TracedCall
+
+    @classmethod
+    def of(cls, call: TracedCall) -> "_TracedAsDumped":
+        tensors = tuple(
+            StoredTensor(name=name, path=Path(), role="output", size=state.size, load=None)
+            for name, state in _dumped_outputs(call).items()
         )
-        for each in outputs
-    )
-    file = TensorFile(path=Path(), kind="trace", tensors=tensors)
-    return DumpedCall(name=call.record.op, label=f"call {call.index}", files=(file,), is_aclnn=True)
+        file = TensorFile(path=Path(), kind="trace", tensors=tensors)
+        label = f"call {call.index}"
+        return cls(name=call.record.op, label=label, files=(file,), is_aclnn=True, call=call)
+
+    @cached_property
+    def output_digests(self) -> list[str]:
+        return [state.sha256 or "" for state in _dumped_outputs(self.call).values()]
+
+
+def _dumped_outputs(call: TracedCall) -> dict[str, TensorState]:
+    outputs = call.result.outputs if call.result else {}
+    return {name: state for name, state in outputs.items() if is_dumped(state.descriptor)}
 
 
 def _check_traced(
@@ -253,7 +275,13 @@ def _facts(call: TracedCall) -> dict[str, object]:
         facts["the ending"] = f"a refusal ({call.ending.status}, {call.ending.rule})"
     elif isinstance(call.ending, FaultRecord):
         facts["the ending"] = call.ending.kind
-    return facts | {name: str(_view(each)) for name, each in call.record.descriptors.items()}
+    facts |= {name: str(_view(each)) for name, each in call.record.descriptors.items()}
+    if call.result:
+        after = {name: str(_view(each.descriptor)) for name, each in call.result.outputs.items()}
+        for name in call.record.outputs:
+            if after.get(name) != facts[name]:
+                facts[f"{name} after the call"] = after.get(name, "missing")
+    return facts
 
 
 def _view(tensor: Descriptor) -> Descriptor:

@@ -76,6 +76,8 @@ def compare_bytes(
     """Compare a payload, with the user's tolerance. One that is cut short is not compared."""
     if stored.misshapen and stored.load and stored.size < expected.descriptor.nbytes:
         return not_compared(expected.name, f"{stored.label} is cut short: {stored.note}")
+    if expected.load is None and stored.used_size == expected.descriptor.nbytes:
+        stored = leading(stored, stored.used_size)  # No digest covers an allocator's padding.
     expected = replace(expected, rtol=options.rtol, atol=options.atol)
     if not (diagnose and options.blind_spots):
         # Most tensors of a dump agree, and only one that differs is worth a diagnosis.

@@ -58,6 +58,13 @@ class DumpedCall:
         cut = len(undirected) if written else max(0, len(undirected) - outputs)
         return self.tensors("input") + undirected[:cut], written + undirected[cut:]
 
+    @property
+    def sources(self) -> Sequence[StoredTensor]:
+        """A kernel's inputs, without its output, which some are passed as their first input."""
+        inputs, outputs = self.sides()
+        targets = [each.address for each in outputs if each.address]
+        return inputs[1:] if len(inputs) > 1 and inputs[0].address in targets else inputs
+
     def start_of(self, tensor: Descriptor) -> int:
         """The byte of a tensor's storage at which its payload begins."""
         offset = tensor.byte_offset if self.from_view_offset else 0

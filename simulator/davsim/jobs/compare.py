@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from davsim.compare import TensorComparison, Verdict
-from davsim.crosscheck.expected import ExpectedCall
+from davsim.crosscheck.expected import Description, ExpectedCall
 from davsim.crosscheck.history import History
 from davsim.crosscheck.pair_files import (
     Actual,
@@ -17,7 +17,7 @@ from davsim.crosscheck.pair_files import (
 )
 from davsim.crosscheck.plugin import Remarks, as_checked
 from davsim.crosscheck.rebuilt import Options
-from davsim.crosscheck.references import Description, Opened, open_reference
+from davsim.crosscheck.references import Opened, open_reference
 from davsim.crosscheck.sides import against_dump, against_trace, holds_calls
 from davsim.crosscheck.verdict import (
     CheckedCall,
