@@ -5,7 +5,7 @@ comma := ,
 # The tests start many interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench wheel-check test-all golden
+.PHONY: demo test campaign lint bench wheel-check test-all golden
 
 demo: $(VENV)/.has-davsim
 	@rm -rf .demo && cp -r docs/examples .demo
@@ -13,6 +13,10 @@ demo: $(VENV)/.has-davsim
 
 test: $(VENV)/.has-test
 	"$(BIN)/python" -m pytest -q -rs -n auto
+
+# ARGS="--seed 1" tries other cases and other changes.
+campaign: $(VENV)/.has-test
+	PYTHONPATH=tests "$(BIN)/python" -m campaign $(ARGS)
 
 lint: $(VENV)/.has-lint
 	"$(BIN)/ruff" check .
