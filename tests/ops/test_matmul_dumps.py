@@ -61,6 +61,20 @@ def test_l0_has_upstreams_order_and_views(tmp_path, form):
     assert headers(tmp_path, "L2")[-1] == nd("BF16", 288)
 
 
+@pytest.mark.parametrize(
+    ("form", "storage", "dtype"),
+    [("tcg-nz", (72,), "UINT64"), ("tcg-nd", (72,), "INT64"), ("tcg-nd", (1, 72), "UINT64")],
+)
+def test_l2_shows_an_int64_y_scale_as_the_call_leaves_it(tmp_path, form, storage, dtype):
+    with dumping(tmp_path) as device:
+        layer = Layer.random(form)
+        words = layer.arguments(device)["yScale"]
+        layer.call(
+            device, yScale=words.view(Descriptor.of("INT64", (1, 72), None, 0, "ND", storage))
+        )
+    assert headers(tmp_path, "L2")[3] == nd(dtype, *storage)
+
+
 @pytest.mark.parametrize("levels", LEVELS)
 def test_a_weight_in_float_words(tmp_path, levels):
     with dumping(tmp_path, levels) as device:

@@ -8,6 +8,7 @@ from davsim import (
     Call,
     CApi,
     Descriptor,
+    DType,
     Evidence,
     Link,
     Op,
@@ -100,6 +101,12 @@ def _relabelled(a: Arguments) -> Plan:
             if scale and len(scale.storage_shape) == 1:
                 rewrites[name] = scale.replace(storage_shape=scale.shape)
                 originals[name] = scale.storage_shape
+    y_scale = a.given.get("yScale")
+    if y_scale and y_scale.dtype is DType.INT64:
+        # V5 relabels a view of its own, unless the tensor is already as it needs it.
+        as_needed = y_scale.storage_shape == y_scale.shape and "yScale" not in a.gathered
+        if a.nz or as_needed:
+            rewrites["yScale"] = y_scale.replace(dtype=DType.UINT64)
     return Plan(rewrites=rewrites, original_shapes=originals)
 
 

@@ -105,7 +105,8 @@ def _as_dumped(
     """Both sides as CANN dumps them: after phase one, which may relabel or shrink a storage."""
     view = tensor.descriptor
     rewritten = call.rewrites.get(name, view)
-    if rewritten.dtype.bits == view.dtype.bits:
+    is_as_passed = name in call.inputs and stored.dtype is view.dtype  # So in older exports.
+    if rewritten.dtype.bits == view.dtype.bits and not is_as_passed:
         tensor = replace(tensor, descriptor=view.replace(dtype=rewritten.dtype))
     sizes = [rewritten.nbytes]
     if name in call.inputs:
