@@ -51,7 +51,10 @@ class Arguments:
         self.scales = mode_of_scales(call.tensors)
         self.mx = self.scales == MX
         self.tensors = dict(call.tensors)
-        self.given_flags = {"x1": call.attrs["transposeX1"], "x2": call.attrs["transposeX2"]}
+        self.given_flags: dict[str, bool] = {
+            "x1": call.attrs["transposeX1"],
+            "x2": call.attrs["transposeX2"],
+        }
         self.group_size = int(call.attrs["groupSize"])
         self.group_k, self.group_n, self.group_m = (
             self.group_size >> shift & 0xFFFF for shift in (0, 16, 32)

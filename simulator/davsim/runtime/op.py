@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import isfinite
 from typing import Any, Literal, NamedTuple
 
 from davsim.model import (
@@ -15,6 +16,7 @@ from davsim.model import (
     InputError,
     NotModelled,
     Soc,
+    parse_shape,
     respell,
     whole_number,
 )
@@ -33,7 +35,7 @@ class Parameter:
     """One parameter of an op: a tensor that it reads or writes, or an attribute."""
 
     name: str
-    kind: Literal["input", "output", "int", "bool", "dtype"]
+    kind: Literal["input", "output", "int", "bool", "dtype", "str", "float", "int_list"]
     default: AttributeValue | None = None
     """For an attribute; None makes it required."""
     in_aclnn: bool = True
@@ -203,10 +205,29 @@ def _truth(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise ValueError(value)
+    return value
+
+
+def _real(value: Any) -> float:
+    if isinstance(value, bool) or not isfinite(float(value)):
+        raise ValueError(value)
+    return float(value)
+
+
+def _wholes(value: Any) -> tuple[int, ...]:
+    return tuple(map(_whole, parse_shape(value)))
+
+
 _PARSERS: dict[str, tuple[Callable[[Any], AttributeValue], str]] = {
     "int": (_whole, "a whole number of at most 64 bits"),
     "bool": (_truth, "true or false"),
     "dtype": (DType.parse, "a dtype"),
+    "str": (_text, "printable text"),
+    "float": (_real, "a finite number"),
+    "int_list": (_wholes, "a list of whole numbers"),
 }
 
 
@@ -220,5 +241,5 @@ def _value(parameter: Parameter, value: object) -> AttributeValue:
         return parse(value)
     except InputError as error:
         raise InputError(f"{parameter.name}: {error}") from None
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         raise InputError(f"{parameter.name} must be {wanted}, not {value!r:.80}") from None

@@ -11,7 +11,7 @@ from davsim.model import Descriptor, DType, Finding, Shape
 from .kernel import Kernel
 from .rule import PARAM_INVALID, SUCCESS, Violation
 
-AttributeValue = bool | int | DType
+AttributeValue = bool | int | float | str | DType | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,8 @@ class Call:
     op: str
     tensors: Mapping[str, Descriptor]
     """By parameter name. A null pointer is absent."""
-    attrs: Mapping[str, AttributeValue]
+    attrs: Mapping[str, Any]
+    """By name, each of the type that its parameter's kind gives it."""
 
 
 class Chain(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from davsim.model import Allocation, Finding, Soc
+from davsim.model import Allocation, DType, Finding, Soc
 from davsim.trace import (
     FORMAT,
     VERSION,
@@ -68,7 +68,7 @@ class Recorder(Observer):
                 op=op.name,
                 revision=op.revision,
                 exact=op.exact,
-                attrs={k: v if isinstance(v, int) else str(v) for k, v in call.attrs.items()},
+                attrs={k: v.name if isinstance(v, DType) else v for k, v in call.attrs.items()},
                 inputs=self._states(outcome, op.inputs),
                 outputs=self._states(outcome, op.outputs),
                 strict=outcome.strict,

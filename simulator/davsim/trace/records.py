@@ -96,7 +96,7 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
     op: str
     revision: int
     exact: bool
-    attrs: dict[str, bool | int | str]
+    attrs: dict[str, bool | int | float | str | tuple[int, ...]]
     inputs: dict[str, TensorState]
     outputs: dict[str, TensorState]
     strict: bool = False

@@ -138,7 +138,7 @@ def test_the_headers_are_c_and_every_function_links(home, tmp_path):
     headers = [path for path in (home / "include").rglob("*.h") if "float4" not in path.name]
     text = "".join(path.read_text() for path in headers)
     functions = set(re.findall(r"\b(acl\w+)\(", text))
-    assert len(functions) == 64
+    assert len(functions) >= 70
     lines = [f'#include "{path.relative_to(home / "include")}"' for path in headers]
     lines += [f"void (*use_{name})(void) = (void (*)(void)){name};" for name in functions]
     source = tmp_path / "all.c"

@@ -27,8 +27,59 @@ struct Tensor {
     const char *before, *after;  // The file that fills it, and the one that it is saved to.
 };
 
+// Its kind says which field counts. A list has its length in `number`.
+struct Attribute {
+    int64_t number;
+    double real;
+    const char *text;
+    int64_t numbers[kMaxNumbers];
+};
+
+// The arguments of one call. It destroys what it holds.
+class Arguments {
+public:
+    explicit Arguments(const Attribute *attributes) : attributes_(attributes) {}
+
+    ~Arguments() {
+        for (const auto &slot : tensors_) {
+            for (aclTensor *tensor : slot) {
+                if (tensor) aclDestroyTensor(tensor);
+            }
+        }
+        for (aclTensorList *list : lists_) aclDestroyTensorList(list);
+        for (aclIntArray *array : arrays_) aclDestroyIntArray(array);
+    }
+
+    void add(int slot, aclTensor *tensor) { tensors_[slot].push_back(tensor); }
+
+    const Attribute &operator[](int slot) const { return attributes_[slot]; }
+
+    aclTensor *tensor(int slot) const {
+        return tensors_[slot].empty() ? nullptr : tensors_[slot][0];
+    }
+
+    aclTensorList *list(int slot) {
+        if (tensors_[slot].empty()) return nullptr;
+        lists_.push_back(aclCreateTensorList(tensors_[slot].data(), tensors_[slot].size()));
+        tensors_[slot].clear();  // The list owns them now.
+        return lists_.back();
+    }
+
+    aclIntArray *array(int slot) {
+        if (attributes_[slot].number == 0) return nullptr;
+        arrays_.push_back(aclCreateIntArray(attributes_[slot].numbers, attributes_[slot].number));
+        return arrays_.back();
+    }
+
+private:
+    const Attribute *attributes_;
+    std::vector<aclTensor *> tensors_[kMaxTensors];
+    std::vector<aclTensorList *> lists_;
+    std::vector<aclIntArray *> arrays_;
+};
+
 struct Op {
-    aclnnStatus (*plan)(aclTensor **t, const int64_t *a, uint64_t *size, aclOpExecutor **executor);
+    aclnnStatus (*plan)(Arguments &a, uint64_t *size, aclOpExecutor **executor);
     aclnnStatus (*launch)(void *workspace, uint64_t size, aclOpExecutor *executor, aclrtStream);
 };
 
@@ -36,7 +87,7 @@ struct Case {
     const char *name, *record;
     const Op *op;
     bool launch;  // False where only the status is wanted: no result is defined.
-    int64_t attributes[kMaxAttributes];
+    Attribute attributes[kMaxAttributes];
     size_t firstTensor, tensorCount;
 };
 
@@ -68,12 +119,10 @@ class Run {
 public:
     std::string status = "null", runStatus = "null", error;
 
-    Run(const Case &spec, aclrtStream stream) : spec_(spec), stream_(stream) {}
+    Run(const Case &spec, aclrtStream stream)
+        : spec_(spec), stream_(stream), arguments_(spec.attributes) {}
 
     ~Run() {
-        for (aclTensor *tensor : tensors_) {
-            if (tensor) aclDestroyTensor(tensor);
-        }
         for (void *memory : memory_) aclrtFree(memory);
     }
 
@@ -84,7 +133,7 @@ public:
         }
         uint64_t size = 0;
         aclOpExecutor *executor = nullptr;
-        const aclnnStatus planned = spec_.op->plan(tensors_, spec_.attributes, &size, &executor);
+        const aclnnStatus planned = spec_.op->plan(arguments_, &size, &executor);
         status = std::to_string(planned);
         if (planned != 0 || !spec_.launch) return true;
 
@@ -125,10 +174,11 @@ private:
                                               ACL_MEMCPY_HOST_TO_DEVICE);
             if (!succeeds(code, "aclrtMemcpy")) return false;
         }
-        tensors_[t.slot] = aclCreateTensor(t.shape, t.rank, static_cast<aclDataType>(t.dtype),
-                                           t.strides, t.offset, static_cast<aclFormat>(t.format),
-                                           t.storage, t.storageRank, memory_.back());
-        return require(tensors_[t.slot] != nullptr, "aclCreateTensor gives null");
+        aclTensor *tensor = aclCreateTensor(t.shape, t.rank, static_cast<aclDataType>(t.dtype),
+                                            t.strides, t.offset, static_cast<aclFormat>(t.format),
+                                            t.storage, t.storageRank, memory_.back());
+        arguments_.add(t.slot, tensor);
+        return require(tensor != nullptr, "aclCreateTensor gives null");
     }
 
     bool fetch(const Tensor &t, const void *memory) {
@@ -141,7 +191,7 @@ private:
 
     const Case &spec_;
     aclrtStream stream_;
-    aclTensor *tensors_[kMaxTensors] = {};
+    Arguments arguments_;
     std::vector<void *> memory_;
 };
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from davsim import Call, DType, KitFolder, Op
 
@@ -23,7 +23,9 @@ class Entry(NamedTuple):
 def program(entries: Sequence[Entry]) -> str:
     ops = list({entry.op.name: entry.op for entry in entries}.values())
     tensors = [tensor for entry in entries for tensor in entry.call.tensors.values()]
+    values = [value for entry in entries for value in entry.call.attrs.values()]
     limits = {
+        "kMaxNumbers": (len(each) for each in values if isinstance(each, tuple)),
         "kMaxRank": (max(each.rank, len(each.storage_shape)) for each in tensors),
         "kMaxTensors": (len(op.inputs + op.outputs) for op in ops),
         "kMaxAttributes": (len(_attributes(op)) for op in ops),
@@ -48,10 +50,8 @@ def _attributes(op: Op) -> list[str]:
 def _op(op: Op) -> Iterator[str]:
     tensors, attributes = op.inputs + op.outputs, _attributes(op)
     slots = {name: slot for names in (tensors, attributes) for slot, name in enumerate(names)}
-    numbers = "a" if attributes else ""  # An unused parameter with a name gives a warning.
     yield f"aclnnStatus plan_{op.name}("
-    yield f"    aclTensor **t, const int64_t *{numbers}, uint64_t *size,"
-    yield "    aclOpExecutor **executor) {"
+    yield "    Arguments &a, uint64_t *size, aclOpExecutor **executor) {"
     yield f"    return {op.name}GetWorkspaceSize("
     for each in Signature.of(op).parameters:
         yield f"        {C_TYPES[each.kind].in_kit.format(slots[each.name])},  // {each.name}"
@@ -64,11 +64,12 @@ def _tables(entries: Sequence[Entry]) -> Iterator[str]:
     cases = []
     for index, entry in enumerate(entries):
         values = (entry.call.attrs[name] for name in _attributes(entry.op))
-        numbers = _list(each.number if isinstance(each, DType) else each for each in values)
+        attributes = f"{{{', '.join(map(_attribute, values))}}}"
         name = re.sub(r"[^A-Za-z0-9.+-]", "_", entry.id[:80])
         cases.append(
             f'    {{"{name}", "{KitFolder.record_name(index)}", &op_{entry.op.name},\n     '
-            f"{str(entry.launch).lower()}, {numbers}, {len(tensors)}, {len(entry.call.tensors)}}},"
+            f"{str(entry.launch).lower()}, {attributes},\n     "
+            f"{len(tensors)}, {len(entry.call.tensors)}}},"
         )
         tensors += _tensors(index, entry)
     yield from ("const Tensor kTensors[] = {", *(tensors or ["    {},"]), "};\n")
@@ -87,6 +88,23 @@ def _tensors(index: int, entry: Entry) -> Iterator[str]:
             f"{t.rank}, {len(t.storage_shape)}, {_list(t.shape)}, {_list(t.strides)}, "
             f"{_number(t.offset)}, {_list(t.storage_shape)}, {size},\n     {before}, {after}}},"
         )
+
+
+def _attribute(value: Any) -> str:
+    """The initialiser of an `Attribute`."""
+    number, real, text, numbers = 0, 0.0, "nullptr", "{}"
+    match value:
+        case DType():
+            number = value.number
+        case str():
+            text = '"' + "".join(f"\\{byte:03o}" for byte in value.encode()) + '"'
+        case float():
+            real = value
+        case tuple():
+            number, numbers = len(value), _list(value)
+        case _:
+            number = value
+    return f"{{{_number(number)}, {real!r}, {text}, {numbers}}}"
 
 
 def _number(value: int) -> str:

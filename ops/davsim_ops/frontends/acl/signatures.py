@@ -18,16 +18,19 @@ class CType(NamedTuple):
     declared: str
     """What stands before the parameter's name in a prototype."""
     in_kit: str
-    """The argument in a kit's program, from its slot among the tensors `t` or the numbers `a`."""
+    """The argument in a kit's program, from its slot among the tensors or attributes of `a`."""
 
 
 # The shim sends an argument with the overload of `encode` for its type, in shim/channel.h.
 C_TYPES = {
-    "input": CType("const aclTensor *", "t[{}]"),
-    "output": CType("aclTensor *", "t[{}]"),
-    "int": CType("int64_t ", "a[{}]"),
-    "bool": CType("bool ", "a[{}] != 0"),
-    "dtype": CType("aclDataType ", "static_cast<aclDataType>(a[{}])"),
+    "input": CType("const aclTensor *", "a.tensor({})"),
+    "output": CType("aclTensor *", "a.tensor({})"),
+    "int": CType("int64_t ", "a[{}].number"),
+    "bool": CType("bool ", "a[{}].number != 0"),
+    "dtype": CType("aclDataType ", "static_cast<aclDataType>(a[{}].number)"),
+    "str": CType("char *", "const_cast<char *>(a[{}].text)"),
+    "float": CType("double ", "a[{}].real"),
+    "int_list": CType("aclIntArray *", "a.array({})"),
 }
 
 _PLAN_RESULTS = ("uint64_t *workspaceSize", "aclOpExecutor **executor")

@@ -1,7 +1,9 @@
 """Phase one of an op: a plan, kept in an executor until phase two launches it."""
 
+import struct
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from davsim import (
     INNER_NULLPTR,
@@ -12,6 +14,7 @@ from davsim import (
     InputError,
     Observer,
     Op,
+    Parameter,
     find_op,
 )
 from davsim_ops.frontends.callers import with_nd_mx_scale
@@ -56,12 +59,16 @@ class Executors:
             "aclSetTensorAddr": partial(self._rebind, ("inputs", "outputs")),
         }
 
-    def _plan(self, name: str, *arguments: int) -> int:
+    def _plan(self, name: str, *arguments: Any) -> int:
         self._log.function = f"{name}GetWorkspaceSize"
         op, soc = find_op(name), self._device.soc
         names = (parameter.name for parameter in op.parameters if parameter.in_aclnn)
         given = dict(zip(names, arguments, strict=True))
-        attrs = {key: given.pop(key) for key in op.attributes if key in given}
+        attrs = {
+            key: self._attribute(parameter, given.pop(key))
+            for key, parameter in op.attributes.items()
+            if key in given
+        }
         tensors = {key: self._tensors.get(handle, key) for key, handle in given.items() if handle}
         try:
             call = op.bind({key: tensor.descriptor(key) for key, tensor in tensors.items()}, attrs)
@@ -85,6 +92,17 @@ class Executors:
             raise Failure(plan.status, refusal.rule, refusal.message + history, refusal.hint)
         self._live[handle := new_handle()] = Executor(op, call, tensors, self._dumping.writer)
         return handle
+
+    def _attribute(self, parameter: Parameter, sent: Any) -> object:
+        """An attribute's value, from what `encode` in the shim made of it. Null is None."""
+        match parameter.kind:
+            case "float":
+                return struct.unpack("d", struct.pack("Q", sent))[0]
+            case "str":
+                return None if sent is None else bytes(sent).decode(errors="replace")
+            case "int_list":
+                return self._tensors.int_arrays.get(sent, parameter.name) if sent else ()
+        return sent
 
     def _launch(self, name: str, workspace: int, size: int, handle: int, stream: int) -> None:
         self._log.function = name

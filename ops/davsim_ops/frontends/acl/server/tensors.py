@@ -1,4 +1,4 @@
-"""The aclTensors of a program. As upstream, nothing is checked until an op is given one."""
+"""The aclTensors and lists of a program. As upstream, nothing is checked until an op gets one."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -41,9 +41,46 @@ class AclTensor:
         self.dtype, self.format, self.offset = new.dtype.number, new.format.number, new.offset
 
 
+class Lists:
+    """The lists of one C type. Each holds numbers: values, or the handles of tensors."""
+
+    def __init__(self, c_name: str, destroy_item: Callable[[int], None] | None = None) -> None:
+        self._c_name, self._destroy_item = c_name, destroy_item
+        self._live: dict[int, list[int]] = {}
+
+    def handlers(self) -> Handlers:
+        return {
+            f"aclCreate{self._c_name}": self._create,
+            f"aclDestroy{self._c_name}": self._destroy,
+            f"aclGet{self._c_name}Size": lambda handle: len(self.get(handle)),
+        }
+
+    def get(self, handle: int, name: str = "the list") -> list[int]:
+        if not handle:
+            raise null_argument(name, PARAM_NULLPTR)
+        if handle not in self._live:
+            message = f"stale list: {name} was destroyed, or aclCreate{self._c_name} never made it"
+            raise Failure(PARAM_INVALID, "stale-list", message)
+        return self._live[handle]
+
+    def _create(self, items: list[int] | None) -> int:
+        handle = new_handle()
+        self._live[handle] = items or []
+        return handle
+
+    def _destroy(self, handle: int) -> None:
+        items = self.get(handle)
+        del self._live[handle]
+        if self._destroy_item:
+            for item in filter(None, items):
+                self._destroy_item(item)
+
+
 class Tensors:
     def __init__(self) -> None:
         self._live: dict[int, AclTensor] = {}
+        self.tensor_lists = Lists("TensorList", self._destroy)
+        self.int_arrays = Lists("IntArray")
 
     def handlers(self) -> Handlers:
         return {
@@ -58,6 +95,8 @@ class Tensors:
             "aclGetRawTensorAddr": self._getter("data"),
             "aclSetRawTensorAddr": self._set_address,
             "aclDataTypeSize": _dtype_size,
+            **self.tensor_lists.handlers(),
+            **self.int_arrays.handlers(),
         }
 
     def get(self, handle: int, name: str = "tensor") -> AclTensor:

@@ -158,6 +158,13 @@ std::string encode(Name name) { return '"' + std::string(name.identifier) + '"';
 
 std::string encode(uint64_t size) { return std::to_string(size); }
 
+// As its bits: JSON has no NaN, and printf follows the program's locale.
+std::string encode(double real) {
+    uint64_t bits = 0;
+    memcpy(&bits, &real, sizeof bits);
+    return encode(bits);
+}
+
 std::string encode(Dims dims) {
     if (!dims.values) return "null";
     std::string list = "[";

@@ -55,6 +55,7 @@ std::string encode(Name name);
 std::string encode(Text text);
 std::string encode(Dims dims);
 std::string encode(uint64_t size);
+std::string encode(double real);
 
 template <class Value>
 std::string encode(Value number_or_pointer) {

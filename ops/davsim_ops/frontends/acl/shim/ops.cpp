@@ -5,12 +5,25 @@
 
 namespace davsim {
 
+struct OptionalText {
+    const char *bytes;
+};
+std::string encode(OptionalText text) { return text.bytes ? encode(Text{text.bytes}) : "null"; }
+
+// An op's `char *` is text. Elsewhere in the shim it is an address.
+OptionalText sent(char *text) { return OptionalText{text}; }
+
+template <class Value>
+Value sent(Value value) {
+    return value;
+}
+
 template <class... Arguments>
 aclnnStatus plan(const char *op, aclnnStatus status_for_null, uint64_t *workspaceSize,
                  aclOpExecutor **executor, Arguments... arguments) {
     if (!workspaceSize) return null_argument(op, "workspaceSize", status_for_null);
     if (!executor) return null_argument(op, "executor", status_for_null);
-    const Reply reply = ask("GetWorkspaceSize", Name{op}, arguments...);
+    const Reply reply = ask("GetWorkspaceSize", Name{op}, sent(arguments)...);
     *workspaceSize = 0;  // Intermediate tensors live in the simulator.
     *executor = nullptr;
     return reply.into(executor);

@@ -1,4 +1,4 @@
-// Tensors and executors. Both are handles that are never reused, so a stale one is recognised.
+// Tensors, lists and executors. All are handles that are never reused, so a stale one is known.
 #include "channel.h"
 
 using namespace davsim;
@@ -6,9 +6,9 @@ using namespace davsim;
 namespace {
 
 template <class Value>
-aclnnStatus field(const char *function, const aclTensor *tensor, Value *out) {
+aclnnStatus field(const char *function, const void *handle, Value *out) {
     if (!out) return null_argument(function, kResult, ACLNN_ERR_PARAM_NULLPTR);
-    return ask(function, tensor).into(out);
+    return ask(function, handle).into(out);
 }
 
 aclnnStatus dims(const char *function, const aclTensor *tensor, int64_t **out, uint64_t *count) {
@@ -37,6 +37,32 @@ aclTensor *aclCreateTensor(const int64_t *viewDims, uint64_t viewDimsNum, aclDat
 
 aclnnStatus aclDestroyTensor(const aclTensor *tensor) {
     return tensor ? ask(__func__, tensor).status : OK;
+}
+
+aclIntArray *aclCreateIntArray(const int64_t *value, uint64_t size) {
+    aclIntArray *array = nullptr;
+    ask(__func__, Dims{value, size}).into(&array);
+    return array;
+}
+aclnnStatus aclDestroyIntArray(const aclIntArray *array) {
+    return array ? ask(__func__, array).status : OK;
+}
+aclnnStatus aclGetIntArraySize(const aclIntArray *array, uint64_t *size) {
+    return field(__func__, array, size);
+}
+
+aclTensorList *aclCreateTensorList(const aclTensor *const *value, uint64_t size) {
+    std::vector<int64_t> handles;
+    for (uint64_t at = 0; value && at < size; ++at) handles.push_back((int64_t)value[at]);
+    aclTensorList *list = nullptr;
+    ask(__func__, Dims{handles.data(), handles.size()}).into(&list);
+    return list;
+}
+aclnnStatus aclDestroyTensorList(const aclTensorList *array) {
+    return array ? ask(__func__, array).status : OK;
+}
+aclnnStatus aclGetTensorListSize(const aclTensorList *tensorList, uint64_t *size) {
+    return field(__func__, tensorList, size);
 }
 
 aclnnStatus aclGetViewShape(const aclTensor *tensor, int64_t **viewDims, uint64_t *viewDimsNum) {

@@ -1,4 +1,4 @@
-/* Tensors and executors. */
+/* Tensors, lists and executors. */
 #ifndef DAVSIM_ACLNN_ACL_META_H
 #define DAVSIM_ACLNN_ACL_META_H
 
@@ -18,6 +18,8 @@ extern "C" {
 
 typedef int32_t aclnnStatus;
 typedef struct aclTensor aclTensor;
+typedef struct aclTensorList aclTensorList;
+typedef struct aclIntArray aclIntArray;
 typedef struct aclOpExecutor aclOpExecutor;
 
 static const aclnnStatus OK = 0;
@@ -26,6 +28,15 @@ aclTensor *aclCreateTensor(const int64_t *viewDims, uint64_t viewDimsNum, aclDat
                            const int64_t *stride, int64_t offset, aclFormat format,
                            const int64_t *storageDims, uint64_t storageDimsNum, void *tensorData);
 aclnnStatus aclDestroyTensor(const aclTensor *tensor);
+
+/* A list keeps the pointers, and destroying it destroys its tensors. */
+aclTensorList *aclCreateTensorList(const aclTensor *const *value, uint64_t size);
+aclnnStatus aclDestroyTensorList(const aclTensorList *array);
+aclnnStatus aclGetTensorListSize(const aclTensorList *tensorList, uint64_t *size);
+
+aclIntArray *aclCreateIntArray(const int64_t *value, uint64_t size);
+aclnnStatus aclDestroyIntArray(const aclIntArray *array);
+aclnnStatus aclGetIntArraySize(const aclIntArray *array, uint64_t *size);
 
 /* The caller frees these three arrays with delete[]. */
 aclnnStatus aclGetViewShape(const aclTensor *tensor, int64_t **viewDims, uint64_t *viewDimsNum);
