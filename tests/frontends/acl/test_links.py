@@ -8,4 +8,4 @@ def test_a_running_program_is_told_that_its_weight_changed(home, tmp_path):
     ran = run(program)
     assert ran.returncode == 0
     assert ran.stderr.startswith("davsim: warning: aclnnQuantMatmulWeightNz: part-changed\n")
-    assert "from byte 0 to 99" in " ".join(ran.stderr.split())
+    assert "1,024 bytes have changed" in " ".join(ran.stderr.split())
