@@ -60,6 +60,7 @@ EXEMPTIONS = [
         "Only strides say that a copy needs a kernel, and a dump or a manifest's call has none.",
         (VERIFY, MANIFEST),
         lambda c: "copy kernel gone" in c.facts,
+        ANY,
     ),
     Exemption(
         "The other side supplies a call's inputs, as it does for a dump of outputs.",

@@ -25,7 +25,7 @@ class Size(NamedTuple):
 
 
 QUICK = Size(cases=1, groups=100, variants=1, changes=4)
-LARGE = Size(cases=2, groups=10, variants=3, changes=45)
+LARGE = Size(cases=2, groups=10, variants=3, changes=35)
 
 
 class Trial(NamedTuple):

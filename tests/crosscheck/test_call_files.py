@@ -2,6 +2,7 @@
 
 import pytest
 
+from campaign.programs import mx_matmul
 from support.dump_files import C0_16, ND, NZ
 from support.sides import Sides, edited, flipped, one_call, outputs_only, tcg_calls, without
 
@@ -125,3 +126,18 @@ def test_bytes_that_nobody_wrote_are_no_finding(tmp_path):
 
 def test_a_dump_of_outputs_agrees_with_a_whole_one(tcg):
     assert tcg.both_orders(tcg.files, outputs_only(tcg.files)) == (0, 0)
+
+
+def test_verify_does_not_pass_an_input_that_does_not_fill_its_shape(tmp_path):
+    sides = Sides(tmp_path, mx_matmul)
+    assert sides.verify(sides.files) == 0
+    assert sides.verify(edited(sides.files, L2_IN, 4, shape=(2, 40))) == 2
+
+
+def test_a_payload_that_is_cut_to_the_size_of_its_view_is_not_compared(tmp_path):
+    source = {"dtype": "FLOAT", "shape": [6, 20]}
+    target = source | {"strides": [24, 1], "storage_shape": [6, 24]}
+    sides = Sides(tmp_path, one_call("InplaceCopy", src=target, selfRef=source))
+    data = sides.files[L2_IN].payloads[0].data
+    assert sides.by_trace(edited(sides.files, L2_IN, data=data[: 6 * 20 * 4])) == 2
+    assert "cut short" in sides.last.reasons["src"]

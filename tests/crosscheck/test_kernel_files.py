@@ -133,3 +133,37 @@ def test_digests_judge_the_labels_of_a_strided_copy(matmul):
 
 def test_a_kernel_payload_that_does_not_fill_its_shape_leaves_the_call_open(tcg):
     assert tcg.everywhere(edited(tcg.files, L0_IN, shape=(128, 40))) == {2}
+
+
+@pytest.fixture
+def two_copies(tmp_path):
+    """A call with two ViewCopy kernels of one size: for a strided scale, and for its offset."""
+    dense = {"dtype": "FLOAT16", "shape": [2, 40]}
+    strided = dense | {"strides": [48, 1], "storage_shape": [2, 48]}
+    weight = {"dtype": "INT8", "shape": [64, 40]}
+    tensors = {"weight": weight, "weightScale": strided, "weightOffsetOptional": strided}
+    tensors |= {"outWeight": weight, "outWeightScale": strided, "outWeightOffsetOptional": strided}
+    attrs = {"xDtype": "FLOAT16", "kGroupSize": 32}
+    return Sides(tmp_path, one_call("WeightQuantPreprocess", attrs, **tensors))
+
+
+def test_a_lost_kernel_does_not_make_its_namesake_wrong(two_copies):
+    rest = without(two_copies.files, 1, 2)
+    assert (two_copies.by_trace(rest), *two_copies.both_orders(two_copies.files, rest)) == (2, 2, 2)
+
+
+def test_namesakes_may_not_swap_their_outputs(two_copies):
+    first, second, own = outputs_only(two_copies.files)
+    swapped = [first.but(payloads=second.payloads), second.but(payloads=first.payloads), own]
+    assert two_copies.by_trace(swapped) == 1
+
+
+def test_a_kernel_that_is_judged_by_its_addresses_needs_one_for_each_tensor(tcg):
+    other = [each if each.is_own else each.but(name="Cast") for each in tcg.files]
+    assert tcg.by_trace(edited(other, L0_IN, address=0x40)) == 2
+    twice = other[L0_OUT].but(payloads=other[L0_OUT].payloads * 2)
+    assert tcg.by_trace([*without(other, L0_OUT), twice]) == 2
+
+
+def test_a_kernel_that_a_digest_cannot_judge_leaves_the_call_open(matmul):
+    assert matmul.by_digests(outputs_only(flipped(matmul.files, COPY_OUT))) != 0

@@ -107,3 +107,30 @@ def test_a_manifest_needs_every_shard_of_a_weight_that_the_dump_touches(tmp_path
     assert status(manifest, dump(zero + flipped(one, 2))) == 1
     stranger = later(Sides(tmp_path / "other", tcg_calls(9)).files, 50)
     assert status(manifest, dump(zero + one + stranger)) == 2
+
+
+def test_a_manifests_call_is_not_guessed_from_an_input_that_two_weights_share(tmp_path):
+    sides = Sides(tmp_path, partial(load_shards, flow="tcg", tp=1, rank=0))
+    _, scales = checkpoints.mx_weight(64, 128, seed=0)
+    tensors = {}
+    for name, seed in (("a", 5), ("b", 6)):
+        tensors |= checkpoints.deepseek(name, checkpoints.mx_weight(64, 128, seed=seed)[0], scales)
+    model = checkpoints.save(tmp_path / "model.safetensors", tensors)
+    manifest = checkpoint(model, tmp_path / "out", flow="tcg", layout="nz").manifest
+    assert status(manifest, sides.dump(calls(sides.files, 0))) == 2
+
+
+def test_a_modelled_kernel_is_in_scope_inside_an_op_that_is_not_modelled(tmp_path):
+    sides = Sides(tmp_path, tcg_calls(0))
+    inside = [each.but(op="aclnnRelu") for each in later(sides.files[1:3], 50)]
+    assert sides.by_trace(sides.files + inside) == 0
+    assert sides.by_trace(sides.files + inside[:1]) == 2
+    assert sides.by_trace(sides.files + flipped(inside, 1)) == 1
+
+
+def test_traces_are_not_equal_if_an_input_cannot_be_compared(tmp_path):
+    trace = Sides(tmp_path, tcg_calls(0)).digests
+    unsure = {"sha256": "0" * 64, "unwritten": [[0, 4, 1, 0]]}
+    other = changed_trace(trace, "call", lambda r: r["inputs"]["weight"].update(unsure))
+    result = davsim.compare_files(other, trace)
+    assert (result.exit_status, result.unjudged[0][:16]) == (2, "the input weight")

@@ -124,3 +124,13 @@ def test_an_op_that_is_not_modelled_decides_only_between_two_dumps(four):
     result = davsim.compare_files(four.trace, dump)
     assert (result.exit_status, result.not_modelled) == (0, {"aclnnRelu": 1})
     assert davsim.compare_files(four.dump(four.files), dump).exit_status == 2
+
+
+def test_devices_that_share_one_call_must_share_all(four):
+    assert four.by_trace(calls(four.files, 0, 1, 2) + on_device(1, calls(four.files, 2, 3))) == 2
+
+
+def test_a_rank_that_repeats_its_call_is_not_taken_for_a_replica(tmp_path):
+    sides = Sides(tmp_path, tcg_calls(0, 1))
+    ranks = as_ranks(outputs_only(sides.files))
+    assert sides.by_trace(ranks + later(calls(ranks, 1), 50)) == 2

@@ -174,7 +174,11 @@ def _gaps_in_inputs(
     given: Mapping[str, StoredTensor],
     compared: Sequence[TensorComparison],
 ) -> Iterator[Gap]:
-    if dumped.is_converted or not expected.inputs:
+    if dumped.is_converted:
+        return
+    if unusable := why_unusable(dumped):
+        yield Gap(unusable)
+    if not expected.inputs:
         return
     if not compared:
         yield remark(f"the inputs went unchecked: {DUMP_MODE_ADVICE}")
@@ -185,8 +189,6 @@ def _gaps_in_inputs(
     if stored and (len(given) < len(expected.inputs) or has_extra):
         counts = f"{len(stored)} inputs, and {expected.label} has {len(expected.inputs)}"
         yield Gap(f"{dumped.label} has {counts}")
-    if unusable := why_unusable(dumped):
-        yield Gap(unusable)
     for name, each in given.items():
         view = expected.inputs[name].descriptor
         wrong = [contradiction(d, each) for d in (view, expected.rewrites.get(name, view))]

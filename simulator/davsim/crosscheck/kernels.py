@@ -34,6 +34,7 @@ def check_kernels(
     """Judge every dumped kernel of a call, or give the reason why it cannot be judged."""
     checked = CheckedKernels([], {}, [])
     has_inputs = any(part.sides()[0] for part in (call, *call.kernels))
+    is_complete = len(call.kernels) == len(launches) and all(e.sides()[1] for e in call.kernels)
     written: dict[str, StoredTensor] = {}
     for place, dumped in enumerate(call.kernels):
         inputs, outputs = dumped.sides()
@@ -47,8 +48,10 @@ def check_kernels(
             continue
         fitting = launches_like(dumped, launches)
         if fitting:
-            launch = next((each for each in fitting if each not in checked.by_launch), fitting[-1])
-            result = _against_launch(launch, dumped, written, options)
+            free = [each for each in fitting if each not in checked.by_launch]
+            # Where a kernel is lost or repeated, the order does not say which namesake this is.
+            likely = free[:1] if free and is_complete else free + fitting[::-1]
+            launch, result = _first_that_agrees(likely, dumped, written, options)
             written[launch.outputs[0].name] = outputs[0]
             checked.gaps.extend(_gaps_of(launch, dumped, result, launch in checked.by_launch))
             checked.by_launch.setdefault(launch, result)
@@ -83,6 +86,22 @@ def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch
     sized = [each for each in named if each.shown.nbytes in (output.size, output.used_size)]
     shaped = [each for each in sized if each.shown.storage_shape == output.shape]
     return shaped or sized
+
+
+def _first_that_agrees(
+    launches: Sequence[Launch],
+    dumped: DumpedCall,
+    written: Mapping[str, StoredTensor],
+    options: Options,
+) -> tuple[Launch, KernelComparison]:
+    """The first launch that the dumped kernel does not contradict, or else the very first."""
+    tried = []
+    for launch in dict.fromkeys(launches):
+        result = _against_launch(launch, dumped, written, options)
+        if result.verdict != "different":
+            return launch, result
+        tried.append((launch, result))
+    return tried[0]
 
 
 def _against_launch(
@@ -166,17 +185,15 @@ def _against_arguments(
 
     Its tensors must then be those of the L2 files at the same addresses, which are judged.
     """
-    inputs, outputs = dumped.sides()
+    outputs = dumped.sides()[1]
     rewritten = {each.address for kernel in later for each in kernel.tensors("output")}
+    last_written = {each.address for each in outputs} - rewritten
+    read = _at_same_address(dumped.sources, arguments.inputs)
     written = _at_same_address(outputs, arguments.outputs)
-    if len(written) < len(outputs) or any(each.address in rewritten for each in outputs):
+    if len(read) < len(dumped.sources) or not len(written) == len(last_written) == len(outputs):
         return None
-    return KernelComparison(
-        kernel=plain_name(dumped.name or ""),
-        path=dumped.label,
-        inputs=_at_same_address(inputs, arguments.inputs),
-        outputs=written,
-    )
+    name = plain_name(dumped.name or "")
+    return KernelComparison(kernel=name, path=dumped.label, inputs=read, outputs=written)
 
 
 def _at_same_address(

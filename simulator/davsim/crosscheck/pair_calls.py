@@ -203,8 +203,8 @@ def _by_order(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]
         available = [place for place in places if board.is_open_to(place, device)]
         available = [place for place in available if board.is_at_home(place, device)] or available
         untaken = [place for place in available if not board.is_taken(place)]
-        pool = untaken if len(untaken) >= len(own) else available
-        if len(pool) < len(available):  # It may be a replica that lacks calls, and no rank.
+        pool = untaken or available
+        if len(pool) < len(available):  # Its outputs tell a rank from a replica.
             pool = max(pool, available, key=lambda places: len(_anchors(board, places, own)))
         for place, each in _aligned(board, pool, own):
             board.pair(place, each)

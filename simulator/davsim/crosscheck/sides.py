@@ -113,11 +113,18 @@ def _checked(
 def _both_ways(ours: DumpedCall, theirs: DumpedCall, title: str, options: Options) -> CheckedCall:
     """Either dump may be the damaged one, so two that agree are checked both ways round."""
     checked = check_call(from_files(ours, title, theirs), theirs, options)
-    if checked.findings or not options.whole_calls:
+    has_more_kernels = _kernel_outputs(theirs) > _kernel_outputs(ours)
+    if (checked.findings and not has_more_kernels) or not options.whole_calls:
         return checked
     back = check_call(from_files(theirs, title, ours), ours, options.quick())
+    if has_more_kernels and not back.findings:  # A kernel that differs then only lacks a partner.
+        checked = checked.replace(kernels=())
     reasons = [f"in {ours.label}, {each}" for each in back.findings] + back.obstacles
     return checked.replace(gaps=(*checked.gaps, *map(Gap, reasons)))
+
+
+def _kernel_outputs(dumped: DumpedCall) -> int:
+    return sum(len(kernel.sides()[1]) for kernel in dumped.kernels)
 
 
 def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:
