@@ -185,7 +185,8 @@ class History:
                 if state.sha256:
                     holes = Ranges.from_runs(state.unwritten)
                     allocation.host_write(state.offset, self.trace.chunk(state.sha256), holes)
-            return log.run(device.attempt(record.op, tensors, record.attrs))
+            nulls = dict.fromkeys(record.null_items)
+            return log.run(device.attempt(record.op, tensors | nulls, record.attrs))
 
     def _bound(self, output: TracedTensor) -> ErrorBound | None:
         run = self.rerun(output.call)
@@ -271,7 +272,15 @@ class History:
             return Plan()
         if op.revision != record.revision:
             return Plan()
-        return op.prepare(op.bind(record.descriptors, record.attrs), self.trace.soc)
+        call = op.bind(record.arguments, record.attrs)
+        plan = op.prepare(call, self.trace.soc)
+        if not plan.runs or self.trace.header.digest_only:
+            return plan
+        steering = {
+            name: record.inputs[name].sha256 for name in op.steering if name in call.tensors
+        }
+        storages = {name: self.trace.chunk(sha256) for name, sha256 in steering.items() if sha256}
+        return op.steer(call, plan, storages) if len(storages) == len(steering) else plan
 
     @cached_property
     def _writes(self) -> dict[Place, list[Write]]:

@@ -110,7 +110,7 @@ def from_dump(op: Op, dumped: DumpedCall, options: Options) -> Iterator[RebuiltC
     for rebuilt in (first, *first.alternatives):
         call = RebuiltCall(op, dumped, evidence, rebuilt)
         for name, stored in call.sources.items():
-            if dumped.origin.after_fault and name in op.inputs and not stored.payload().any():
+            if dumped.origin.after_fault and not op.writes(name) and not stored.payload().any():
                 raise CannotRebuild(blank_after_fault(name))
         yield call
 

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from davsim.model import Bytes, DavsimError, Descriptor, InputError, Soc, name_key, respell
+from davsim.model.names import spread_lists
 
 from .readers import open_tensor
 from .record import StoredTensor
@@ -71,7 +72,10 @@ class TensorSpec(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """One call. Names are as the user spelt them; the op knows the proper ones."""
+    """One call. Names are as the user spelt them; the op knows the proper ones.
+
+    A list of tensors is spread out into `weight[0]`, `weight[1]`, ...
+    """
 
     id: str
     op: str
@@ -119,7 +123,7 @@ def parse_case(value: object, base: Path = Path(), id: str = "case", where: str 
         case = respell(_typed("a case", value, dict), _CASE_KEYS, "key")
         attrs = dict(_typed("attrs", case.get("attrs") or {}, dict))
         soc, cores = (_pop(attrs, key) for key in ("soc", "vectorcores"))
-        tensors = _typed("tensors", case.get("tensors"), dict)
+        tensors = spread_lists(_typed("tensors", case.get("tensors"), dict))
         expect, quirks = case.get("expect"), case.get("quirks")
         return Case(
             id=str(_typed("id", case.get("id", id), str, int)),

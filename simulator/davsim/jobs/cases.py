@@ -58,7 +58,7 @@ def naming_the_case(case: Case) -> Iterator[None]:
 
 
 def tensor_specs(case: Case, op: Op) -> dict[str, TensorSpec]:
-    specs = respell(case.tensors, op.inputs + op.outputs, f"{op.name} tensor")
+    specs = op.arguments(case.tensors)
     return {name: spec for name, spec in specs.items() if isinstance(spec, TensorSpec)}
 
 
@@ -72,7 +72,7 @@ def attempt_case(device: Device, case: Case) -> Outcome:
         if (storage := given.get(name)) is not None:
             tensor.allocation.host_write(0, storage)
         elif name in given:
-            fill = Ranges.span(0, descriptor.nbytes if name in op.outputs else 0)
+            fill = Ranges.span(0, descriptor.nbytes if op.writes(name) else 0)
             tensor.allocation.host_write(0, case.generated(name, descriptor.nbytes), fill)
         return tensor
 
@@ -104,7 +104,9 @@ def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
 
 
 def expected_digests(case: Case, op: Op) -> dict[str, str]:
-    given = respell((case.expect or {}).get("sha256") or {}, op.outputs, "expect.sha256 output")
+    items = filter(op.writes, op.arguments(case.tensors))
+    names = dict.fromkeys((*op.outputs, *items))
+    given = respell((case.expect or {}).get("sha256") or {}, names, "expect.sha256 output")
     return {name: str(sha256).lower() for name, sha256 in given.items()}
 
 

@@ -101,7 +101,7 @@ def _traced_calls(path: Path, check: Callable[..., CheckResult]) -> Iterator[Che
         raise InputError(f"{path} holds no calls")
     for traced, linked in zip(trace.calls, of_trace(history), strict=True):
         record, links = traced.record, writers.follow(linked)
-        case = _case_of(str(traced.index), record.op, record.descriptors, record.attrs, trace.soc)
+        case = _case_of(str(traced.index), record.op, record.arguments, record.attrs, trace.soc)
         case = replace(case, where=f"{path}: call {traced.index}")
         try:
             find_op(case.op)
@@ -206,9 +206,13 @@ def _fault(traced: TracedCall) -> str | None:
 
 
 def _case_of(
-    id: str, op: str, tensors: Mapping[str, Descriptor], attrs: Mapping[str, Any], soc: Soc | None
+    id: str,
+    op: str,
+    tensors: Mapping[str, Descriptor | None],
+    attrs: Mapping[str, Any],
+    soc: Soc | None,
 ) -> Case:
-    specs = {name: TensorSpec(tensor) for name, tensor in tensors.items()}
+    specs = {name: TensorSpec(tensor) if tensor else None for name, tensor in tensors.items()}
     return Case(id=id, op=op, tensors=specs, attrs=attrs, soc=soc, where=id)
 
 

@@ -212,7 +212,8 @@ class _Player(Observer):
         self.sink.records.clear()
         outcome = None
         with suppress(_Paused):
-            outcome = self.device.attempt(op, arguments, record.attrs)
+            nulls = dict.fromkeys(record.null_items)
+            outcome = self.device.attempt(op, arguments | nulls, record.attrs)
         recorded = [record, *call.launches, call.ending]
         if paused:
             recorded = recorded[: (self.until or 0) - record.step + 1]

@@ -72,7 +72,8 @@ def run_case(
         with naming_the_case(case):
             outcome = attempt_case(device, case)
             specs = tensor_specs(case, outcome.op)
-            generated = [n for n in outcome.op.inputs if n in specs and specs[n].content is None]
+            blank = [name for name, spec in specs.items() if spec.content is None]
+            generated = [name for name in blank if not outcome.op.writes(name)]
             result = _result(case, outcome, device.soc, generated, trace)
         device.close(outcome.plan.ending)
     return result

@@ -39,7 +39,16 @@ from davsim.files import (
     try_open,
 )
 from davsim.files.calls import dump_files_under
-from davsim.model import SOCS, DavsimError, InputError, Soc, natural_key, respell
+from davsim.model import (
+    SOCS,
+    DavsimError,
+    InputError,
+    Soc,
+    item_name,
+    natural_key,
+    respell,
+    split_item,
+)
 from davsim.runtime import GIVEN_FIELDS, Device, Link, Op, Plan, find_op, op_names
 from davsim.trace import safe_name
 
@@ -207,7 +216,10 @@ def _perform(options: Options, traces: Path | None, task: Task) -> Verification:
 def _respelled(given: Mapping[str, str]) -> dict[str, str]:
     """Under the names that some op declares."""
     ops = [op for name in op_names() if isinstance(op := op_named(name), Op)] if given else []
-    tensors = (name for op in ops for name in op.inputs + op.outputs)
+    tensors = [name for op in ops for name in op.inputs + op.outputs]
+    lists = {each.name for op in ops for each in op.parameters if each.kind.endswith("put_list")}
+    places = {split_item(key.rpartition(".")[0])[1] for key in given}
+    tensors += [item_name(name, at) for name in lists for at in places if at is not None]
     keys = [f"{name}.{field}" for name in tensors for field in GIVEN_FIELDS]
     keys += [name for op in ops for name in op.attributes]
     return {key: str(value) for key, value in respell(given, keys, "--given name").items()}

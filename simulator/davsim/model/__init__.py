@@ -18,7 +18,7 @@ from .finding import Finding
 from .formats import FRACTAL_ROWS, Format, nz_storage_shape
 from .layout import Axis, Layout, c0_axis_of, fractal_width
 from .memory import NEVER_WRITTEN, Allocation, GlobalMemory
-from .names import name_key, natural_key, respell, tensor_named
+from .names import item_name, name_key, natural_key, respell, split_item, tensor_named
 from .ranges import Ranges, Run
 from .soc import DEFAULT_SOC, SOCS, NpuArch, Soc
 from .threads import map_blocks, thread_count
@@ -58,6 +58,7 @@ __all__ = [
     "decode",
     "encode",
     "fractal_width",
+    "item_name",
     "listed",
     "map_blocks",
     "name_key",
@@ -67,6 +68,7 @@ __all__ = [
     "parse_shape",
     "respell",
     "row_major",
+    "split_item",
     "swap_last",
     "tensor_named",
     "thread_count",

@@ -10,6 +10,7 @@ from .errors import InputError, listed, unknown
 
 _Member = TypeVar("_Member", bound="CannEnum")
 _LONGEST_NUMBER = len(str(2**64))
+_ITEM = re.compile(r"(.+)\[(\d{1,9})\]", re.ASCII)
 _SEPARATORS = re.compile(r"[-_.:\s\[\]]+")
 _DOT_NOT_BETWEEN_DIGITS = re.compile(r"(?<!\d)\.|\.(?!\d)")
 _PREFIXES = re.compile(
@@ -71,6 +72,30 @@ def natural_key(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda number: number[0].zfill(_LONGEST_NUMBER), name), name
 
 
+def item_name(parameter: str, place: int) -> str:
+    """The name of one tensor of a list, such as `weight[0]`."""
+    return f"{parameter}[{place}]"
+
+
+def split_item(name: str) -> tuple[str, int | None]:
+    """The parameter that a tensor's name belongs to, and its place if that is a list."""
+    item = _ITEM.fullmatch(name)
+    return (item[1], int(item[2])) if item else (name, None)
+
+
+def spread_lists(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with each list replaced by its items. An empty list becomes None."""
+    spread: dict[str, Any] = {}
+    for name, value in arguments.items():
+        items = {name: value}
+        if isinstance(value, list | tuple):
+            items = {item_name(name, at): each for at, each in enumerate(value)} or {name: None}
+        for twice in items.keys() & spread.keys():
+            raise InputError(f"{twice} is given twice")
+        spread |= items
+    return spread
+
+
 def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict[str, Any]:
     """`given` under the proper names. Letter case and separators do not matter."""
     respelled: dict[str, Any] = {}
@@ -83,9 +108,16 @@ def respell(given: Mapping[str, Any], names: Collection[str], kind: str) -> dict
 
 
 def tensor_named(name: str, names: Iterable[str], holder: object) -> str:
-    """Which of the tensors in a file or trace a user means. An error names that `holder`."""
+    """Which of the tensors in a file or trace a user means. An error names that `holder`.
+
+    A list's name stands for its item, if it has only one.
+    """
+    known = dict.fromkeys(names)
+    items = [each for each in known if name_key(split_item(each)[0]) == name_key(name)]
+    if len(items) == 1 and name not in known and split_item(items[0])[1] is not None:
+        return items[0]
     try:
-        return _proper_name(name, dict.fromkeys(names), "tensor")
+        return _proper_name(name, known, "tensor")
     except InputError as error:
         raise InputError(f"{holder}: {error}") from None
 

@@ -1,7 +1,7 @@
 """A simulated card: its memory, and calls on it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,6 @@ from davsim.model import (
     Ranges,
     Refused,
     Soc,
-    respell,
 )
 from davsim.trace import TraceWriter
 
@@ -130,7 +129,7 @@ class Device:
     def call(
         self,
         op: Op | str,
-        tensors: Mapping[str, Argument],
+        tensors: Mapping[str, Argument | Sequence[Argument]],
         attrs: Mapping[str, object] | None = None,
     ) -> Outcome:
         """Run an op. Raises `Refused`, `Fault` or `NotModelled` if it does not run."""
@@ -143,7 +142,7 @@ class Device:
     def attempt(
         self,
         op: Op | str,
-        tensors: Mapping[str, Argument],
+        tensors: Mapping[str, Argument | Sequence[Argument]],
         attrs: Mapping[str, object] | None = None,
         make: Callable[[str, Descriptor], Tensor] | None = None,
     ) -> Outcome:
@@ -152,7 +151,7 @@ class Device:
         `make` gives memory to the arguments that have none; the default is `empty`.
         """
         op = find_op(op) if isinstance(op, str) else op
-        arguments = respell(tensors, op.inputs + op.outputs, f"{op.name} tensor")
+        arguments: dict[str, Argument] = op.arguments(tensors)
         call = op.bind({name: self._describe(name, arg) for name, arg in arguments.items()}, attrs)
         addresses = {name: a.address for name, a in arguments.items() if isinstance(a, Tensor)}
         plan = op.prepare(call, self.soc, self.strict, addresses)
@@ -224,6 +223,8 @@ class Device:
             try:
                 for kernel in plan.launches:
                     admit(kernel, tensors)
+                storages = {n: tensors[n].raw() for n in outcome.op.steering if n in tensors}
+                plan = outcome.op.steer(outcome.call, plan, storages)
             except Fault as fault:
                 plan = plan.replace(fault=str(fault))
         outcome = replace(outcome, plan=plan)

@@ -95,7 +95,7 @@ class DumpWriter(Observer):
     def call_started(self, outcome: Outcome) -> None:
         self._call = f"{outcome.op.name}_{self._calls}"
         self._calls += 1
-        self._write_arguments(outcome, "input", outcome.op.inputs)
+        self._write_arguments(outcome, "input")
 
     def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
         self._write_operands(kernel, "input", kernel.dumped_inputs, tensors)
@@ -106,14 +106,15 @@ class DumpWriter(Observer):
         self._write_operands(kernel, "output", [kernel.dumped_output], tensors)
 
     def call_ended(self, outcome: Outcome) -> None:
-        self._write_arguments(outcome, "output", outcome.op.outputs)
+        self._write_arguments(outcome, "output")
 
-    def _write_arguments(self, outcome: Outcome, side: str, names: Iterable[str]) -> None:
+    def _write_arguments(self, outcome: Outcome, side: str) -> None:
         if not outcome.plan.runs or isinstance(outcome.op, KernelOp):
             return
         described = {**outcome.call.tensors, **outcome.plan.rewrites}
         entries = []
-        for name in filter(outcome.tensors.__contains__, names):
+        names = [name for name in outcome.tensors if outcome.op.writes(name) == (side == "output")]
+        for name in names:
             tensor = described[name]
             original = outcome.plan.original_shapes.get(name, tensor.storage_shape)
             entries.append((Window(outcome.tensors[name], tensor, tensor.byte_offset), original))

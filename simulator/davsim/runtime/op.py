@@ -1,7 +1,8 @@
 """An op declares itself once. Case files, traces and the front doors work from that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import isfinite
@@ -16,10 +17,13 @@ from davsim.model import (
     InputError,
     NotModelled,
     Soc,
+    item_name,
     parse_shape,
     respell,
+    split_item,
     whole_number,
 )
+from davsim.model.names import spread_lists
 
 from .parts import Link, Part
 from .plan import AttributeValue, Call, Chain, Plan
@@ -29,13 +33,27 @@ from .rule import PARAM_NULLPTR, Rule, first_violation
 AUTO: Literal["auto"] = "auto"
 """In place of an output: fresh memory, with the descriptor that the op needs."""
 
+_Described = Descriptor | Literal["auto"] | None
+_TENSOR_KINDS = ("input", "input_list", "output", "output_list")
+
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter of an op: a tensor that it reads or writes, or an attribute."""
+    """One parameter of an op: a tensor that it reads or writes, a list of them, or an attribute."""
 
     name: str
-    kind: Literal["input", "output", "int", "bool", "dtype", "str", "float", "int_list"]
+    kind: Literal[
+        "input",
+        "output",
+        "input_list",
+        "output_list",
+        "int",
+        "bool",
+        "dtype",
+        "str",
+        "float",
+        "int_list",
+    ]
     default: AttributeValue | None = None
     """For an attribute; None makes it required."""
     in_aclnn: bool = True
@@ -53,6 +71,8 @@ class CApi(NamedTuple):
     """The core that the kernels run on. It decides the status of a fault."""
     const_outputs: bool = False
     """Whether the outputs are declared `const aclTensor *`, as the inputs are."""
+    libraries: tuple[str, ...] = ()
+    """CANN's libraries that a kit links for it, beyond `opapi_math` and `opapi_nn`."""
 
 
 class Op(ABC):
@@ -70,6 +90,8 @@ class Op(ABC):
     """False when the outputs are reference values, and not a prediction of every bit."""
     c_api: CApi | None = None
     """With this, the op can be called from C and goes into kits."""
+    steering: tuple[str, ...] = ()
+    """The inputs whose values decide which bytes the kernels touch, such as a list of sizes."""
 
     @abstractmethod
     def plan(self, call: Call, soc: Soc) -> Plan:
@@ -78,6 +100,10 @@ class Op(ABC):
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """The descriptors that the outputs missing from `call` should have."""
         return {}
+
+    def steer(self, call: Call, plan: Plan, storages: Mapping[str, Bytes]) -> Plan:
+        """A plan that runs, once the bytes of the `steering` inputs are known. It may fault."""
+        return plan
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         """The call that a dump shows. `verify` passes over the ops that do not override this."""
@@ -118,11 +144,13 @@ class Op(ABC):
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.parameters if each.kind == "input")
+        return tuple(each.name for each in self.parameters if each.kind in ("input", "input_list"))
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.parameters if each.kind == "output")
+        return tuple(
+            each.name for each in self.parameters if each.kind in ("output", "output_list")
+        )
 
     @cached_property
     def attributes(self) -> Mapping[str, Parameter]:
@@ -134,27 +162,51 @@ class Op(ABC):
         flags = (each for each in self.parameters if each.kind == "bool")
         return tuple(each.name for each in flags if not each.in_aclnn)
 
+    @cached_property
+    def _kinds(self) -> Mapping[str, str]:
+        """The kind of each tensor parameter, in the order of a dump."""
+        return {p.name: kind for kind in _TENSOR_KINDS for p in self.parameters if p.kind == kind}
+
+    def writes(self, name: str) -> bool:
+        """Whether a call's tensor is an output, or an item of one."""
+        return split_item(name)[0] in self.outputs
+
+    def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Some value for each tensor, under its proper name and in the order of a dump.
+
+        A list is spread out into its items. One value in its place is a list of one.
+        """
+        grouped: dict[str, dict[int | None, Any]] = defaultdict(dict)
+        for spelling, value in spread_lists(given).items():
+            parameter, place = split_item(spelling)
+            grouped[parameter][place] = value
+        grouped = respell(grouped, self._kinds, f"{self.name} tensor")
+        named: dict[str, Any] = {}
+        for name, kind in self._kinds.items():
+            if name in grouped:
+                named |= _named(name, kind.endswith("list"), grouped[name])
+        return named
+
     def bind(
         self,
-        tensors: Mapping[str, Descriptor | Literal["auto"] | None],
+        tensors: Mapping[str, _Described | Sequence[_Described]],
         attrs: Mapping[str, object] | None = None,
     ) -> Call:
         """A call with its names checked, its defaults filled in and its `"auto"` resolved."""
-        names = self.inputs + self.outputs
-        given = respell(tensors, names, f"{self.name} tensor")
+        given = self.arguments(tensors)
         values = respell(attrs or {}, self.attributes, f"{self.name} attribute")
         settled = {name: _value(each, values.get(name)) for name, each in self.attributes.items()}
-        known = {name: each for name in names if isinstance(each := given.get(name), Descriptor)}
-        call = Call(self.name, known, settled)
+        known = {name: each for name, each in given.items() if isinstance(each, Descriptor)}
+        nulls = [name for name, each in given.items() if each is None and name not in self._kinds]
+        call = Call(self.name, known, settled, tuple(nulls))
         if not (auto := [name for name, each in given.items() if each == AUTO]):
             return call
-        if inputs := set(auto) & set(self.inputs):
+        if inputs := [name for name in auto if not self.writes(name)]:
             raise InputError(f'{min(inputs)} is an input, and only outputs can be "auto"')
         if type(self).auto_outputs is Op.auto_outputs:
             raise InputError(f'{self.name} cannot work out "auto" outputs: describe {auto[0]}')
         made = self.auto_outputs(call)
-        known = known | {name: made[name] for name in auto if name in made}
-        return Call(self.name, {name: known[name] for name in names if name in known}, settled)
+        return self.bind(given | {name: made.get(name) for name in auto}, settled)
 
     def prepare(
         self, call: Call, soc: Soc, strict: bool = False, addresses: Mapping[str, int] | None = None
@@ -193,6 +245,21 @@ _BOTH_PRESENT = Rule[Call](
     lambda call: f"{'dst' if 'src' in call.tensors else 'src'} is null",
     PARAM_NULLPTR,
 )
+
+
+def _named(parameter: str, is_list: bool, values: Mapping[int | None, Any]) -> dict[str, Any]:
+    """What is given for one parameter, by place, under the names of its tensors."""
+    if values.keys() == {None}:
+        is_item = is_list and values[None] is not None
+        return {item_name(parameter, 0) if is_item else parameter: values[None]}
+    if not is_list:
+        raise InputError(f"{parameter} is one tensor, and not a list")
+    if None in values:
+        raise InputError(f"{parameter} is given both as a whole and by its items")
+    for place in range(len(values)):
+        if place not in values:
+            raise InputError(f"{item_name(parameter, place)} is missing; a null tensor is null")
+    return {item_name(parameter, place): values[place] for place in range(len(values))}
 
 
 def _whole(value: Any) -> int:

@@ -25,8 +25,8 @@ class Outcome:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        names = self.op.outputs if self.plan.runs else ()
-        return {name: self.tensors[name] for name in names if name in self.tensors}
+        names = self.tensors if self.plan.runs else ()
+        return {name: self.tensors[name] for name in names if self.op.writes(name)}
 
     def foreseen(self, soc: Soc) -> tuple[Finding, ...]:
         """What the op that consumes the outputs would refuse, or get wrong."""

@@ -19,6 +19,8 @@ class Part(NamedTuple):
     """The order of its bytes, in words, as it is written or as it is read. None if unknown."""
     view: Descriptor | None = None
     """For a reader: the dense tensor that it takes the bytes for. Faults are named by that."""
+    item: int | None = None
+    """For a reader of lists: its place in them. Only the parts at one place belong together."""
 
 
 class Link(msgspec.Struct, frozen=True):

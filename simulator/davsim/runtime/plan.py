@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any
 
 import msgspec
 
-from davsim.model import Descriptor, DType, Finding, Shape
+from davsim.model import Descriptor, DType, Finding, Shape, item_name
 
 from .kernel import Kernel
 from .rule import PARAM_INVALID, SUCCESS, Violation
@@ -20,9 +21,22 @@ class Call:
 
     op: str
     tensors: Mapping[str, Descriptor]
-    """By parameter name. A null pointer is absent."""
+    """By parameter name, and for a list `weight[0]`, `weight[1]`, ... A null pointer is absent."""
     attrs: Mapping[str, Any]
     """By name, each of the type that its parameter's kind gives it."""
+    null_items: tuple[str, ...] = ()
+    """The null pointers inside lists, such as `weight[1]`."""
+
+    @property
+    def arguments(self) -> dict[str, Descriptor | None]:
+        """What `Op.bind` takes to make this call again."""
+        return {**self.tensors, **dict.fromkeys(self.null_items)}
+
+    def items(self, parameter: str) -> list[Descriptor | None]:
+        """The tensors of a list. A null list has none."""
+        names = (item_name(parameter, place) for place in count())
+        present = takewhile(lambda name: name in self.tensors or name in self.null_items, names)
+        return [self.tensors.get(name) for name in present]
 
 
 class Chain(msgspec.Struct, frozen=True):
@@ -64,6 +78,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """Upstream accepts the call, and its result is undefined."""
     not_modelled: str | None = None
 
+    idle: bool = False
+    """The result is empty, and upstream returns success before it schedules anything."""
     launches: tuple[Kernel, ...] = ()
     workspace: Mapping[str, Descriptor] = {}
     """Intermediate tensors, which launches name like arguments."""
@@ -106,7 +122,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def launched(self) -> bool | None:
         """For a call with status 0, whether upstream schedules its work."""
-        return not self.refusal if self.status == SUCCESS else None
+        return not (self.refusal or self.idle) if self.status == SUCCESS else None
 
     @property
     def defects(self) -> tuple[Finding, ...]:

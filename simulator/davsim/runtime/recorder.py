@@ -61,16 +61,19 @@ class Recorder(Observer):
 
     def call_started(self, outcome: Outcome) -> None:
         op, call, plan = outcome.op, outcome.call, outcome.plan
-        for tensor in outcome.tensors.values() if plan.runs else ():
-            self._record_host_writes(tensor)
+        for name, tensor in outcome.tensors.items():
+            if plan.runs or (plan.fault and name in op.steering):  # Its values may be the fault.
+                self._record_host_writes(tensor)
+        states = self._states(outcome)
         self._sink.add(
             CallRecord(
                 op=op.name,
                 revision=op.revision,
                 exact=op.exact,
                 attrs={k: v.name if isinstance(v, DType) else v for k, v in call.attrs.items()},
-                inputs=self._states(outcome, op.inputs),
-                outputs=self._states(outcome, op.outputs),
+                inputs={name: state for name, state in states.items() if not op.writes(name)},
+                outputs={name: state for name, state in states.items() if op.writes(name)},
+                null_items=call.null_items,
                 strict=outcome.strict,
                 flow=plan.flow,
                 mode=plan.mode,
@@ -143,14 +146,14 @@ class Recorder(Observer):
             )
         allocation.host_written = allocation.host_written.removing(tensor.start, tensor.stop)
 
-    def _states(self, outcome: Outcome, names: Sequence[str]) -> dict[str, TensorState]:
+    def _states(self, outcome: Outcome) -> dict[str, TensorState]:
         states = {}
-        for name in filter(outcome.call.tensors.__contains__, names):
+        for name in outcome.call.tensors:
             if (tensor := outcome.tensors.get(name)) is None:
                 states[name] = TensorState(descriptor=outcome.call.tensors[name])
             else:
                 blank = tensor.allocation.blank.within(tensor.start, tensor.stop)
-                fresh = name in outcome.op.outputs and blank.size == tensor.stop - tensor.start
+                fresh = outcome.op.writes(name) and blank.size == tensor.stop - tensor.start
                 states[name] = self._state(tensor, with_bytes=outcome.plan.runs and not fresh)
         return states
 

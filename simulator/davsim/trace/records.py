@@ -99,6 +99,7 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
     attrs: dict[str, bool | int | float | str | tuple[int, ...]]
     inputs: dict[str, TensorState]
     outputs: dict[str, TensorState]
+    null_items: tuple[str, ...] = ()
     strict: bool = False
     flow: str | None = None
     mode: str | None = None
@@ -113,6 +114,11 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
     @property
     def descriptors(self) -> dict[str, Descriptor]:
         return {name: state.descriptor for name, state in self.states.items()}
+
+    @property
+    def arguments(self) -> dict[str, Descriptor | None]:
+        """The descriptors, and None for each null pointer inside a list."""
+        return {**self.descriptors, **dict.fromkeys(self.null_items)}
 
 
 class LaunchRecord(_Record, frozen=True, kw_only=True, tag="launch"):

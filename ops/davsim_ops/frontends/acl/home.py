@@ -15,7 +15,15 @@ from davsim import InputError, atomic_folder, writing
 
 from .signatures import INCLUDE, installed_signatures, op_headers
 
-LIBRARIES = ("ascendcl", "acl_rt", "nnopbase", "opapi", "opapi_math", "opapi_nn")
+LIBRARIES = (
+    "ascendcl",
+    "acl_rt",
+    "nnopbase",
+    "opapi",
+    "opapi_math",
+    "opapi_nn",
+    "opapi_transformer",
+)
 
 _PACKAGE = Path(__file__).parent
 _SHIM = "libdavsim_acl.so"

@@ -4,18 +4,21 @@ import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from davsim import (
+    Bytes,
     Case,
+    Descriptor,
     InputError,
     KitFolder,
+    Op,
     Soc,
     TensorSpec,
     atomic_folder,
     find_op,
-    respell,
     writing,
 )
 
@@ -30,12 +33,11 @@ _BUILD = (
     '-I"$ASCEND_HOME_PATH/include/aclnn" -L"$ASCEND_HOME_PATH/lib64" '
     "-lopapi_math -lopapi_nn -lascendcl -lnnopbase"
 )
-_BUILD_SCRIPT = f"""\
+_BUILD_SCRIPT = """\
 #!/bin/sh
 set -e
-: "${{ASCEND_HOME_PATH:?source set_env.sh of CANN, or set it to the output of davsim acl-home}}"
+: "${ASCEND_HOME_PATH:?source set_env.sh of CANN, or set it to the output of davsim acl-home}"
 cd "$(dirname "$0")"
-{_BUILD}
 """
 
 
@@ -68,19 +70,21 @@ def write_kit(cases: Iterable[Case], folder: Path | str) -> Kit:
         first = next((f": {id}: {why}" for id, why in left_out.items()), "")
         raise InputError(f"no case can go into a kit{first}")
     entries = [entry for _, entry in kept]
+    libraries = {name for entry in entries for name in Signature.of(entry.op).api.libraries}
+    build = " ".join([_BUILD, *(f"-l{name}" for name in sorted(libraries))])
     with atomic_folder(folder, _is_unused_kit, "a kit without results") as draft, writing(folder):
         (draft / KitFolder.INPUTS).mkdir()
         lines = [_write_inputs(draft, index, *pair) for index, pair in enumerate(kept)]
         (draft / KitFolder.CASES).write_text("".join(f"{line}\n" for line in lines))
         (draft / _SOURCE).write_text(program(entries))
-        (draft / _SCRIPT).write_text(_BUILD_SCRIPT)
+        (draft / _SCRIPT).write_text(f"{_BUILD_SCRIPT}{build}\n")
         (draft / _SCRIPT).chmod(0o755)
     return Kit(
         path=str(folder),
         cases=len(entries),
         status_only=sum(not entry.launch for entry in entries),
         left_out=left_out,
-        build=_BUILD,
+        build=build,
     )
 
 
@@ -92,8 +96,13 @@ def _entry(case: Case) -> Entry | str:
         Signature.of(op)
     except InputError as error:
         return str(error)
-    if reason := (plan := op.prepare(call, soc)).not_modelled:
-        return f"not modelled: {reason}"
+    plan = op.prepare(call, soc)
+    if plan.not_modelled:
+        return f"not modelled: {plan.not_modelled}"
+    if plan.runs:  # A card must not be made to write past its tensors.
+        steering = filter(call.tensors.__contains__, op.steering)
+        storages = {name: _storage(case, op, name, call.tensors[name]) for name in steering}
+        plan = op.steer(call, plan, storages)
     # The card's CANN may be of either version, so the data must be there if either runs the call.
     versions = ({**call.attrs, flag: not call.attrs[flag]} for flag in op.version_flags)
     launch = plan.runs or any(op.prepare(replace(call, attrs=a), soc).runs for a in versions)
@@ -102,20 +111,27 @@ def _entry(case: Case) -> Entry | str:
     return Entry(case.id, op, call, launch)
 
 
+def _storage(case: Case, op: Op, name: str, descriptor: Descriptor) -> Bytes:
+    """What a tensor holds before the call."""
+    spec = op.arguments(case.tensors)[name]
+    given = spec.given_storage() if isinstance(spec, TensorSpec) else None
+    return case.generated(name, descriptor.nbytes) if given is None else given
+
+
 def _write_inputs(folder: Path, index: int, case: Case, entry: Entry) -> str:
     """Write what each storage holds before the call, and return the line of the case file."""
-    op, tensors = entry.op, {}
-    specs = respell(case.tensors, op.inputs + op.outputs, "tensor")
+    op, specs = entry.op, entry.op.arguments(case.tensors)
+    tensors: dict[str, Any] = dict.fromkeys(entry.call.null_items)
     for name, descriptor in entry.call.tensors.items():
         tensors[name] = msgspec.to_builtins(descriptor)
         if not (entry.launch and descriptor.nbytes):
             continue
-        given = spec.given_storage() if isinstance(spec := specs[name], TensorSpec) else None
+        spec = specs[name]
+        is_given = isinstance(spec, TensorSpec) and spec.content is not None
         file = KitFolder.input_name(index, name)
-        storage = case.generated(name, descriptor.nbytes) if given is None else given
-        (folder / file).write_bytes(storage.data)
+        (folder / file).write_bytes(_storage(case, op, name, descriptor).data)
         # An output's generated fill stays out of the case file, and so counts as never written.
-        if given is not None or name in op.inputs:
+        if is_given or not op.writes(name):
             tensors[name]["file"] = file
     attrs = {**entry.call.attrs, **({"soc": case.soc.name} if case.soc else {})}
     return json.dumps({"id": case.id, "op": op.name, "tensors": tensors, "attrs": attrs})

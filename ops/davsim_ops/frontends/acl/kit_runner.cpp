@@ -18,8 +18,10 @@ namespace {
 
 //@ CONSTANTS
 
+const int kNull = -2;  // In place of a dtype: a null pointer inside a list.
+
 struct Tensor {
-    int slot;  // Its place among the op's tensors. The others are null.
+    int slot;  // Its place among the op's tensors. A list's items share one, and the rest are null.
     int dtype, format;
     uint64_t rank, storageRank;
     int64_t shape[kMaxRank], strides[kMaxRank], offset, storage[kMaxRank];
@@ -166,6 +168,10 @@ private:
 
     bool create(const Tensor &t) {
         if (!allocate(t.bytes > 0 ? t.bytes : 64)) return false;
+        if (t.dtype == kNull) {
+            arguments_.add(t.slot, nullptr);
+            return true;
+        }
         if (t.before) {
             std::vector<char> host(t.bytes);
             const bool loaded = load(t.before, host);

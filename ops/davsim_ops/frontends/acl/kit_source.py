@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from davsim import Call, DType, KitFolder, Op
+from davsim import Call, DType, KitFolder, Op, split_item
 
 from .signatures import C_TYPES, Signature
 
@@ -69,7 +69,7 @@ def _tables(entries: Sequence[Entry]) -> Iterator[str]:
         cases.append(
             f'    {{"{name}", "{KitFolder.record_name(index)}", &op_{entry.op.name},\n     '
             f"{str(entry.launch).lower()}, {attributes},\n     "
-            f"{len(tensors)}, {len(entry.call.tensors)}}},"
+            f"{len(tensors)}, {len(entry.call.arguments)}}},"
         )
         tensors += _tensors(index, entry)
     yield from ("const Tensor kTensors[] = {", *(tensors or ["    {},"]), "};\n")
@@ -78,13 +78,17 @@ def _tables(entries: Sequence[Entry]) -> Iterator[str]:
 
 def _tensors(index: int, entry: Entry) -> Iterator[str]:
     op = entry.op
-    for name, t in entry.call.tensors.items():
+    for name, t in op.arguments(entry.call.arguments).items():
+        slot = (op.inputs + op.outputs).index(split_item(name)[0])
+        if t is None:
+            yield f"    {{{slot}, kNull, 0, 0, 0, {{}}, {{}}, 0, {{}}, 0, nullptr, nullptr}},"
+            continue
         size = t.nbytes if entry.launch else 0
         before = f'"{KitFolder.input_name(index, name)}"' if size else "nullptr"
-        saved = size and name in op.outputs
+        saved = size and op.writes(name)
         after = f'"{KitFolder.output_name(index, name)}"' if saved else "nullptr"
         yield (
-            f"    {{{(op.inputs + op.outputs).index(name)}, {t.dtype.number}, {t.format.number}, "
+            f"    {{{slot}, {t.dtype.number}, {t.format.number}, "
             f"{t.rank}, {len(t.storage_shape)}, {_list(t.shape)}, {_list(t.strides)}, "
             f"{_number(t.offset)}, {_list(t.storage_shape)}, {size},\n     {before}, {after}}},"
         )

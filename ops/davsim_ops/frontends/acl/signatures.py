@@ -25,6 +25,8 @@ class CType(NamedTuple):
 C_TYPES = {
     "input": CType("const aclTensor *", "a.tensor({})"),
     "output": CType("aclTensor *", "a.tensor({})"),
+    "input_list": CType("const aclTensorList *", "a.list({})"),
+    "output_list": CType("aclTensorList *", "a.list({})"),
     "int": CType("int64_t ", "a[{}].number"),
     "bool": CType("bool ", "a[{}].number != 0"),
     "dtype": CType("aclDataType ", "static_cast<aclDataType>(a[{}].number)"),
@@ -114,7 +116,7 @@ class Signature(NamedTuple):
             return f"its fault_core is {self.api.fault_core!r}, and must be 'vector' or 'cube'"
         if not _HEADER_PATH.fullmatch(self.api.header) or (INCLUDE / self.api.header).exists():
             return f"its header is {self.api.header!r}, and must be a new one, like aclnnop/name.h"
-        for name in (self.name, *(each.name for each in self.parameters)):
+        for name in (self.name, *self.api.libraries, *(each.name for each in self.parameters)):
             if not _IDENTIFIER.fullmatch(name):
                 return f"{name!r} is not a C identifier"
         if self.name.islower():
@@ -146,7 +148,7 @@ class Signature(NamedTuple):
         declared = []
         for parameter, name in zip(self.parameters, names, strict=True):
             c_type = C_TYPES[parameter.kind].declared
-            if parameter.kind == "output" and self.api.const_outputs:
+            if parameter.kind.startswith("output") and self.api.const_outputs:
                 c_type = f"const {c_type}"
             declared.append(c_type + name)
         return ",\n    ".join([*declared, *_PLAN_RESULTS])

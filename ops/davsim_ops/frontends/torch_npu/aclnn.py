@@ -1,6 +1,6 @@
 """From torch tensors to aclTensors, and the call into an aclnn op."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -149,7 +149,10 @@ def as_torch_errors(api: str) -> Iterator[None]:
         raise not_modelled(f"{api}: {str(error).removeprefix('not modelled: ')}") from None
 
 
-def call(op: Op, tensors: Mapping[str, Tensor | None], **attrs: object) -> None:
+def call(
+    op: Op, arguments: Mapping[str, Tensor | Sequence[Tensor] | None], **attrs: object
+) -> None:
+    tensors: dict[str, Tensor | None] = op.arguments(arguments)
     views = {name: tensor.descriptor for name, tensor in tensors.items() if tensor}
     meant = with_nd_mx_scale(op.bind(views, attrs))
     outcome = session.device().attempt(op, tensors, meant.attrs)

@@ -43,7 +43,8 @@ class Writers:
         """Take the device's next call, and return what is wrong with its operands."""
         links = list(call.own)
         if call.reads and not call.writes:
-            links += self._links(call.reads)
+            for item in dict.fromkeys(each.part.item for each in call.reads):
+                links += self._links([each for each in call.reads if each.part.item == item])
         for span in call.overwrites:
             self._forget(span)
         if call.writes:

@@ -55,12 +55,12 @@ def linked_call(
         for name, part in parts.items()
         if name in tensors
     ]
-    reads = tuple(each for each in found if each.name in op.inputs)
+    reads = tuple(each for each in found if not op.writes(each.name))
     data = {each.name: each.load() for each in reads}
     return LinkedCall(
         label=label,
         reads=reads,
-        writes=tuple(each for each in found if each.name in op.outputs),
+        writes=tuple(each for each in found if op.writes(each.name)),
         overwrites=tuple(overwrites),
         own=tuple(op.misread(call, {name: d for name, d in data.items() if d is not None})),
     )

@@ -34,7 +34,7 @@ def of_trace(history: History) -> Iterator[LinkedCall]:
         if not has_bytes:
             yield LinkedCall(label=label, overwrites=tuple(spans))
             continue
-        call = op.bind(record.descriptors, record.attrs)
+        call = op.bind(record.arguments, record.attrs)
         yield linked_call(label, op, call, op.parts(call), placed, spans)
 
 

@@ -16,6 +16,7 @@ from davsim import (
     Op,
     Parameter,
     find_op,
+    item_name,
 )
 from davsim_ops.frontends.callers import with_nd_mx_scale
 from davsim_ops.frontends.dumping import Dumping
@@ -37,6 +38,13 @@ class Executor:
     tensors: dict[str, AclTensor]
     dump: Observer | None
     repeatable: bool = False
+
+    def slots(self, side: str) -> list[str]:
+        """The names of the inputs or the outputs, in the order of C. Each item of a list counts."""
+        names: list[str] = []
+        for name in getattr(self.op, side):
+            names += [item_name(name, at) for at in range(len(self.call.items(name)))] or [name]
+        return names
 
 
 class Executors:
@@ -69,9 +77,14 @@ class Executors:
             for key, parameter in op.attributes.items()
             if key in given
         }
-        tensors = {key: self._tensors.get(handle, key) for key, handle in given.items() if handle}
+        for each in op.parameters:
+            if each.kind in ("input_list", "output_list") and given.get(each.name):
+                given[each.name] = self._tensors.tensor_lists.get(given[each.name], each.name)
+        handles = op.arguments({key: value for key, value in given.items() if value})
+        tensors = {key: self._tensors.get(handle, key) for key, handle in handles.items() if handle}
+        described = {key: tensor.descriptor(key) for key, tensor in tensors.items()}
         try:
-            call = op.bind({key: tensor.descriptor(key) for key, tensor in tensors.items()}, attrs)
+            call = op.bind(dict.fromkeys(handles) | described, attrs)
         except InputError as error:
             raise Failure(PARAM_INVALID, "attribute-invalid", str(error)) from None
         call = with_nd_mx_scale(call)
@@ -85,7 +98,7 @@ class Executors:
         for key, descriptor in plan.rewrites.items():
             tensors[key].rewrite(descriptor, self._log.function)
         if plan.status != 0:
-            self._device.attempt(op, call.tensors, call.attrs)  # For the trace.
+            self._device.attempt(op, call.arguments, call.attrs)  # For the trace.
             if plan.status is None:
                 raise Failure(ACLNN_INNER, "not-modelled", f"not modelled: {plan.not_modelled}")
             refusal = op.violations(call, plan, soc)[0]
@@ -169,9 +182,9 @@ class Executors:
         executor, given = self._get(handle, PARAM_NULLPTR), self._tensors.get(tensor)
         if not data:
             raise null_argument("addr", PARAM_NULLPTR)
-        slots = [name for side in sides for name in getattr(executor.op, side)]
+        slots = [name for side in sides for name in executor.slots(side)]
         own = given in executor.tensors.values()
-        count = len(executor.op.inputs + executor.op.outputs) if own else len(slots)
+        count = len(executor.slots("inputs") + executor.slots("outputs")) if own else len(slots)
         if index >= count or not (own or slots[index] in executor.tensors):
             message = f"{executor.op.name} has no tensor at index {index} of its {'/'.join(sides)}"
             raise Failure(PARAM_INVALID, "tensor-index", message)

@@ -30,7 +30,7 @@ class Launcher:
                 start = pointers[name] - blocks[name].address
             else:  # No bytes: a kernel that needs one faults, and a replay does the same.
                 allocation, start = self._device.allocate(0), 0
-            if name in op.inputs and name in blocks:
+            if not op.writes(name) and name in blocks:
                 descriptor = _oriented(descriptor, blocks[name].tiled.get(start))
             tensors[name] = Tensor(self._device, allocation, start, descriptor)
         outcome = self._attempt(op, call, tensors, dump)
@@ -67,7 +67,7 @@ class Launcher:
         standing = self._device.observers
         self._device.observers = [*standing, dump] if dump else standing
         try:
-            return self._device.attempt(op, tensors, call.attrs)
+            return self._device.attempt(op, {**call.arguments, **tensors}, call.attrs)
         finally:
             self._device.observers = standing
 
