@@ -45,11 +45,16 @@ def group_causes(
     size = next((s for s in candidates if s > 0 and rows == ceil_div(k, s * per_row)), None)
     if rows == k // (GROUP * per_row) and size != stated:
         what = "groups" if per_row == 1 else "pairs of groups, an odd count being padded"
-        text = f"K = {k} was divided rounding down to {rows}; allocate {needed} {what}"
-        yield Cause("group-count-floored", text, explains)
+        yield floored_cause(k, rows, explains, what)
     elif size:
         text = f"the scale fits groups of {size}, and only {GROUP} is accepted; quantise again"
         yield Cause("group-size-unsupported", text, explains)
+
+
+def floored_cause(k: int, rows: int, explains: Collection[str], what: str = "groups") -> Cause:
+    """Say that a scale lacks the row of the last, short group."""
+    text = f"K = {k} was divided rounding down to {rows}; allocate {rows + 1} {what}"
+    return Cause("group-count-floored", text, explains)
 
 
 def container_cause(

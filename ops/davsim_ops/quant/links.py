@@ -1,8 +1,19 @@
 """The words by which the preprocessor and the matmuls know each other's operands."""
 
 WEIGHT_PART, SCALE_PART, Y_SCALE_PART = "weight", "scale", "yScale"
+OFFSET_PART = "offset"
 
 SCALE_BY_GROUP, SCALE_BY_COLUMN = "as [groups, N]", "as [N, groups]"
+
+
+def scale_layout(by_group: bool) -> str:
+    """The order of a table of scales or offsets, whose outer axis is the groups or else N."""
+    return SCALE_BY_GROUP if by_group else SCALE_BY_COLUMN
+
+
+def plain_layout(along_k: bool) -> str:
+    """The order of an ND weight, whose rows run along K or else along N."""
+    return "as a plain [N, K]" if along_k else "as a plain [K, N]"
 
 
 def fractal_layout(c0: int, along_k: bool) -> str:

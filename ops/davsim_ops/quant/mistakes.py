@@ -2,40 +2,43 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from davsim import Array, Variant
 
-from .product import Product
+from .affine import AffineWeight
+from .product import BlockedProduct
 from .weights import PackedWeight, Scales
 
-Changes = Iterator[tuple[str, Product]]
+AnyProduct = BlockedProduct[Any]
+Changes = Iterator[tuple[str, AnyProduct]]
 """Each form of a mistake: what was seen if it fits, and the product that makes the mistake."""
 
-_FRACTAL_WIDTH = 32
+_FRACTAL_WIDTHS = {4: (32, 16), 8: (32,)}
+"""For the bits of a weight, the values of C0 that some matmul reads."""
 _SAMPLE = 8
 
 
 class Mistake(NamedTuple):
     id: str
-    make: Callable[[Product, Array], Changes]
+    make: Callable[[AnyProduct, Array], Changes]
     """Takes the right product and the values found, to which it may fit a number."""
     advice: str
 
 
-def variants(mistakes: Iterable[Mistake], product: Product, found: Array) -> Iterator[Variant]:
+def variants(mistakes: Iterable[Mistake], product: AnyProduct, found: Array) -> Iterator[Variant]:
     """What each of some mistakes would make of a product."""
     for mistake in mistakes:
         for observation, changed in mistake.make(product, found):
             yield Variant(mistake.id, observation, changed.estimate, mistake.advice)
 
 
-def _with_weight(product: Product, packed: PackedWeight) -> Changes:
+def _with_weight(product: AnyProduct, packed: PackedWeight) -> Changes:
     """Yield the product of the same bytes in another layout, if they can be read so."""
     rows, columns = packed.stored_shape
-    if columns % 2 == 0:
+    if columns % packed.per_byte == 0:
         data = np.pad(packed.data, (0, max(0, packed.nbytes - packed.data.size)))
         weight = replace(product.weight, packed=replace(packed, data=data))
         axes = "[K, N]" if packed.k_major else "[N, K]"
@@ -44,46 +47,55 @@ def _with_weight(product: Product, packed: PackedWeight) -> Changes:
         yield seen, replace(product, weight=weight)
 
 
-def _read_as_nd(product: Product, _: Array) -> Changes:
+def _read_as_nd(product: AnyProduct, _: Array) -> Changes:
     packed = product.weight.packed
     if packed.c0:
         for k_major in (packed.k_major, not packed.k_major):
             yield from _with_weight(product, replace(packed, c0=None, k_major=k_major))
 
 
-def _read_as_nz(product: Product, _: Array) -> Changes:
+def _read_as_nz(product: AnyProduct, _: Array) -> Changes:
     packed = product.weight.packed
     if not packed.c0:
         for k_major in (packed.k_major, not packed.k_major):
-            yield from _with_weight(product, replace(packed, c0=_FRACTAL_WIDTH, k_major=k_major))
+            for c0 in _FRACTAL_WIDTHS[packed.bits]:
+                yield from _with_weight(product, replace(packed, c0=c0, k_major=k_major))
 
 
-def _other_c0_axis(product: Product, _: Array) -> Changes:
+def _other_c0_axis(product: AnyProduct, _: Array) -> Changes:
     packed = product.weight.packed
     if packed.c0:
         yield from _with_weight(product, replace(packed, k_major=not packed.k_major))
 
 
-def _read_transposed(product: Product, _: Array) -> Changes:
+def _read_transposed(product: AnyProduct, _: Array) -> Changes:
     packed = product.weight.packed
     if not packed.c0:
         yield from _with_weight(product, replace(packed, k_major=not packed.k_major))
 
 
-def _nibbles_swapped(product: Product, _: Array) -> Changes:
+def _nibbles_swapped(product: AnyProduct, _: Array) -> Changes:
     packed = product.weight.packed
+    if packed.bits != 4:
+        return
     swapped = replace(packed, data=np.asarray(packed.data << 4 | packed.data >> 4, np.uint8))
     weight = replace(product.weight, packed=swapped)
     yield "The halves of the weight's bytes were exchanged.", replace(product, weight=weight)
 
 
 def _with_scales(
-    product: Product, misread: Callable[[Scales], Iterator[tuple[str, Scales]]]
+    product: AnyProduct, misread: Callable[[Scales], Iterator[tuple[str, Scales]]]
 ) -> Changes:
     """Yield the products in which the weight's scales, or those of x, are misread."""
     for how, scales in misread(product.weight.scales):
         weight = replace(product.weight, scales=scales)
         yield f"The weight's scales were read {how}.", replace(product, weight=weight)
+    weight = product.weight
+    if isinstance(weight, AffineWeight) and weight.offsets is not None:
+        both = zip(misread(weight.scales), misread(weight.offsets), strict=True)
+        for (how, scales), (_, offsets) in both:
+            seen = f"The weight's scales and offsets were read {how}."
+            yield seen, replace(product, weight=replace(weight, scales=scales, offsets=offsets))
     if product.x.scales is not None:
         for how, scales in misread(product.x.scales):
             x = replace(product.x, scales=scales)
@@ -109,7 +121,7 @@ def _shifted(scales: Scales) -> Iterator[tuple[str, Scales]]:
             yield how, Scales(np.roll(codes, -step))
 
 
-def _tail_dropped(product: Product, found: Array) -> Changes:
+def _tail_dropped(product: AnyProduct, found: Array) -> Changes:
     """Find the length at which the running sums of a few outputs come nearest to those found."""
     rows, columns = (np.unique(np.linspace(0, n - 1, _SAMPLE, dtype=int)) for n in product.shape)
     tiles = [tile for _, tile in product.weight.tiles(columns, product.depth)]
@@ -123,23 +135,23 @@ def _tail_dropped(product: Product, found: Array) -> Changes:
         yield seen, replace(product, depth=kept)
 
 
-def _factors_dropped(product: Product, _: Array) -> Changes:
+def _factors_dropped(product: AnyProduct, _: Array) -> Changes:
     if product.factors is not None:
         yield "The sums were not multiplied by yScale.", replace(product, factors=None)
 
 
-def _factors_twice(product: Product, _: Array) -> Changes:
+def _factors_twice(product: AnyProduct, _: Array) -> Changes:
     if product.factors is not None:
         twice = replace(product, factors=product.factors**2)
         yield "The sums were multiplied by yScale twice.", twice
 
 
-def _bias_missing(product: Product, _: Array) -> Changes:
+def _bias_missing(product: AnyProduct, _: Array) -> Changes:
     if product.bias is not None:
         yield "The bias was not added.", replace(product, bias=None, bias_error=None)
 
 
-def _bias_doubled(product: Product, _: Array) -> Changes:
+def _bias_doubled(product: AnyProduct, _: Array) -> Changes:
     if product.bias is not None:
         yield "The bias was added twice.", replace(product, bias=2 * product.bias)
 
@@ -166,7 +178,7 @@ MISTAKES = (
     Mistake(
         "scale-off-by-a-group",
         lambda product, _: _with_scales(product, _shifted),
-        "Row k takes the scale of group k // 32, counted from 0.",
+        "Row k takes the scale of group k // (group size), counted from 0.",
     ),
     Mistake("k-tail-dropped", _tail_dropped, "Round the number of K blocks up, and not down."),
 )

@@ -2,19 +2,22 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from davsim import Array, DType, encode
 
 from .operands import GROUP
-from .weights import Columns, ScaledWeight, Scales, cuts, values_of
+from .weights import Columns, ScaledWeight, Scales, Weight, cuts, values_of
 
 FP32_ROUNDING = 2.0**-24
 """The largest relative error of one FP32 operation."""
 
 _TILE_N = 256
 _X_BLOCK_ELEMENTS = 1 << 22
+
+_Weight = TypeVar("_Weight", bound=Weight)
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,11 @@ class Activations:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product:
+class BlockedProduct(Generic[_Weight]):
     """`x @ weight * factors + bias`, summed in float64 tile by tile and rounded once."""
 
     x: Activations
-    weight: ScaledWeight
+    weight: _Weight
     dtype: DType
     """The output's."""
     depth: int
@@ -53,7 +56,7 @@ class Product:
         return len(self.x.codes), self.weight.packed.n
 
     def write(self, result: Array) -> Counter[str]:
-        """Fill the codes `result` [M, N]. Return how many weights the weight's table marks."""
+        """Fill the codes `result` [M, N]. Return how many weights each warning is about."""
         counts: Counter[str] = Counter()
         with np.errstate(all="ignore"):
             for rows in self._row_blocks():
@@ -101,3 +104,7 @@ class Product:
     def _row_blocks(self) -> list[slice]:
         m, n = self.shape
         return list(cuts(m, max(1, _X_BLOCK_ELEMENTS // max(n, self.x.codes.shape[1]))))
+
+
+Product = BlockedProduct[ScaledWeight]
+"""The product with a weight that is dequantised by one table."""

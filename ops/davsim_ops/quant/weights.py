@@ -1,19 +1,20 @@
-"""Reads a packed 4-bit weight where it lies, and turns tiles of it into floats by table."""
+"""Reads a packed or fractal weight where it lies, and turns tiles of it into floats by table."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from davsim import FRACTAL_ROWS, Array, Bytes, DType, align, ceil_div, decode
+from davsim import FRACTAL_ROWS, Array, Bytes, DType, align, ceil_div, decode, unpack
 
 from .operands import GROUP
 
 Columns = slice | Array
 """Some of a weight's N columns: a run that starts at a multiple of C0, or their indices."""
 
-_TILE_K = 256
+TILE_K = 256
 """With 256 columns, a tile stays in the cache. It also decides which of two NaNs a sum keeps."""
 _BYTE = np.arange(256)
 _CODES_OF_BYTE = np.stack([_BYTE & 15, _BYTE >> 4], axis=1)
@@ -32,7 +33,7 @@ def cuts(size: int, step: int) -> Iterator[slice]:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A 4-bit matrix [K, N] with an even K, left as it is stored."""
+    """A matrix [K, N] of 4-bit or 8-bit codes, left as it is stored. Its rows are whole bytes."""
 
     data: Bytes
     k: int
@@ -41,6 +42,12 @@ class PackedWeight:
     """Whether it is stored as [K, N], and not as [N, K]."""
     c0: int | None = None
     """The width of its fractals. None for a row-major storage."""
+    bits: int = 4
+
+    @property
+    def per_byte(self) -> int:
+        """How many codes one byte holds."""
+        return 8 // self.bits
 
     @property
     def stored_shape(self) -> tuple[int, int]:
@@ -51,8 +58,8 @@ class PackedWeight:
         """The storage as [strip, row, byte]. A row-major one is a single strip."""
         rows, columns = self.stored_shape
         if self.c0 is None:
-            return 1, rows, columns // 2
-        return ceil_div(columns, self.c0), align(rows, FRACTAL_ROWS), self.c0 // 2
+            return 1, rows, columns // self.per_byte
+        return ceil_div(columns, self.c0), align(rows, FRACTAL_ROWS), self.c0 // self.per_byte
 
     @property
     def nbytes(self) -> int:
@@ -65,12 +72,14 @@ class PackedWeight:
         return self.data[: self.nbytes].reshape(self._strips_shape)
 
     def pairs(self, columns: Columns) -> Array:
-        """Some columns as [column, K / 2]. Each item is the byte of two neighbours along K."""
+        """Some columns as [column, K / 2], for 4-bit codes and an even K.
+
+        Each item is the byte of two neighbours along K.
+        """
         strips = self._strips
         width = strips.shape[2]
         if not self.k_major:
-            pieces = strips.view(f"V{width}")[:, : self.n, 0][:, columns]
-            return np.ascontiguousarray(pieces.T).view(np.uint8)[:, : self.k // 2]
+            return self._rows(columns)[:, : self.k // 2]
         if isinstance(columns, slice) and self.c0:
             wanted = strips[columns.start // self.c0 : ceil_div(columns.stop, self.c0), : self.k]
             return _regrouped(wanted.swapaxes(1, 2))[: columns.stop - columns.start]
@@ -79,12 +88,35 @@ class PackedWeight:
         both = _regrouped(strips[strip, : self.k, byte])
         return np.asarray(both[2 * np.arange(indices.size) + indices % 2])
 
+    def codes(self, columns: Columns) -> Array:
+        """Some columns as [K, column], with one code in each byte."""
+        if not self.k_major:
+            return self._unpacked(self._rows(columns))[:, : self.k].T
+        if not isinstance(columns, slice):
+            byte, place = np.divmod(columns, self.per_byte)
+            strip, byte = np.divmod(byte, self._strips.shape[2])
+            shifts = (self.bits * place).astype(np.uint8)
+            return np.asarray(self._strips[strip, : self.k, byte].T >> shifts & 2**self.bits - 1)
+        step = self.c0 or self.per_byte
+        wanted = slice(columns.start // step, ceil_div(columns.stop, step))
+        lines = self._rows(slice(None), wanted) if self.c0 else self._strips[0, :, wanted]
+        return self._unpacked(lines)[:, : columns.stop - columns.start]
+
+    def _rows(self, rows: Columns, strips: slice = slice(None)) -> Bytes:
+        """Some rows of the stored matrix, each joined from its pieces in some strips."""
+        every = self._strips[strips]
+        pieces = every.view(f"V{every.shape[2]}")[:, : self.stored_shape[0], 0][:, rows]
+        return np.ascontiguousarray(pieces.T).view(np.uint8)
+
+    def _unpacked(self, lines: Bytes) -> Array:
+        return unpack(lines, DType.INT4).reshape(len(lines), -1) if self.bits == 4 else lines
+
     def dirty_padding(self) -> int:
         """Count the padding bytes that are not 0."""
         if self.c0 is None:
             return 0
         rows, columns = self.stored_shape
-        tail = self._strips[-1, :rows, (columns % self.c0 or self.c0) // 2 :]
+        tail = self._strips[-1, :rows, (columns % self.c0 or self.c0) // self.per_byte :]
         return int(np.count_nonzero(self._strips[:, rows:]) + np.count_nonzero(tail))
 
 
@@ -163,21 +195,35 @@ class ScaleTable:
 
 
 @dataclass(frozen=True)
-class ScaledWeight:
-    """A packed weight with one scale for each `GROUP` rows of a column."""
+class Weight(ABC):
+    """A packed weight, its scales, and a way to dequantise it."""
 
     packed: PackedWeight
     scales: Scales
+
+    @abstractmethod
+    def tiles(
+        self, columns: Columns, depth: int, counts: Counter[str] | None = None
+    ) -> Iterator[tuple[slice, Array]]:
+        """Yield runs of the first `depth` rows, each with its float64 weights as [row, column].
+
+        The weights that deserve a warning are added to `counts`, under its id.
+        """
+
+
+@dataclass(frozen=True)
+class ScaledWeight(Weight):
+    """A 4-bit weight with an even K, and one scale for each `GROUP` rows of a column.
+
+    One table holds every result, so any formula costs the same. `AffineWeight` takes the rest.
+    """
+
     table: ScaleTable
 
     def tiles(
         self, columns: Columns, depth: int, counts: Counter[str] | None = None
     ) -> Iterator[tuple[slice, Array]]:
-        """Yield runs of the first `depth` rows, each with its weights as [row, column].
-
-        The weights that the table marks are added to `counts`. Where K ends inside a group, the
-        rest of that group counts as code 0.
-        """
+        """Count what the table marks. The rest of a group in which K ends counts as code 0."""
         pairs = self.packed.pairs(columns)
         # The mode "wrap" is quicker than checking bounds.
         groups = self.table.starts.take(self.scales.by_line[columns], axis=0, mode="wrap")
@@ -185,7 +231,7 @@ class ScaledWeight:
         index += pairs
         if counts is not None:
             counts += self.table.count_marks(groups)
-        for k in cuts(depth, _TILE_K):
+        for k in cuts(depth, TILE_K):
             tile = index[:, k.start // 2 : ceil_div(k.stop, 2)]
             entries = self.table.entries.take(tile, mode="wrap")
             yield k, entries.view(np.float64)[:, : k.stop - k.start].T
