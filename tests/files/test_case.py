@@ -71,7 +71,7 @@ def weight(**fields):
             "kGroupSize must be a whole number",
         ),
         (tcg_case() | {"attrs": {"xDtype": 36, "kGroupSise": 1}}, "did you mean 'kGroupSize'"),
-        (tcg_case() | {"attrs": {"xDtype": 36, "soc": "910B"}}, "unknown SoC"),
+        (tcg_case() | {"attrs": {"xDtype": 36, "soc": "910B"}}, "910B is not modelled"),
         (tcg_case() | {"expect": {"statsu": 0}}, "did you mean 'status'"),
         (tcg_case() | {"expect": {"sha256": {"outWieght": ""}}}, "did you mean 'outWeight'"),
         (tcg_case(wieght="auto"), "did you mean 'weight'"),

@@ -56,7 +56,7 @@ def test_shape_spellings(text):
         (lambda: Descriptor.of("INT8", [1.5]), "not a list of whole numbers"),
         (lambda: Descriptor.of("INT8", [True]), "not a list of whole numbers"),
         (lambda: Descriptor.of("INT8", "1,024x40"), "may separate sizes or mark thousands"),
-        (lambda: Soc.named("Ascend910B"), "unknown SoC"),
+        (lambda: Soc.named("Ascend910B"), "Ascend910B is not modelled"),
         (lambda: Soc.named(vector_cores=0), "1 to 65535, not 0"),
     ],
 )

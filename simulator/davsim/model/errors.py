@@ -51,3 +51,23 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     else:
         advice = f"known: {listed(by_key.values(), 40) or 'none'}"
     return InputError(f"unknown {kind} {text!r}; {advice}")
+
+
+def spelling_hint(name: str, known: Iterable[str]) -> str:
+    """Return `; did you mean ...?` if one slip of the hand turns a known name into `name`.
+
+    This is for ops and chips, where most names that merely look alike are real ones.
+    """
+    for candidate in known:
+        if _one_slip_apart(name.casefold(), candidate.casefold()):
+            return f"; did you mean {candidate!r}?"
+    return ""
+
+
+def _one_slip_apart(one: str, other: str) -> bool:
+    """Whether one letter is wrong, missing or extra, or two neighbours are exchanged."""
+    while one and one[:1] == other[:1]:
+        one, other = one[1:], other[1:]
+    while one and one[-1:] == other[-1:]:
+        one, other = one[:-1], other[:-1]
+    return max(len(one), len(other)) == 1 or (len(one) == 2 and one == other[::-1])

@@ -1,9 +1,12 @@
 """The DAV_3510 parts. Only the vector core count changes what a kernel does."""
 
+import logging
+import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 
-from .errors import InputError, unknown
+from .errors import InputError, listed, spelling_hint
 
 DEFAULT_SOC = "Ascend950PR_9599"
 """The name of the SoC that is simulated unless another is asked for."""
@@ -29,13 +32,11 @@ class Soc:
 
     @classmethod
     def named(cls, name: "str | Soc | None" = None, vector_cores: int | None = None) -> "Soc":
-        """A part by its name or suffix. `vector_cores` caps the cores, as a process can."""
-        if isinstance(name, Soc):
-            soc: Soc | None = name
-        else:
-            soc = _BY_SPELLING.get((name or DEFAULT_SOC).strip().casefold().removeprefix("ascend"))
-        if soc is None:
-            raise unknown("SoC", name, SOCS)
+        """A part by its name, its suffix or its family, such as `Ascend950PR`.
+
+        `vector_cores` caps the cores, as a process can.
+        """
+        soc = name if isinstance(name, Soc) else _part(name or DEFAULT_SOC)
         if vector_cores is None:
             return soc
         if not 1 <= vector_cores <= _MAX_BLOCKS:
@@ -71,3 +72,36 @@ _BY_SPELLING = {
     for name, soc in SOCS.items()
     for spelling in (name.removeprefix("Ascend"), name.partition("_")[2])
 }
+
+_FAMILIES = {"950": DEFAULT_SOC, "950pr": DEFAULT_SOC, "950dt": "Ascend950DT_9591"}
+"""A family stands for its largest part."""
+
+
+def _part(name: str) -> Soc:
+    spelling = name.strip().casefold().removeprefix("ascend")
+    if spelling in _BY_SPELLING:
+        return _BY_SPELLING[spelling]
+    if spelling in _FAMILIES:
+        return _largest_of(spelling)
+    shown = name.strip()[:200]
+    if re.match(r"[ _-]?(?!95)\d{3}", spelling):  # Ascend960DT is no slip for Ascend950DT.
+        raise InputError(f"the chip {shown} is not modelled; davsim models the Ascend 950")
+    names = [*SOCS, *(f"Ascend{family.upper()}" for family in _FAMILIES)]
+    hint = spelling_hint(shown, names) or spelling_hint(f"Ascend{shown}", names)
+    advice = hint or f"; these are: {listed(SOCS, len(SOCS))}"
+    if shown.casefold().startswith("ascend"):
+        raise InputError(f"the chip {shown} is not modelled{advice}")
+    raise InputError(f"unknown SoC {shown!r}{advice}")
+
+
+@cache
+def _largest_of(family: str) -> Soc:
+    """Pick the part, and say which. The cache makes a process say it once."""
+    soc = SOCS[_FAMILIES[family]]
+    logging.getLogger("davsim").warning(
+        "davsim: note: Ascend%s is a family; taking %s, with %d vector cores",
+        family.upper(),
+        soc.name,
+        soc.vector_cores,
+    )
+    return soc

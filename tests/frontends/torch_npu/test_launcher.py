@@ -85,7 +85,7 @@ except RuntimeError as error:
 def test_bad_options_are_refused_before_python_starts(tmp_path):
     (tmp_path / "notes.txt").touch()
     assert "is not a trace" in error_of("python", "-o", tmp_path, "script.py")
-    assert "unknown SoC" in error_of("python", "--soc", "Ascend910", "script.py")
+    assert "is not modelled" in error_of("python", "--soc", "Ascend910", "script.py")
 
 
 @needs_torch
