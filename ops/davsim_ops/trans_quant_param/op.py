@@ -12,6 +12,7 @@ from davsim import (
     DType,
     Evidence,
     Format,
+    LogForm,
     Op,
     Parameter,
     Part,
@@ -110,6 +111,8 @@ class TransQuantParamOp(Op):
     def __init__(self, name: str, header: str, *attributes: Parameter) -> None:
         self.name = name
         self.c_api = CApi(header, const_outputs=True)
+        round_mode = attributes[0].name if attributes else 0
+        self.log_form = LogForm(kernel="TransQuantParamV2", kernel_attributes=(round_mode,))
         inputs = (Parameter("scale", "input"), Parameter("offset", "input"))
         self.parameters = (*inputs, *attributes, Parameter("out", "output"))
         self._rules = (*_RULES, _ROUND_MODE) if attributes else _RULES

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         json_option,
         soc_options,
     )
-    from .output import byte_progress, echo, emit, finish, finish_cases, progress
+    from .output import byte_progress, echo, emit, finish, finish_cases, finish_checks, progress
 else:
     __getattr__ = lazy_exports(__name__, "group", "options", "output")
 
@@ -26,6 +26,7 @@ __all__ = [
     "executor_options",
     "finish",
     "finish_cases",
+    "finish_checks",
     "json_option",
     "main",
     "progress",

@@ -3,14 +3,16 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import click
 
-from davsim.jobs import ExitStatus
+from davsim.jobs import CheckResult, ExitStatus, PassedOver
 from davsim.model import InputError
-from davsim.report import plural, printable, to_json
+from davsim.report import check_lines, printable, to_json
+from davsim.report.check import LogReport, check_summary
 from davsim.trace import atomic_file
 
 _Result = TypeVar("_Result")
@@ -63,9 +65,35 @@ def byte_progress(items: Iterable[_Result], sizes: Sequence[int]) -> Iterator[_R
 def finish_cases(counts: Counter[ExitStatus], as_json: bool) -> NoReturn:
     """End a command that judged cases; several get a summary."""
     if counts.total() > 1 and not as_json:
-        fine, findings, unjudged = (counts[status] for status in ExitStatus)
-        summary = f"{fine:,} fine, {plural(findings, 'finding')}, {unjudged:,} not modelled"
-        echo([f"{plural(counts.total(), 'case')}: {summary}"])
+        echo(check_summary(counts, "case", PassedOver()))
+    finish(*counts)
+
+
+def finish_checks(
+    results: Iterable[CheckResult], passed_over: PassedOver, as_json: bool
+) -> NoReturn:
+    """Print the results of `check_file` with their summary, and end the command.
+
+    Those of a log are not kept: they are printed as they come, or folded.
+    """
+    counts, report, has_log = Counter[ExitStatus](), LogReport(), False
+    waiting: list[CheckResult] = []  # A bad case must end the command before any verdict is out.
+    for result in results:
+        counts[result.exit_status] += 1
+        if result.log is None:
+            waiting.append(result)
+            continue
+        has_log = True
+        if as_json:
+            echo(map(to_json, [*waiting, result]))
+            waiting.clear()
+        else:
+            report.add(result, result.log)
+    for result in waiting:
+        emit(result, as_json, partial(check_lines, brief=counts.total() > 1))
+    echo(report.lines())
+    if passed_over.remarks() or (counts.total() > 1 and not as_json):
+        echo(check_summary(counts, "call" if has_log else "case", passed_over), err=as_json)
     finish(*counts)
 
 

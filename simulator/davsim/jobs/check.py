@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,32 @@ from davsim.crosscheck.history import History
 from davsim.crosscheck.links.dumps import follow_steps, step_of
 from davsim.crosscheck.links.follow import Writers
 from davsim.crosscheck.links.sources import of_trace
+from davsim.crosscheck.logs.account import ADVICE, LogAccount, is_refusal
+from davsim.crosscheck.logs.passed_over import PassedOver
+from davsim.crosscheck.logs.rebuild import (
+    Reading,
+    check_given,
+    ops_called,
+    read_arguments,
+    steps_of,
+)
 from davsim.crosscheck.names import op_named, op_of
 from davsim.crosscheck.rebuilt import Options, RebuiltCall, from_dump
 from davsim.crosscheck.sides import calls_of
-from davsim.files import Case, DumpedCall, TensorSpec, read_cases, read_tree
+from davsim.files import (
+    Case,
+    DumpedCall,
+    TensorSpec,
+    read_cases,
+    read_tree,
+)
 from davsim.files.cann.names import is_dump_name
-from davsim.model import DavsimError, Descriptor, Finding, InputError, Soc
+from davsim.files.logs.reader import LogReader
+from davsim.files.logs.record import LoggedCall
+from davsim.files.logs.sources import in_reading_order, is_log, name_of, survey
+from davsim.model import DavsimError, Descriptor, Finding, InputError, Soc, listed
 from davsim.runtime import CannotRebuild, Chain, Link, MissingPlugin, Op, Plan, find_op
+from davsim.runtime.plugins import OpNotModelled
 from davsim.trace import FaultRecord, TracedCall, is_trace
 from davsim.trace.records import RECORDS_FILE
 
@@ -32,7 +52,7 @@ from .cases import (
 )
 from .exit_status import ExitStatus
 
-_ASSUMED = "assumed"
+ASSUMED = "assumed"
 
 
 class Consumer(msgspec.Struct, frozen=True):
@@ -54,6 +74,8 @@ class CheckResult(CaseResult, frozen=True, kw_only=True):
     consumer: Consumer | None
     links: tuple[Link, ...] = ()
     """For a call of a trace or a dump: what is wrong with where its operands came from."""
+    log: LogAccount | None = None
+    """For a logged call: what the log says. Without arguments, `status` is the exception's."""
 
 
 def check_case(
@@ -71,27 +93,61 @@ def check_case(
 
 
 def check_file(
-    path: Path | str,
+    path: Path | str | Sequence[Path | str],
     *,
     soc: Soc | str | None = None,
     strict: bool = False,
     choices: Mapping[str, Any] | None = None,
+    given: Mapping[str, object] | None = None,
+    passed_over: PassedOver | None = None,
 ) -> Iterator[CheckResult]:
-    """Check each case of a case file, each call of a trace, or each modelled call of a dump.
+    """Check each case of a case file, each call of a trace, or each modelled call of a dump or log.
 
     A traced call's id is its number, and a dumped call's is its label. Their operands are also
-    followed to the calls that wrote them.
+    followed to the calls that wrote them. Among several paths, the logs come last and are read as
+    one; `-` is a log on standard input. `given` has attributes that a log lacks. The ops that are
+    not modelled are counted in `passed_over`.
     """
-    path = Path(path)
+    paths = [Path(path)] if isinstance(path, str | PathLike) else [Path(each) for each in path]
+    passed_over = passed_over or PassedOver()
     check = partial(_check, soc=soc, strict=strict, choices=choices)
-    if is_trace(path) or (path.is_dir() and (path / RECORDS_FILE).exists()):
-        yield from _traced_calls(path, check)
-    elif path.is_dir():
-        yield from _dumped_calls(path, check, Options(soc=Soc.named(soc)))
-    elif is_dump_name(path.name):
-        raise InputError(f"{path} is one file of a dump: give its folder")
-    else:
-        yield from map(check, read_cases(path))
+    logs: list[Path] = []
+    others: list[Iterator[CheckResult]] = []
+    needs_logged_calls = False  # A log that merely lies beside a dump may have none.
+    for each in paths:
+        if is_trace(each) or (each.is_dir() and (each / RECORDS_FILE).exists()):
+            others.append(_traced_calls(each, check))
+        elif each.is_dir():
+            has_dump, found = survey(each)
+            logs += found
+            needs_logged_calls |= bool(found) and not has_dump
+            if has_dump or not found:
+                others.append(_dumped_calls(each, check, Options(soc=Soc.named(soc)), passed_over))
+        elif is_dump_name(each.name):
+            raise InputError(f"{each} is one file of a dump: give its folder")
+        elif is_log(each):
+            logs.append(each)
+            needs_logged_calls = True
+        else:
+            others.append(_cases(each, check))
+    if given and not logs:
+        raise InputError("--given supplies what a log lacks, and no file here is a log")
+    check_given(given or {})
+    for results in others:
+        yield from results
+    if logs:
+        judge = _LogJudge(Soc.named(soc), strict, choices, given or {})
+        yield from _logged_calls(logs, judge, passed_over, needs_logged_calls)
+
+
+def _cases(path: Path, check: Callable[..., CheckResult]) -> Iterator[CheckResult]:
+    try:
+        cases = read_cases(path)
+    except InputError as error:
+        if path.is_fifo():
+            raise InputError(f"{error}; to read a log from a pipe, give - as the file") from None
+        raise
+    yield from map(check, cases)
 
 
 def _traced_calls(path: Path, check: Callable[..., CheckResult]) -> Iterator[CheckResult]:
@@ -106,14 +162,14 @@ def _traced_calls(path: Path, check: Callable[..., CheckResult]) -> Iterator[Che
         try:
             find_op(case.op)
         except MissingPlugin as error:
-            yield _result(case, case.op, Plan(not_modelled=str(error)), (), None)
+            yield _not_modelled(case, str(error))
         else:
             addresses = _addresses(traced, history.addresses)
             yield _with_links(check(case, addresses=addresses, fault=_fault(traced)), links)
 
 
 def _dumped_calls(
-    folder: Path, check: Callable[..., CheckResult], options: Options
+    folder: Path, check: Callable[..., CheckResult], options: Options, passed_over: PassedOver
 ) -> Iterator[CheckResult]:
     results, steps = [], []
     for dumped in sorted(calls_of(read_tree(folder)), key=lambda each: (each.device, each.time)):
@@ -121,9 +177,12 @@ def _dumped_calls(
         if op is not None or dumped.name is None:
             result, rebuilt = _dumped_call(dumped, op, check, options)
             results.append((result, dumped))
+        else:
+            passed_over.calls[op_of(dumped)] += 1
         steps.append(step_of(dumped, rebuilt))
     if not results:
-        raise InputError(f"{folder} is not a trace, and holds no dumped call of a modelled op")
+        reason = f"{folder} is not a trace or a log, and holds no dumped call of a modelled op"
+        raise InputError("; ".join([reason, *passed_over.remarks()]))
     links = follow_steps(steps)
     for result, dumped in results:
         yield _with_links(result, links[dumped.label, dumped.time])
@@ -148,9 +207,82 @@ def _dumped_call(
     reading = rebuilt.rebuilt
     case = _case_of(dumped.label, name, reading.tensors, reading.attrs, options.soc)
     result = check(case, has_true_views=reading.has_true_views)
-    assumed = tuple(Finding(name, _ASSUMED, text) for text in rebuilt.assumptions)
-    result = msgspec.structs.replace(result, warnings=result.warnings + assumed)
+    result = _with_assumptions(result, rebuilt.assumptions)
     return result, rebuilt if result.launched and not result.fault else None
+
+
+def _logged_calls(
+    paths: Sequence[Path], judge: "_LogJudge", passed_over: PassedOver, needs_calls: bool
+) -> Iterator[CheckResult]:
+    reader, is_empty = LogReader(steps_of), True
+    for logged in reader.calls(in_reading_order(paths)):
+        ops = ops_called(logged.op) if logged.op else ()
+        if ops or (logged.op is None and is_refusal(logged)):
+            is_empty = False
+            yield judge.result(logged, ops)
+        else:
+            passed_over.add(logged)
+    if is_empty and needs_calls:
+        reasons = [f"{listed(map(name_of, paths), 3)}: no call of a modelled op is logged"]
+        reasons += passed_over.remarks()
+        if reader.has_torch_npu_log:
+            reasons.append("torch_npu's own log lacks dtypes and lists, so it cannot be judged")
+        if not passed_over.calls:
+            reasons.append(ADVICE)
+        raise InputError("; ".join(reasons))
+
+
+class _LogJudge:
+    """Judges logged calls. A model repeats its calls at every step, so verdicts are remembered."""
+
+    def __init__(
+        self, soc: Soc, strict: bool, choices: Mapping[str, Any] | None, given: Mapping[str, object]
+    ) -> None:
+        self._soc, self._strict, self._choices, self._given = soc, strict, choices, given
+        self._remembered = lru_cache(maxsize=4096)(self._check)
+
+    def result(self, logged: LoggedCall, ops: Sequence[Op | MissingPlugin]) -> CheckResult:
+        """The model's verdict beside the log's. If either refuses, that is a finding."""
+        working = [op for op in ops if isinstance(op, Op)]
+        account = LogAccount.of(logged)
+        try:
+            if not working:
+                raise InputError(str(ops[0]) if ops else "the log does not name the op")
+            result = self._judged(read_arguments(logged, working, self._given), account)
+        except InputError as error:
+            name = working[0].name if working else logged.op or "an unnamed op"
+            case = _case_of("", name, {}, {}, None)
+            result = msgspec.structs.replace(
+                _not_modelled(case, f"the call is not judged: {error}"),
+                status=account.status,
+                log=account.without_arguments(working, error),
+            )
+        statuses = [result.exit_status]
+        if account.refused:
+            statuses.append(ExitStatus.FINDING)
+        if account.refused is None:
+            statuses.append(ExitStatus.UNJUDGED)
+        id = ":".join(filter(None, (logged.pid, logged.tag))) if logged.tag else logged.where
+        return msgspec.structs.replace(result, id=id, exit_status=ExitStatus.of_all(statuses))
+
+    def _judged(self, reading: Reading, account: LogAccount) -> CheckResult:
+        told = account.with_arguments(reading, partial(self._verdict, strict=False))
+        result = _with_assumptions(self._verdict(reading, self._strict), reading.assumptions)
+        return msgspec.structs.replace(result, log=told)
+
+    def _verdict(self, reading: Reading, strict: bool) -> CheckResult:
+        mappings = (reading.call.arguments, reading.attrs, reading.addresses())
+        return self._remembered(reading.op.name, strict, *(tuple(m.items()) for m in mappings))
+
+    def _check(self, op: str, strict: bool, *items: tuple[tuple[str, Any], ...]) -> CheckResult:
+        tensors, attrs, addresses = map(dict, items)
+        case = _case_of("", op, tensors, attrs, self._soc)
+        return _check(case, self._soc, strict, self._choices, addresses)
+
+
+def _with_assumptions(result: CheckResult, assumptions: Sequence[str]) -> CheckResult:
+    assumed = tuple(Finding(result.op, ASSUMED, text) for text in assumptions)
+    return msgspec.structs.replace(result, warnings=result.warnings + assumed)
 
 
 def _with_links(result: CheckResult, links: Sequence[Link]) -> CheckResult:
@@ -177,7 +309,10 @@ def _check(
     """A trace also knows where the tensors lay, and whether the call faulted there."""
     part = Soc.named(soc or case.soc)
     with naming_the_case(case):
-        op = find_op(case.op)
+        try:
+            op = find_op(case.op)
+        except OpNotModelled as error:
+            return _not_modelled(case, str(error))
         call = op.bind(case.descriptors, case.attrs)
         plan = op.prepare(call, part, strict, addresses)
         if fault and plan.runs:
@@ -186,6 +321,12 @@ def _check(
     if chain and strict:
         chain = chain.strictly()
     return _result(case, op.name, plan, op.violations(call, plan, part), chain)
+
+
+def _not_modelled(case: Case, reason: str) -> CheckResult:
+    """Nothing that the case expects can be met or failed."""
+    bare = replace(case, expect=None, quirks=None)
+    return _result(bare, case.op, Plan(not_modelled=reason), (), None)
 
 
 def _addresses(traced: TracedCall, memory: Mapping[int, int]) -> dict[str, int]:

@@ -5,7 +5,7 @@ from .compare import comparison_lines
 from .inspect import inspect_lines
 from .pages import comparison_page, inspection_page, verification_page
 from .replay import location_lines, replay_lines
-from .rules import rule_reference
+from .rules import explain, rule_reference
 from .run import run_lines
 from .text import Lines, finding_lines, plural, printable, table, to_json, wrap
 from .verify import verification_lines, verification_summary
@@ -15,6 +15,7 @@ __all__ = [
     "check_lines",
     "comparison_lines",
     "comparison_page",
+    "explain",
     "finding_lines",
     "inspect_lines",
     "inspection_page",

@@ -9,7 +9,7 @@ from .outcome import Observer, Outcome
 from .parts import Link, Part
 from .plan import Call, Chain, Plan
 from .plugins import MissingPlugin, find_op, op_names
-from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, Rebuilt
+from .rebuild import GIVEN_FIELDS, CannotRebuild, Doubt, Evidence, LogForm, Rebuilt
 from .recorder import Recorder
 from .rule import (
     INNER_NULLPTR,
@@ -45,6 +45,7 @@ __all__ = [
     "Kernel",
     "KernelOp",
     "Link",
+    "LogForm",
     "MissingPlugin",
     "Mover",
     "Observer",

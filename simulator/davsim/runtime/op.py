@@ -27,7 +27,7 @@ from davsim.model.names import spread_lists
 
 from .parts import Link, Part
 from .plan import AttributeValue, Call, Chain, Plan
-from .rebuild import CannotRebuild, Evidence, Rebuilt
+from .rebuild import CannotRebuild, Evidence, LogForm, Rebuilt
 from .rule import PARAM_NULLPTR, Rule, first_violation
 
 AUTO: Literal["auto"] = "auto"
@@ -92,6 +92,8 @@ class Op(ABC):
     """With this, the op can be called from C and goes into kits."""
     steering: tuple[str, ...] = ()
     """The inputs whose values decide which bytes the kernels touch, such as a list of sizes."""
+    log_form: LogForm = LogForm()
+    """What is particular to the op in CANN's log."""
 
     @abstractmethod
     def plan(self, call: Call, soc: Soc) -> Plan:
@@ -115,6 +117,14 @@ class Op(ABC):
 
     def warnings(self) -> Mapping[str, str]:
         """The id and the meaning of each warning that the op can give, for the rule reference."""
+        return {}
+
+    def fixes(self) -> Mapping[str, str]:
+        """By id, the fixes that no example in the package's `examples.jsonl` shows."""
+        return {}
+
+    def successors(self) -> Mapping[str, str]:
+        """For each id that an earlier release gave, and this one does not: the id in its place."""
         return {}
 
     def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
@@ -233,12 +243,12 @@ class KernelOp(Op):
     def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan: ...
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if refusal := first_violation(self.name, [_BOTH_PRESENT], call):
+        if refusal := first_violation(self.name, [BOTH_PRESENT], call):
             return Plan(refusal=refusal)
         return self.plan_launch(call.tensors["src"], call.tensors["dst"], soc)
 
 
-_BOTH_PRESENT = Rule[Call](
+BOTH_PRESENT = Rule[Call](
     "operands-not-null",
     "src and dst are not null",
     lambda call: len(call.tensors) == 2,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from davsim.model import (
 )
 
 from .parts import Part
+from .plan import Call
 
 GIVEN_FIELDS = ("dtype", "format", "shape", "strides", "offset")
 """What a user can say of a tensor, as `--given src.strides=1,64`."""
@@ -179,3 +181,16 @@ class Evidence:
 
 def _blind(outputs: Sequence[StoredTensor]) -> tuple[StoredTensor, ...]:
     return tuple(replace(each, load=None, placeholder=None) for each in outputs)
+
+
+class LogForm(NamedTuple):
+    """How CANN's log shows an op's calls, where that does not follow from its parameters."""
+
+    unlogged: Mapping[str, Callable[[Call], object]] = MappingProxyType({})
+    """The attributes that the log leaves out, each with the value that a call's tensors suggest."""
+    step: str | None = None
+    """The inner step whose own list has those attributes, in a call that gets so far."""
+    kernel: str | None = None
+    """For a generated entry: the kernel under whose name its `AddInput` lines are tagged."""
+    kernel_attributes: tuple[str | int, ...] = ()
+    """Its `AddAttr` lines, in order: a parameter's name, or the number that is always passed."""

@@ -1,15 +1,12 @@
 """`davsim check`. It lives here because its flags describe this op's weight and its matmul."""
 
-from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from davsim import DType, Soc, check_case, check_file, parse_shape
-from davsim.cli import NUMBER, emit, finish_cases, json_option, progress, soc_options
-from davsim.report import check_lines
+from davsim import DType, PassedOver, Soc, check_case, check_file, parse_shape
+from davsim.cli import NUMBER, finish_checks, json_option, progress, soc_options
 
 from .shapes import weight_case
 
@@ -21,7 +18,7 @@ def _one_of(*names: str) -> click.Choice[str]:
 
 
 @click.command("check")
-@click.argument("paths", metavar="[CASE|TRACE|DUMP]...", nargs=-1, type=Path)
+@click.argument("paths", metavar="[CASE|TRACE|DUMP|LOG]...", nargs=-1, type=Path)
 @click.option("--k", "-k", type=NUMBER, help="With --n, in place of a file: an FP4 weight [K, N].")
 @click.option("--n", "-n", type=NUMBER, help="The weight's columns.")
 @click.option("--layout", type=_one_of("nz", "nd"), help="nz: row-major (default); nd: transposed.")
@@ -33,11 +30,15 @@ def _one_of(*names: str) -> click.Choice[str]:
 @click.option("--transpose-x2", is_flag=True, default=None, help="Pass it transposeX2 = true.")
 @click.option("--matmul-group-size", type=NUMBER, help="Its groupSize (default: the weight's).")
 @click.option("--y-scale", metavar="SHAPE|none", help="Its yScale (default 1xN for T-CG).")
+@click.option(
+    "--given", metavar="NAME=VALUE", multiple=True, help="An attribute that a log does not have."
+)
 @soc_options
 @click.option("--strict", is_flag=True, help="Refuse calls that upstream accepts and gets wrong.")
 @json_option
 def command(
     paths: tuple[Path, ...],
+    given: tuple[str, ...],
     soc: str | None,
     vector_cores: int | None,
     strict: bool,
@@ -50,17 +51,22 @@ def command(
     scales are also followed to the calls that wrote them. Nothing is computed. A call that upstream
     accepts and gets wrong is a finding too.
 
+    A log is a plog file, a folder of them, captured output or a pasted error; - is standard input.
+
     \b
     Example:
       davsim check --k 7168 --n 36
       davsim check tcg.json --m 128 --out-dtype fp16
+      davsim check ~/ascend/log/debug/plog
     """
     choices = {name: value for name, value in flags.items() if value is not None}
     weight = {name: choices.pop(name) for name in _WEIGHT_FLAGS if name in choices}
     if paths and weight:
         raise click.UsageError(f"--{min(weight).replace('_', '-')} goes in place of a file.")
     if not paths and not {"k", "n"} <= weight.keys():
-        raise click.UsageError("Give a case file, a trace, a dump, or both --k and --n.")
+        raise click.UsageError("Give a case file, a trace, a dump, a log, or both --k and --n.")
+    if given and not (paths and all("=" in each for each in given)):
+        raise click.UsageError("--given takes NAME=VALUE, and goes with a log.")
     if choices.get("m", 0) < 0:
         raise click.UsageError("--m cannot be negative.")
     if "out_dtype" in choices:
@@ -69,9 +75,9 @@ def command(
         choices["y_scale"] = "none" if y_scale.lower() in ("none", "null") else parse_shape(y_scale)
     part = Soc.named(soc, vector_cores) if soc or vector_cores is not None else None
     options: dict[str, Any] = {"soc": part, "strict": strict, "choices": choices}
-    results = [
-        result for path in paths for result in progress(check_file(path, **options), None, "case")
-    ] or [check_case(weight_case(**weight), **options)]
-    for result in results:
-        emit(result, as_json, partial(check_lines, brief=len(results) > 1))
-    finish_cases(Counter(result.exit_status for result in results), as_json)
+    passed_over = PassedOver()
+    if not paths:
+        finish_checks([check_case(weight_case(**weight), **options)], passed_over, as_json)
+    values = dict(each.split("=", 1) for each in given)
+    results = check_file(paths, given=values, passed_over=passed_over, **options)
+    finish_checks(progress(results, None, "call"), passed_over, as_json)

@@ -1,0 +1,201 @@
+"""A logged call's arguments, from its op's parameters and its `LogForm`."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from davsim.files.logs.record import LoggedCall
+from davsim.files.logs.values import (
+    NULL,
+    UNNAMED_DTYPE,
+    UNNAMED_DTYPES,
+    LoggedTensor,
+    added_attribute,
+    added_tensor,
+    named_values,
+    tensors_in,
+)
+from davsim.model import Descriptor, InputError, item_name, listed, name_key
+from davsim.runtime import Call, KernelOp, MissingPlugin, Op, op_names
+
+from ..names import op_named
+
+
+@dataclass
+class Reading:
+    """A call as the log gives it, with what had to be assumed."""
+
+    op: Op
+    tensors: dict[str, Descriptor] = field(default_factory=dict)
+    null_items: list[str] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    pointers: dict[str, str] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    inferred: list[str] = field(default_factory=list)
+    """The attributes that the log lacks, and that follow from the tensors if the call is right."""
+    unnamed: list[str] = field(default_factory=list)
+    """The dtype attributes for which the log has no name."""
+
+    def add(self, name: str, tensor: LoggedTensor | None) -> None:
+        if tensor:
+            self.tensors[name], self.pointers[name] = tensor
+
+    def add_item(self, name: str, tensor: LoggedTensor | None) -> None:
+        if tensor is None:
+            self.null_items.append(name)
+        self.add(name, tensor)
+
+    @property
+    def call(self) -> Call:
+        """The call, with the attributes as they were printed."""
+        return Call(self.op.name, self.tensors, self.attrs, tuple(self.null_items))
+
+    def having(self, attribute: str, value: object) -> "Reading":
+        return replace(self, attrs={**self.attrs, attribute: value})
+
+    def addresses(self) -> dict[str, int]:
+        """Addresses for the tensors that begin at one byte, as in a copy onto itself."""
+        counts = Counter(self.pointers.values())
+        shared = [pointer for pointer, count in counts.items() if count > 1]
+        return {
+            name: (shared.index(pointer) << 64) - self.tensors[name].byte_offset
+            for name, pointer in self.pointers.items()
+            if pointer in shared and pointer.startswith("0x")
+        }
+
+
+@lru_cache(maxsize=4096)
+def ops_called(name: str) -> tuple[Op | MissingPlugin, ...]:
+    """The ops that a log may mean by a name: an entry's, or that of a generated entry's kernel."""
+    every = [op_named(each) for each in op_names()] if not name.startswith("aclnn") else []
+    if generated := [op for op in every if isinstance(op, Op) and op.log_form.kernel == name]:
+        return tuple(generated)
+    op = op_named(name) or op_named(f"aclnn{name}")
+    return () if op is None or isinstance(op, KernelOp) else (op,)
+
+
+@lru_cache(maxsize=4096)
+def steps_of(name: str) -> Collection[str] | None:
+    """What the reader is to keep of a call: see `StepsOf`."""
+    ops = [op for op in ops_called(name) if isinstance(op, Op)]
+    return [op.log_form.step for op in ops if op.log_form.step] if ops else None
+
+
+def check_given(given: Mapping[str, object]) -> None:
+    """Refuse a name that no log could lack."""
+    ops = [op for name in op_names() if isinstance(op := op_named(name), Op)] if given else []
+    lacking = {name for op in ops for name in _may_be_given(op)}
+    for name in given:
+        if name_key(name) not in map(name_key, lacking):
+            raise InputError(f"--given takes {listed(sorted(lacking), 20)}, not {name!r:.80}")
+
+
+def _may_be_given(op: Op) -> list[str]:
+    return [
+        name
+        for name, each in op.attributes.items()
+        if name in op.log_form.unlogged or each.kind == "dtype" or not each.in_aclnn
+    ]
+
+
+def read_arguments(logged: LoggedCall, ops: list[Op], given: Mapping[str, object]) -> Reading:
+    """Rebuild a call. Raises `InputError` with the reason if the log does not have it whole."""
+    if logged.damage:
+        raise InputError(logged.damage)
+    if logged.added and not logged.pieces:
+        reading = _from_added(logged, ops)
+    else:
+        reading = _from_lists(logged, ops[0])
+    _complete(reading, logged, {name_key(name): value for name, value in given.items()})
+    return reading
+
+
+def _from_lists(logged: LoggedCall, op: Op) -> Reading:
+    if not (logged.entered or logged.pieces or logged.lists_ended or logged.returned):
+        raise InputError("the log has no arguments for it")
+    if not logged.entered:
+        raise InputError("its first lines are not in the log")
+    if logged.lists_ended < 2:
+        raise InputError("its arguments do not end in the log")
+    values = named_values(logged.pieces)
+    parameters = {each.name: each for each in op.parameters if each.in_aclnn}
+    if unknown := [name for name in values if name not in parameters]:
+        raise InputError(f"it lists {listed(unknown)}, which {op.name} does not take")
+    present = values.keys() | op.log_form.unlogged.keys()
+    if missing := [name for name in parameters if name not in present]:
+        raise InputError(f"its arguments lack {listed(missing)}")
+    reading = Reading(op)
+    for name, text in values.items():
+        if name in op.attributes:
+            reading.attrs[name] = None if text == NULL else text
+            continue
+        tensors = tensors_in(text)
+        if parameters[name].kind.endswith("list") and text != NULL:
+            for place, tensor in enumerate(tensors):
+                reading.add_item(item_name(name, place), tensor)
+        elif len(tensors) == 1:
+            reading.add(name, tensors[0])
+        else:
+            raise InputError(f"{name} is {len(tensors)} tensors, and must be one")
+    return reading
+
+
+def _from_added(logged: LoggedCall, ops: list[Op]) -> Reading:
+    """Several entries may share one kernel. Take the first that can pass these attributes."""
+
+    def added(kind: str, names: Collection[object]) -> list[str]:
+        found = sorted(number for each, number in logged.added if each == kind)
+        if found != list(range(len(names))):
+            raise InputError(f"it has {len(found)} Add{kind} lines, and needs {len(names)}")
+        return [logged.added[kind, number] for number in found]
+
+    for op in ops:
+        places = op.log_form.kernel_attributes
+        values = dict(zip(places, map(added_attribute, added("Attr", places)), strict=True))
+        if all(isinstance(place, str) or str(place) == text for place, text in values.items()):
+            break
+    else:
+        raise InputError("no modelled entry passes these attributes")
+    reading = Reading(op, attrs={k: text for k, text in values.items() if isinstance(k, str)})
+    for kind, names in (("Input", op.inputs), ("Output", op.outputs)):
+        for name, text in zip(names, added(kind, names), strict=True):
+            reading.add(name, added_tensor(text))
+    reading.assumptions.append("each storage holds its view: the log has no storage shapes")
+    if len(ops) > 1:
+        entries = " from ".join(each.name for each in ops)
+        reading.assumptions.append(f"the entry is {op.name}: the log does not tell {entries}")
+    return reading
+
+
+def _complete(reading: Reading, logged: LoggedCall, given: Mapping[str, object]) -> None:
+    """Fill in the attributes that the list lacks: from an inner step, the user, or the tensors."""
+    op, attrs = reading.op, reading.attrs
+    for name in _may_be_given(op):
+        if name in attrs and attrs[name] != UNNAMED_DTYPE:
+            continue
+        if (shown := _in_step(logged, op, name)) is not None:
+            attrs[name] = shown
+        elif name_key(name) in given:
+            attrs[name] = given[name_key(name)]
+        elif name in attrs:
+            attrs[name] = UNNAMED_DTYPES[0]
+            reading.unnamed.append(name)
+            reading.assumptions.append(f"{name} is {attrs[name]}: the log says {UNNAMED_DTYPE}")
+        elif name in op.log_form.unlogged:
+            reading.inferred.append(name)
+    for name in reading.inferred:
+        attrs[name] = op.log_form.unlogged[name](reading.call)
+        reading.assumptions.append(
+            f"{name} is {attrs[name]}: it is not logged; --given {name}=VALUE sets it"
+        )
+
+
+def _in_step(logged: LoggedCall, op: Op, name: str) -> str | None:
+    if name not in op.log_form.unlogged:
+        return None
+    try:
+        return named_values(logged.steps.get(op.log_form.step or "", [])).get(name)
+    except InputError:  # Then it is inferred, and marked so.
+        return None

@@ -1,0 +1,1 @@
+"""Reads the calls in CANN's log, and in captured output, as a stream."""
