@@ -183,6 +183,21 @@ def test_y_scales_made_by_hand(tmp_path, words, expected):
     assert one_matmul(tmp_path, "nz", by_hand) == expected
 
 
+@pytest.mark.parametrize(
+    ("bug", "rule"),
+    [(models.swap_nibbles, "part-damaged"), (models.overwrite_some_weights, "part-changed")],
+)
+def test_a_running_program_follows_a_large_weight_by_a_sample(bug, rule):
+    links, random = [], np.random.default_rng(0)
+    with Device(observers=[LinkWatcher(links.append)]) as device:
+        layer = prepared(device, random, "nz", 2048, 1056)
+        written = layer.weight  # It stays in memory, as it does in a loader.
+        multiplied(layer, np.ones((1, 2048)))
+        bug(layer, None, random)
+        multiplied(layer, np.ones((1, 2048)))
+    assert ([each.rule for each in links], written.raw().size > 1 << 20) == ([rule], True)
+
+
 def test_each_device_has_its_own_writers(tmp_path):
     """Ranks have the same addresses, and other data."""
     for rank in (0, 1):

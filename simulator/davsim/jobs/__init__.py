@@ -2,7 +2,7 @@
 
 from davsim.crosscheck.expected import ExpectedCall
 from davsim.crosscheck.history import HOST, History
-from davsim.crosscheck.links.sources import LinkWatcher
+from davsim.crosscheck.links.live import LinkWatcher
 from davsim.crosscheck.logs.passed_over import PassedOver
 from davsim.crosscheck.plugin import Match, Reference, Remarks, dumped_calls
 from davsim.crosscheck.tiling import TilingField

@@ -12,7 +12,7 @@ import msgspec
 from davsim.crosscheck.history import History
 from davsim.crosscheck.links.dumps import follow_steps, step_of
 from davsim.crosscheck.links.follow import Writers
-from davsim.crosscheck.links.sources import of_trace
+from davsim.crosscheck.links.traces import of_trace
 from davsim.crosscheck.logs.account import ADVICE, LogAccount, is_refusal
 from davsim.crosscheck.logs.passed_over import PassedOver
 from davsim.crosscheck.logs.rebuild import (

@@ -1,6 +1,6 @@
 """A call as links see it, whether it comes from a dump, a trace or a running program."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from davsim.model import Bytes, Descriptor, DType
@@ -48,10 +48,11 @@ def linked_call(
     parts: Mapping[str, Part],
     tensors: Mapping[str, Placed],
     overwrites: Iterable[range],
+    identify: Callable[[Bytes], str] = digest,
 ) -> LinkedCall:
     """`tensors` has the inputs as the call found them, and the outputs as it left them."""
     found = [
-        _part_bytes(name, part, call.tensors[name], tensors[name])
+        _part_bytes(name, part, call.tensors[name], tensors[name], identify)
         for name, part in parts.items()
         if name in tensors
     ]
@@ -64,6 +65,16 @@ def linked_call(
         overwrites=tuple(overwrites),
         own=tuple(op.misread(call, {name: d for name, d in data.items() if d is not None})),
     )
+
+
+def output_spans(
+    outputs: Iterable[str], views: Mapping[str, Descriptor], placed: Mapping[str, Placed]
+) -> Iterator[range]:
+    """The addresses that the views of some outputs reach."""
+    for name in outputs:
+        if name in placed and (address := placed[name].address) is not None:
+            span = extent(views[name])
+            yield range(address + span.start, address + span.stop)
 
 
 def extent(tensor: Descriptor) -> range:
@@ -85,9 +96,11 @@ class _Slice:
         return self.load()[self.span.start : self.span.stop]
 
 
-def _part_bytes(name: str, part: Part, tensor: Descriptor, placed: Placed) -> PartBytes:
+def _part_bytes(
+    name: str, part: Part, tensor: Descriptor, placed: Placed, identify: Callable[[Bytes], str]
+) -> PartBytes:
     span = extent(tensor)
     load = _Slice(placed.load, span)
     data = load()
     address = None if placed.address is None else placed.address + span.start
-    return PartBytes(name, part, tensor.dtype, address, data.size, digest(data), load)
+    return PartBytes(name, part, tensor.dtype, address, data.size, identify(data), load)
