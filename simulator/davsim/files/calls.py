@@ -80,6 +80,9 @@ class DumpedCall:
     def input_digests(self) -> list[str]:
         """The SHA-256 of each input that has bytes. A kernel is known by its last input alone."""
         inputs = self.sides()[0]
+        if not inputs and self.kernels and self.is_aclnn:
+            # All of them: a matmul's last input is a yScale, which many layers may share.
+            return _digests(self.kernels[0].sources)
         if not inputs and self.kernels:
             return self.kernels[0].input_digests
         return _digests(inputs if self.is_aclnn or self.is_converted else inputs[-1:])
