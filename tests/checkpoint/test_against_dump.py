@@ -139,3 +139,92 @@ def test_saved_bytes_that_changed_are_not_trusted(prepare, dump):
     (path,) = (manifest.parent / "tensors").iterdir()
     np.memmap(path)[-1] ^= 1
     assert "not what the manifest says" in error_of("compare", manifest, dump)
+
+
+def headline(ran):
+    return ran.out.splitlines()[0]
+
+
+def dump_loaded(path, weights):
+    """Each weight is its [K, N] codes and its [groups, N] scale, as a loader passes them."""
+    with Device(observers=[DumpWriter(path)]) as device:
+        for codes, scale in weights:
+            weight = device.tensor(made.packed(codes), "fp4", codes.shape)
+            preprocess(weight, device.tensor(np.ascontiguousarray(scale, ml_dtypes.bfloat16)))
+
+
+def loaded(codes, scales):
+    return codes.T, 2.0 ** (scales.T - 127.0)
+
+
+LOADER_BUGS = {
+    "weight (nibbles-swapped)": lambda w, s: loaded(w[:, np.arange(K) ^ 1], s),
+    "weightScale (scale-cast-by-value)": lambda w, s: (w.T, s.T),
+    "weightScale (scale-transposed)": lambda w, s: loaded(w, s.reshape(-1, N).T),
+    "weight (sign-bit-flipped)": lambda w, s: loaded(w ^ 8, s),
+    f"weight (the bytes of {name(0, 'weight')})": lambda w, s: loaded(mx_weight(N, K)[0], s),
+}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("cause", LOADER_BUGS)
+def test_the_fault_in_a_loaded_input_is_named(prepare, dump, cause, saved):
+    manifest = prepare(flow="tcg", layout="nz", save_tensors=saved)
+    dump_loaded(dump, [loaded(*mx_weight(N, K)), LOADER_BUGS[cause](*mx_weight(N, K, seed=1))])
+    ran = davsim("compare", manifest, dump)
+    assert (ran.status, f"_1 on device 0: fed a wrong {name(1, cause)};" in headline(ran)) == (
+        1,
+        True,
+    )
+    tensors = davsim("compare", manifest, dump, "--json").object["tensors"]
+    assert not any(each["faults"] for each in tensors if "/out" in each["name"])
+
+
+@pytest.mark.parametrize(("saved", "cause"), [(False, "weight"), (True, "weight (isolated-bits)")])
+def test_a_fault_that_cannot_be_undone_needs_saved_tensors(prepare, dump, saved, cause):
+    manifest, (codes, scales) = (
+        prepare(flow="tcg", layout="nz", save_tensors=saved),
+        mx_weight(N, K),
+    )
+    codes[3, 5] ^= 1
+    dump_loaded(dump, [loaded(codes, scales)])
+    assert headline(davsim("compare", manifest, dump)).endswith(name(0, cause))
+
+
+def test_swapped_nibbles_find_their_call_when_all_scales_are_equal(prepare, dump):
+    scales, tensors = mx_weight(N, K)[1], {}
+    for layer in range(3):
+        tensors |= made.deepseek(f"l{layer}", mx_weight(N, K, seed=layer)[0], scales)
+    manifest = prepare(tensors, flow="tcg", layout="nz")
+    dump_loaded(dump, [loaded(mx_weight(N, K, seed=1)[0][np.arange(N) ^ 1], scales)])
+    ran = davsim("compare", manifest, dump)
+    assert (ran.status, "l1.weight/weight (nibbles-swapped)" in headline(ran)) == (1, True)
+
+
+def test_ranks_that_exchanged_their_scales(prepare, dump):
+    manifest, (codes, scales) = prepare(layers(1), flow="tcg", layout="nz", tp=2), mx_weight(N, K)
+    dump_loaded(dump, map(loaded, np.split(codes, 2), np.split(scales, 2)[::-1]))
+    ran = davsim("compare", manifest, dump)
+    assert (ran.status, f"bytes of {name(0, 'rank1/weightScale')}" in headline(ran)) == (1, True)
+
+
+def test_one_shard_twice_is_named_and_left_open(prepare, dump):
+    manifest = prepare(layers(1), flow="tcg", layout="nz", tp=2)
+    dump_tcg(dump, *[[each[: N // 2] for each in mx_weight(N, K)]] * 2)
+    ran = davsim("compare", manifest, dump)
+    assert (ran.status, "_1 on device 0 may have another rank's shard" in headline(ran)) == (
+        2,
+        True,
+    )
+
+
+def test_a_run_in_another_layout_is_no_transposed_load(prepare, dump):
+    dump_tcg(dump, mx_weight(K, K))
+    ran = davsim("compare", prepare(made.deepseek("a", *mx_weight(K, K)), flow="tcg"), dump)
+    assert ran.status == 2 and "--layout" in ran.out
+
+
+def test_mx_codes_that_were_cast_as_numbers_are_one_value(prepare, dump):
+    manifest, (codes, scales) = prepare(save_tensors=True), mx_weight(N, K)
+    dump_mx(dump, codes, scales.astype(np.float32).astype(ml_dtypes.float8_e8m0fnu).view(np.uint8))
+    assert "scale-cast-by-value" in headline(davsim("compare", manifest, dump))

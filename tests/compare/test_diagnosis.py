@@ -9,6 +9,7 @@ import pytest
 
 from davsim.compare.diagnosis import leftovers, numbers
 from davsim.compare.diagnosis.kinds import registry as kinds
+from davsim.crosscheck.causes import inputs
 from davsim_ops.quant.mistakes import MISTAKES
 from davsim_ops.quant_batch_matmul_v4.kernel import TCG_MISTAKES
 from support import injected as inject
@@ -233,7 +234,8 @@ def test_the_manual_has_a_row_for_every_kind():
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE))
     numeric = {*numbers.ADVICE, *(each.id for each in (*MISTAKES, *TCG_MISTAKES))}
-    assert listed == {*kinds.ADVICE, *leftovers.CAUSELESS, "output-unwritten", *numeric}
+    others = {*leftovers.CAUSELESS, *inputs.ADVICE, "output-unwritten", "format-label-wrong"}
+    assert listed == {*kinds.ADVICE, *others, *numeric}
 
 
 def test_every_small_shape_gets_an_answer():

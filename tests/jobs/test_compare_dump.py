@@ -70,7 +70,7 @@ def test_tensors_pair_by_themselves(trace, dump):
 def test_other_data_is_told_from_another_kernel(trace, dump):
     write_call(dump, *tcg(72, 40, seed=5))
     ran = davsim("compare", trace, dump)
-    assert (ran.status, ran.out.startswith("DIFFERENT: the inputs differ (weight")) == (1, True)
+    assert (ran.status, "fed a wrong weight (other data)" in ran.out.split("\n")[0]) == (1, True)
     result = compare_files(trace, dump)
     assert "for its own inputs, its outputs are right" in result.calls[0].message
     assert not any(tensor.faults for tensor in result.tensors)

@@ -101,7 +101,10 @@ def test_a_mismatch_is_located_and_its_trace_is_kept(tmp_path):
     extract(ran.object["trace"], "outWeight", tmp_path / "right.bin")
     assert (tmp_path / "right.bin").read_bytes() == OUT.data
     text = davsim("verify", tmp_path / "dump").out
-    assert text.startswith("MISMATCH: 0 matched, 1 mismatched, 0 skipped")
+    assert text.splitlines()[0] == (
+        "MISMATCH: aclnnWeightQuantPreprocess_0: wrong outWeight (isolated-bits); "
+        "0 matched, 1 mismatched, 0 skipped"
+    )
     assert "assume Ascend950PR_9599" in text
     assert "assume Ascend" not in davsim("verify", tmp_path / "dump", "--soc", "9579").out
 

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import davsim
 from davsim import DType
 from davsim.compare import compare_tensor
-from davsim.report.compare import outcome
+from davsim.report.tensors import outcome
 from support.injected import stored
 from support.layer import FORMS, FP4, HALVES, Layer, expected_of
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from davsim import (
     Bytes,
+    Descriptor,
     Expected,
     ExpectedCall,
     InputError,
+    Layout,
     Reference,
     Remarks,
     digest,
@@ -25,6 +27,8 @@ from .manifest import (
     is_manifest,
     read_manifest,
 )
+
+_OUTPUT_OF = {"weight": "outWeight", "weightScale": "outWeightScale"}
 
 
 def manifest_reference(path: Path, _: object, remarks: Remarks) -> Reference | None:
@@ -57,6 +61,10 @@ def _call(manifest: Manifest, weight: ManifestWeight, call: ManifestCall) -> Exp
         for name, tensor in call.outputs.items():
             load = partial(_saved, file, call.key(name), tensor.sha256)
             outputs[name] = replace(outputs[name], load=load)
+        for name, tensor in call.inputs.items():
+            if output := outputs.get(_OUTPUT_OF.get(name, "")):
+                derive = partial(_as_given, output, tensor.descriptor)
+                inputs[name] = replace(inputs[name], derive=derive)
     return ExpectedCall(
         op=manifest.header.op,
         label=f"{weight.name}/{call.key('')}".rstrip("/"),
@@ -65,6 +73,13 @@ def _call(manifest: Manifest, weight: ManifestWeight, call: ManifestCall) -> Exp
         digests=frozenset(tensor.sha256 for tensor in call.inputs.values()),
         group=weight.name,
     )
+
+
+def _as_given(output: Expected, given: Descriptor) -> Bytes:
+    """An input's storage, from the output that has its elements in another layout."""
+    assert output.load is not None
+    codes = Layout.of(output.descriptor).read(output.load(), output.descriptor.dtype)
+    return Layout.of(given).write(codes.reshape(given.shape), given.dtype, given.storage_numel)
 
 
 def _saved(file: Path, key: str, sha256: str) -> Bytes:

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,19 @@ _MOST_FILES_MAPPED = 200
 @click.command("compare")
 @click.argument("expected")
 @click.argument("actual", nargs=-1, required=True)
+@click.option("--all", "every", is_flag=True, help="Also list what agrees, and what follows.")
 @tensor_options
 @c0_axis_option
 @tolerance_options
 @html_option
 @json_option
 def command(
-    expected: str, actual: tuple[str, ...], html: Path | None, as_json: bool, **options: Any
+    expected: str,
+    actual: tuple[str, ...],
+    every: bool,
+    html: Path | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Compare bytes, and name the fault behind a mismatch.
 
@@ -37,5 +44,5 @@ def command(
     if html:
         files = inspectable([result.reference])[:_MOST_FILES_MAPPED]
         save_page(html, comparison_page(result, list(inspect_all(files, digests=False))))
-    emit(result, as_json, comparison_lines)
+    emit(result, as_json, partial(comparison_lines, every=every))
     finish(result.exit_status)

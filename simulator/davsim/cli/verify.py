@@ -23,7 +23,7 @@ from .output import echo, finish, progress, save_page
     ".offset.",
 )
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Keep a trace of each mismatch.")
-@click.option("--all", "every", is_flag=True, help="List every call, not ten of each verdict.")
+@click.option("--all", "every", is_flag=True, help="List every call, and not only each cause.")
 @tolerance_options
 @executor_options
 @html_option

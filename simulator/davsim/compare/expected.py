@@ -49,6 +49,8 @@ class Expected:
     prior: Callable[[], Bytes | None] | None = None
     """Gives what the storage held before it was written, if that is known."""
     others: Sequence[Content] = ()
+    derive: Callable[[], Bytes] | None = None
+    """Works out what an input without `load` probably held. `sha256` decides whether it did."""
     writers: Callable[[Array], Writers] | None = None
     blocks: BlockDigests | None = None
     bound: Callable[[], ErrorBound | None] | None = None

@@ -61,11 +61,11 @@ def compare_tensor(
 
 
 def compare_traced(
-    expected: Expected, actual: Expected, *, picture: bool = False
+    expected: Expected, actual: Expected, *, picture: bool = False, diagnose: bool = True
 ) -> TensorComparison:
     """Compare the tensors of two traces, either of which may hold only digests."""
     if actual.load is not None:
-        result = compare_tensor(expected, _stored(actual), picture=picture)
+        result = compare_tensor(expected, _stored(actual), picture=picture, diagnose=diagnose)
     elif expected.load is not None:
         hashed = replace(actual, name=expected.name, exact=expected.exact)
         result = compare_tensor(hashed, _stored(expected))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from davsim.files import DumpedCall
 from davsim.model import listed, name_key
 
+from .causes.pairing import Mender
 from .expected import ExpectedCall
 from .kernels import launches_like
 from .names import op_of
@@ -93,8 +94,11 @@ def pair_calls(
     for each in sorted(dumped, key=lambda each: each.time):
         named[op_of(each)].append(each)
     for op, places in by_op.items():
-        _by_inputs(board, places, named[op])
+        mender = Mender(expected[place] for place in places if expected[place].group)
+        _by_inputs(board, places, named[op], lambda each: each.input_digests)
+        _by_inputs(board, places, board.waiting(named[op]), mender.mended)
         _by_some_inputs(board, places, board.waiting(named[op]))
+        _by_inputs(board, places, board.waiting(named[op]), mender.first_alone)
         required = [place for place in places if expected[place].group is None]
         _by_order(board, required, board.waiting(named[op]))
 
@@ -131,7 +135,12 @@ def _homes(expected: Sequence[ExpectedCall], dumped: Sequence[DumpedCall]) -> di
     return {device: by_number[device.name] for device in theirs if device.name in by_number}
 
 
-def _by_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall]) -> None:
+def _by_inputs(
+    board: _Board,
+    places: Sequence[int],
+    dumped: Sequence[DumpedCall],
+    digests_of: Callable[[DumpedCall], list[str]],
+) -> None:
     """Pair the calls of which every dumped input is known. Equal calls go by their order."""
     twins: dict[Hashable, list[int]] = defaultdict(list)
     for place in places:
@@ -146,7 +155,7 @@ def _by_inputs(board: _Board, places: Sequence[int], dumped: Sequence[DumpedCall
     untaken: dict[int, Iterator[int]] = {}
     open_here: dict[tuple[int, Path], Iterator[int]] = {}
     for each in dumped:
-        fed = each.input_digests
+        fed = digests_of(each)
         rarest = min((readers[digest] for digest in fed), key=len, default=[])
         fitting = [alike for alike in rarest if board.calls[alike[0]].digests.issuperset(fed)]
         if not fitting:

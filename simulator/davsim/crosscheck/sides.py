@@ -14,13 +14,25 @@ from davsim.runtime import KernelOp
 from davsim.trace import FaultRecord, Refusal, TensorState, TracedCall
 
 from .call import check_alone, check_call
+from .causes.calls import paired_in_traces, with_causes
+from .causes.inputs import Causes, Ran
+from .causes.pairing import repeated_shards
 from .expected import ExpectedCall, from_files, from_trace, is_dumped
 from .history import History
 from .names import names_kernel, op_named, op_of
 from .pair_calls import Pairing, pair_calls
 from .rebuilt import Options, lack_of
 from .tiling import key_among
-from .verdict import CheckedCall, Gap, PairedCall, left_open, remark, state_of_tree, verdict
+from .verdict import (
+    INPUT_DIFFERS,
+    CheckedCall,
+    Gap,
+    PairedCall,
+    left_open,
+    remark,
+    state_of_tree,
+    verdict,
+)
 
 _ON_ITS_OWN_INPUTS = {
     "equal": "; for its own inputs, its outputs are right",
@@ -56,9 +68,11 @@ def against_dump(
     pairing = _pairing(expected, tree)
     numbers = {call: number for number, call in enumerate(expected)}
     yield state_of_tree(tree)
-    yield CheckedCall(gaps=tuple(pairing.gaps))
+    yield CheckedCall(gaps=(*repeated_shards(pairing.pairs, pairing.missing), *pairing.gaps))
+    causes = Causes(expected, options.pictures)
     for call, dumped in pairing.pairs:
         checked = _checked(call, dumped, numbers[call], options, advice)
+        checked = with_causes(causes, call, dumped, checked, options)
         if len(pairing.pairs) > 1 or dumped.is_converted:
             checked = _noting(checked, f"from {dumped.label}")
         yield checked
@@ -94,9 +108,10 @@ def _checked(
     if not (dumped.is_aclnn or dumped.is_converted or dumped.kernels) and checked.findings:
         diverged = call.op  # The call is itself a kernel.
     message = diverged and f"{diverged} is the first kernel that diverged"
-    if other_data:
+    alone = verdict(_alone(dumped, options)) if other_data else None
+    if alone:
         message = f"the device was fed other data: the input {', '.join(other_data)} differs"
-        message += _ON_ITS_OWN_INPUTS[verdict(_alone(dumped, options))]
+        message += _ON_ITS_OWN_INPUTS[alone]
     paired = PairedCall(
         call=number,
         op=call.op,
@@ -106,6 +121,7 @@ def _checked(
         kernels=checked.kernels,
         tiling=checked.every_tiling,
         message=message,
+        on_own_inputs=alone,
     )
     return checked.replace(paired=paired)
 
@@ -203,8 +219,9 @@ def against_trace(ours: History, theirs: History, options: Options) -> Iterator[
     pairing = pair_calls(expected, found)
     our_calls = dict(zip(expected, ours.trace.calls, strict=True))
     their_calls = dict(zip(map(id, found), theirs.trace.calls, strict=True))
+    causes = Causes(expected, options.pictures)
     for call, other in pairing.pairs:
-        yield _check_traced(ours, our_calls[call], theirs, their_calls[id(other)], options)
+        yield _check_traced(ours, our_calls[call], theirs, their_calls[id(other)], causes, options)
     for history, alone in ((theirs, pairing.unpaired), (ours, pairing.missing)):
         if alone:
             yield left_open(f"calls of {history.trace.path} have no partner: {len(alone):,}")
@@ -237,33 +254,48 @@ def _dumped_outputs(call: TracedCall) -> dict[str, TensorState]:
 
 
 def _check_traced(
-    ours: History, call: TracedCall, theirs: History, other: TracedCall, options: Options
+    ours: History,
+    call: TracedCall,
+    theirs: History,
+    other: TracedCall,
+    causes: Causes,
+    options: Options,
 ) -> CheckedCall:
     partners = {(each.name, each.is_output): each for each in theirs.tensors_of(other)}
-    inputs, outputs = [], []
+    inputs: list[TensorComparison] = []
+    outputs, fed = [], {}
     for tensor in ours.tensors_of(call):
         partner = partners.get((tensor.name, tensor.is_output))
         if call.result and other.result and partner:
             expected = replace(ours.expected(tensor), rtol=options.rtol, atol=options.atol)
             if tensor.is_output:
                 actual = theirs.expected(partner)
-                outputs.append(compare_traced(expected, actual, picture=options.pictures))
+                # Bytes that were only moved still show the fault that they came in with.
+                explain = expected.exact or overall(inputs) != "different"
+                picture = options.pictures and explain
+                outputs.append(compare_traced(expected, actual, picture=picture, diagnose=explain))
             elif expected.load or tensor.state.sha256 != partner.state.sha256:
-                inputs.append(compare_traced(expected, theirs.expected(partner)))
+                fed[expected.name] = theirs.expected(partner)
+                inputs.append(compare_traced(expected, fed[expected.name], diagnose=False))
         elif tensor.is_output and bool(call.result) != bool(other.result):
             note = f"its call ran only in the {'actual' if other.result else 'expected'} trace"
             outputs.append(TensorComparison(name=tensor.label, verdict="different", notes=(note,)))
         elif tensor.is_output and not call.result:
             outputs.append(nothing_to_compare(tensor.label, "its call ran in neither trace"))
     unsure = [each for each in inputs if each.verdict == "not_compared" and not each.arbitrary]
-    differing = [each for each in inputs if each.verdict == "different"]
-    gaps = [remark(f"the input {each.name} differs too") for each in differing]
+    ran = Ran(call.index, theirs.trace.path, other.index)
+    paired = paired_in_traces(causes, ran, call.record.op, inputs, fed)
+    written = [each.state.sha256 or "" for each in partners.values() if each.is_output]
+    causes.note_outputs(ran, outputs, written.copy)
+    differing = paired.inputs
+    gaps = [remark(INPUT_DIFFERS.format(each.name)) for each in differing]
     gaps += [Gap(f"the input {each.name}: {each.notes[0]}") for each in unsure]
     return CheckedCall(
         inputs=() if overall(outputs) == "different" else tuple(differing),
         outputs=tuple(outputs),
         differences=tuple(f"call {call.index}: {each}" for each in _differences(call, other)),
         gaps=tuple(gaps),
+        paired=paired,
     )
 
 

@@ -10,6 +10,7 @@ from davsim.files import DumpTree, TensorFile
 
 from .tiling import TilingField
 
+INPUT_DIFFERS = "the input {} differs too"
 _TENSOR_SUFFIXES = {".bin", ".npy", ".pt", ".safetensors"}
 
 
@@ -41,7 +42,7 @@ class KernelComparison(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
-    """An expected call, and what its partner in a dump shows besides the outputs."""
+    """An expected call, and what its partner in a dump or a trace shows besides the outputs."""
 
     call: int
     op: str
@@ -51,6 +52,28 @@ class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
     kernels: tuple[KernelComparison, ...] = ()
     tiling: tuple[TilingField, ...] = ()
     message: str | None = None
+    time: int = 0
+    """When it was dumped, in microseconds since 1970. In a trace, its number."""
+    verdict: Verdict | None = None
+    """None where only a kernel's binary was seen, and it agrees."""
+    tensors: tuple[int, ...] = ()
+    """The places of its own in the comparison's `tensors`."""
+    inputs: tuple[TensorComparison, ...] = ()
+    """Between two traces, the inputs that differ, with their faults."""
+    differences: tuple[str, ...] = ()
+    follows: dict[str, int] = {}
+    """For each input that differs because an earlier call's output did: that call."""
+    on_own_inputs: Verdict | None = None
+    """For a dumped call whose inputs differ: whether its outputs are right for those."""
+
+    @property
+    def is_downstream(self) -> bool:
+        """Whether it differs only because an earlier call's output did."""
+        is_wrong_itself = self.on_own_inputs == "different" or bool(self.differences)
+        return 0 < len(self.follows) == len(self.inputs_differ) and not is_wrong_itself
+
+    def replace(self, **fields: Any) -> "PairedCall":
+        return msgspec.structs.replace(self, **fields)
 
 
 class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):

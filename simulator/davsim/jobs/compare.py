@@ -51,7 +51,7 @@ class Comparison(Judged, frozen=True, kw_only=True):
     """Whether davsim wrote a dump that took part, which makes it no evidence about a device."""
     warnings: tuple[str, ...]
     calls: tuple[PairedCall, ...] = ()
-    """Where the actual side is a dump."""
+    """Where the actual side is a dump or a trace."""
     differences: tuple[str, ...] = ()
     """The findings that lie in no tensor's bytes, such as another attribute."""
     unjudged: tuple[str, ...] = ()
@@ -156,6 +156,20 @@ def _dumps(
     return dumps
 
 
+def _paired_calls(checked: Sequence[CheckedCall]) -> Iterator[PairedCall]:
+    """Each with its verdict, and with the places of its tensors among all that were compared."""
+    start = 0
+    for each in checked:
+        stop = start + sum(tensor.verdict != "not_compared" for tensor in each.tensors)
+        if each.paired:
+            yield each.paired.replace(
+                verdict=verdict([each]) if each.tensors or each.findings else None,
+                tensors=tuple(range(start, stop)),
+                differences=each.differences,
+            )
+        start = stop
+
+
 def _comparison(
     checked: Sequence[CheckedCall], opened: Opened, expected: str, actual: tuple[str, ...]
 ) -> Comparison:
@@ -177,7 +191,7 @@ def _comparison(
         reasons=reasons,
         synthetic=any(each.synthetic for each in checked),
         warnings=tuple(dict.fromkeys(gap.reason for each in checked for gap in each.gaps)),
-        calls=tuple(each.paired for each in checked if each.paired),
+        calls=tuple(_paired_calls(checked)),
         differences=tuple(text for each in checked for text in each.differences),
         unjudged=tuple(dict.fromkeys(text for each in checked for text in each.obstacles)),
         not_modelled=dict(Counter(each.not_modelled for each in checked if each.not_modelled)),

@@ -1,231 +1,282 @@
 """A comparison, as text."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
-from davsim.compare import Block, Diagnosis, Difference, TensorComparison, Verdict
-from davsim.compare.results import Distance
-from davsim.jobs import HOST, Comparison, Hop, TilingField
+from davsim.compare import TensorComparison, Verdict
+from davsim.crosscheck.verdict import INPUT_DIFFERS
+from davsim.jobs import Comparison, PairedCall
 from davsim.model import listed
 
+from .calls import (
+    MOST_LISTED,
+    Headline,
+    ShownCall,
+    State,
+    also_not_modelled,
+    brief_lines,
+    by_cause,
+    distinct,
+    dump_paths,
+    in_time,
+    likewise,
+    not_modelled,
+    with_faults,
+    without_paths,
+)
+from .tensors import SYNTHETIC, findings_first, tensor_lines, tiling_remarks
 from .text import Lines, plural, wrap
 
-HEADLINES: dict[Verdict, str] = {
+_WORDS: dict[Verdict, str] = {
     "equal": "EQUAL",
     "close": "CLOSE",
     "different": "DIFFERENT",
     "not_compared": "NOT COMPARED",
 }
-SYNTHETIC = "the dump is synthetic: davsim wrote it, so it says nothing about a device"
-_BASES = {"logical": " as logical values", "digest": " by digest"}
+_STATES: dict[Verdict, State] = {
+    "equal": "right",
+    "close": "close",
+    "different": "wrong",
+    "not_compared": "unjudged",
+}
+_COUNTED: dict[State, str] = {
+    "right": "equal",
+    "close": "close",
+    "wrong": "different",
+    "downstream": "downstream",
+    "unjudged": "not judged",
+}
+_ON_OWN_INPUTS: dict[Verdict | None, str] = {
+    "equal": "for its own inputs, its outputs are right",
+    "close": "for its own inputs, its outputs are right",
+    "different": "its outputs are wrong for its own inputs too; davsim verify says how",
+}
 _MOST_TENSORS = 24
-_MOST_BLOCKS = 8
-_MOST_OPS = 40
+_CALL_NUMBER = re.compile(r"^\d+:")
+"""What a trace puts before a tensor's name. A line that names the call does not need it."""
 
 
-def comparison_lines(result: Comparison) -> Lines:
-    """Show a comparison as text: the verdict, then the tensors, findings first."""
-    yield from wrap(f"{HEADLINES[result.verdict]}: {summary(result)}")
-    shown = findings_first(result.tensors)[:_MOST_TENSORS]
+def comparison_lines(result: Comparison, every: bool = False) -> Lines:
+    """Show a comparison as text: the verdict, then each cause, the earliest first.
+
+    Calls that agree, and those whose inputs differ because an earlier output did, are only
+    counted, unless `every` one is wanted.
+    """
+    calls = shown_calls(result)
+    yield str(headline(result, calls))
+    if every:
+        for state in ("wrong", "downstream", "unjudged", "close", "right"):
+            for each in in_time(calls, state):
+                yield from _call_lines(result, each, _tensors(result, result.calls[each.place]))
+    else:
+        groups = by_cause(first_causes(calls))
+        for group in groups[:MOST_LISTED]:
+            yield from _call_lines(result, group[0], blamed(result, result.calls[group[0].place]))
+            yield from wrap(likewise(group), 4)
+        yield from brief_lines("different", groups[MOST_LISTED:])
+    others = findings_first(loose(result))
+    shown = others if every else [*others[:_MOST_TENSORS], *furthest_off(result)]
     for tensor in shown:
         yield from tensor_lines(tensor)
-    if rest := len(result.tensors) - len(shown):
-        yield f"  and {rest:,} more, which --json lists"
-    for label, text in remarks(result):
+    if len(others) > len(shown):
+        yield f"  and {len(others) - _MOST_TENSORS:,} more, which --all lists"
+    for label, text in remarks(result, calls, every):
         yield from wrap(f"{label}: {text}", 2)
 
 
-def findings_first(tensors: Iterable[TensorComparison]) -> list[TensorComparison]:
-    return sorted(tensors, key=lambda tensor: (tensor.verdict != "different", tensor.equal))
+def shown_calls(result: Comparison) -> list[ShownCall]:
+    """The calls that were compared as calls, each with its state and its cause."""
+    shown = []
+    for place, call in enumerate(result.calls):
+        if call.verdict is None:
+            continue
+        state = "downstream" if call.is_downstream else _STATES[call.verdict]
+        cause = _cause(result, call) if call.verdict == "different" else ""
+        path = PurePath(call.path)
+        shown.append(
+            ShownCall(place, call.op, path.name, str(path.parent), call.time, state, cause)
+        )
+    return shown
 
 
-def summary(result: Comparison) -> str:
-    """What follows the verdict."""
-    wrong = [tensor for tensor in result.tensors if tensor.verdict == "different"]
-    count, skipped = plural(len(result.tensors), "tensor"), len(result.not_compared)
-    if fed := [name for call in result.calls for name in call.inputs_differ]:
-        return f"the inputs differ ({listed(fed)})"
-    if result.verdict == "different" and not wrong:
-        return next(iter(result.differences), "the tiling")
-    if wrong:
-        faults = ", ".join(dict.fromkeys(fault for tensor in wrong for fault in tensor.faults))
-        which = wrong[0].name if len(wrong) == 1 else f"{len(wrong):,} of {count}"
-        return which + f" ({faults})" * bool(faults)
+def first_causes(calls: Sequence[ShownCall]) -> list[ShownCall]:
+    """The calls with a cause of their own. Failing any, the first that a close output affected."""
+    return in_time(calls, "wrong") or in_time(calls, "downstream")[:1]
+
+
+def _tensors(result: Comparison, call: PairedCall) -> list[TensorComparison]:
+    own = [result.tensors[place] for place in call.tensors]
+    explained = {each.name for each in call.inputs}
+    # A tensor's origin is the call that it is listed under.
+    origin = f"from {call.path}"
+    return [
+        each.replace(notes=tuple(note for note in each.notes if note != origin))
+        for each in (*call.inputs, *(each for each in own if each.name not in explained))
+    ]
+
+
+def blamed(result: Comparison, call: PairedCall) -> list[TensorComparison]:
+    """The tensors that show why a call differs: its own faulty inputs, or else its outputs."""
+    wrong = [each for each in _tensors(result, call) if each.verdict == "different"]
+    inputs = [each for each in wrong if each.name in call.inputs_differ]
+    if call.is_downstream:
+        return inputs
+    own = [each for each in inputs if each.name not in call.follows]
+    return own or [each for each in wrong if each.name not in call.inputs_differ]
+
+
+def loose(result: Comparison) -> list[TensorComparison]:
+    """The tensors that belong to no paired call, such as those of plain files."""
+    in_calls = {place for call in result.calls for place in call.tensors}
+    return [each for place, each in enumerate(result.tensors) if place not in in_calls]
+
+
+def furthest_off(result: Comparison) -> list[TensorComparison]:
+    """Where all calls pass and some are only close, the one output that stands for those."""
+    own = (result.tensors[place] for call in result.calls for place in call.tensors)
+    errors = [(e.distance.max_absolute or 0.0, e) for e in own if e.distance]
+    if result.verdict != "close" or not errors:
+        return []
+    return [max(errors, key=lambda pair: pair[0])[1]]
+
+
+def _cause(result: Comparison, call: PairedCall) -> str:
+    tensors = [each.replace(name=_CALL_NUMBER.sub("", each.name)) for each in blamed(result, call)]
+    if call.is_downstream:
+        names, earlier = listed(each.name for each in tensors), min(call.follows.values())
+        return f"fed another {names}, as call {earlier} wrote other bytes that may be right too"
+    if len(call.follows) < len(call.inputs_differ):
+        return f"fed a wrong {listed(map(_fed, tensors))}"
+    if call.inputs_differ and not call.differences:
+        return "wrong outputs, even for the other inputs that it was fed"
+    if tensors and not call.inputs_differ:
+        return f"wrong {listed(map(with_faults, tensors))}"
+    return next(iter(call.differences), "the tiling differs")
+
+
+def _fed(tensor: TensorComparison) -> str:
+    for finding in tensor.findings:
+        if finding.id == "another-tensor":
+            return f"{tensor.name} (the bytes of {finding.details['tensor']})"
+    if tensor.findings:
+        return f"{tensor.name} ({', '.join(each.id for each in tensor.findings)})"
+    if tensor.faults or tensor.basis == "digest":
+        return with_faults(tensor)
+    return f"{tensor.name} (other data)"
+
+
+def headline(result: Comparison, calls: Sequence[ShownCall]) -> Headline:
+    states = Counter(call.state for call in calls)
+    counts = []
+    if result and result.tensors:
+        compared = sum(each.compared_bytes for each in result.tensors)
+        counts.append(f"{plural(len(result.tensors), 'tensor')}, {plural(compared, 'byte')}")
+    elif len(calls) > 1:
+        each_state = (f"{states[s]:,} {word}" for s, word in _COUNTED.items() if states[s])
+        counts.append(f"{plural(len(calls), 'call')}: {', '.join(each_state)}")
+    elif result.verdict == "not_compared" and result.tensors:
+        counts.append(f"{plural(len(result.tensors), 'tensor')} agreed")
+    if result.not_compared and (result or result.unjudged):
+        counts.append(f"{len(result.not_compared):,} not compared")
+    if result.verdict == "different" and result.unjudged:
+        counts.append(f"{plural(len(result.unjudged), 'part')} could not be judged")
+    counts += not_modelled(result.not_modelled)
+    cause = "" if result else _first_cause(result, calls)
+    return Headline(_WORDS[result.verdict], result.exit_status, cause, "; ".join(counts))
+
+
+def _first_cause(result: Comparison, calls: Sequence[ShownCall]) -> str:
+    """What is wrong, or else what could not be judged."""
     if result.verdict == "not_compared":
-        return _what_is_open(result)
-    parts = [f"{count}, {plural(sum(each.compared_bytes for each in result.tensors), 'byte')}"]
-    if skipped:
-        parts.append(f"{skipped:,} not compared")
-    return "; ".join([*parts, *not_modelled(result.not_modelled)])
+        first, *others = result.unjudged or ["no output could be compared"]
+        first = without_paths(first, _roots(result))
+        return f"{first} (and {len(others):,} more)" if others else first
+    wrong = [each for each in loose(result) if each.verdict == "different"]
+    leading = in_time(calls, "wrong") if wrong else first_causes(calls)
+    if leading:
+        return f"{leading[0].title}: {leading[0].cause}"
+    if len(wrong) > 1:
+        faults = tuple(dict.fromkeys(fault for each in wrong for fault in each.faults))
+        which = f"{len(wrong):,} of {plural(len(result.tensors), 'tensor')}"
+        return with_faults(wrong[0].replace(name=which, faults=faults))
+    if wrong:
+        return with_faults(wrong[0])
+    return next(iter(result.differences), "the tiling")
 
 
-def _what_is_open(result: Comparison) -> str:
-    if not result.unjudged:
-        return "no output could be compared"
-    first, *others = result.unjudged
-    text = f"{first} (and {len(others):,} more)" if others else first
-    return f"{plural(len(result.tensors), 'tensor')} agreed, but {text}" if result.tensors else text
+def _roots(result: Comparison) -> tuple[str, ...]:
+    return (result.expected, *result.actual)
 
 
-def not_modelled(counts: Mapping[str, int]) -> list[str]:
-    """The part of a headline that names the ops which are not modelled, the commonest first."""
-    by_count = sorted(counts.items(), key=lambda each: -each[1])
-    named = listed((f"{op} ({count:,})" for op, count in by_count), _MOST_OPS)
-    return [f"not modelled: {named}"] if counts else []
+def _call_lines(result: Comparison, shown: ShownCall, tensors: Sequence[TensorComparison]) -> Lines:
+    call = result.calls[shown.place]
+    yield from wrap(f"{_COUNTED[shown.state]}: {call.op} in {call.path}", 2)
+    for tensor in tensors:
+        yield from tensor_lines(tensor, 4)
+    for label, text in call_remarks(call):
+        yield from wrap(f"{label}: {text}", 4)
 
 
-def remarks(result: Comparison) -> Iterator[tuple[str, str]]:
-    yield from (("differs", text) for text in result.differences[:_MOST_TENSORS])
-    for call in [call for call in result.calls if call.message or call.tiling][:_MOST_TENSORS]:
-        found = filter(None, (call.message, *tiling_remarks(call.tiling)))
-        yield from ((f"call {call.call}", text) for text in found)
+def call_remarks(call: PairedCall) -> Iterator[tuple[str, str]]:
+    """What there is to say of a call besides its tensors."""
+    message = _ON_OWN_INPUTS.get(call.on_own_inputs) if call.inputs_differ else call.message
+    yield from (("note", text) for text in filter(None, (message, *tiling_remarks(call.tiling))))
+    for name, earlier in call.follows.items():
+        yield "downstream", f"{name} differs because an output of call {earlier} did"
+
+
+def remarks(
+    result: Comparison, calls: Sequence[ShownCall], every: bool = False
+) -> Iterator[tuple[str, str]]:
+    """What belongs to no one call, or to many, each said once. The headline is not repeated."""
+    told = headline(result, calls).cause
+    in_headline = result.unjudged[0] if result.verdict == "not_compared" and result.unjudged else ""
+    for path in dump_paths(_roots(result)).finditer(in_headline):
+        yield "path", path[0]
+    downstream = in_time(calls, "downstream")
+    if downstream and not every:
+        which = f"{plural(len(downstream), 'call')}, from {downstream[0].title} on"
+        yield "downstream", f"{which}, which --all lists"
+    if downstream and not in_time(calls, "wrong"):
+        yield "note", "no call has a fault of its own; davsim verify judges each by its own inputs"
+    yield from also_not_modelled(result.not_modelled)
     by_reason: dict[str, list[str]] = {}
     for name, reason in result.reasons.items():
         by_reason.setdefault(reason, []).append(name)
-    for reason, names in list(by_reason.items())[:_MOST_TENSORS]:
-        yield "not compared", f"{listed(names)} ({reason})"
-    yield from (("warning", warning) for warning in result.warnings[:_MOST_TENSORS])
+    left_out = (
+        listed(names) if reason in in_headline else f"{listed(names)} ({reason})"
+        for reason, names in by_reason.items()
+    )
+    said = {INPUT_DIFFERS.format(name) for call in result.calls for name in call.inputs_differ}
+    said.add(in_headline)
+    listed_calls = {call.place for call in calls if every or call.state in ("wrong", "downstream")}
+    rest = [call for place, call in enumerate(result.calls) if place not in listed_calls]
+    for label, texts in (
+        ("differs", (each for each in result.differences if not told.endswith(each))),
+        ("not compared", left_out),
+        ("warning", (each for each in result.warnings if each not in said)),
+        ("could not see", _blind_spots(result, rest)),
+        ("note", _notes(result, rest)),
+    ):
+        yield from ((label, text) for text in distinct(texts, every, _MOST_TENSORS))
     if result.synthetic:
         yield "note", SYNTHETIC
 
 
-def tiling_remarks(fields: Sequence[TilingField]) -> Iterator[str]:
-    for field in (each for each in fields if each.equal is False):
-        where = "the kernel's binary has" if isinstance(field.actual, list) else "the dump has"
-        yield f"tiling {field.name} is {field.expected} in the model, and {where} {field.actual}"
-    if agreeing := [field.name for field in fields if field.equal]:
-        yield f"tiling agrees in {', '.join(agreeing)}"
-    for reason in dict.fromkeys(field.reason for field in fields if field.equal is None):
-        names = (field.name for field in fields if field.reason == reason)
-        yield f"tiling not judged in {', '.join(names)}: {reason}"
+def _blind_spots(result: Comparison, calls: Sequence[PairedCall]) -> Iterator[str]:
+    """The faults that a pass does not rule out, in some tensor of the calls that are not listed."""
+    for call in calls if result else ():
+        for place in call.tensors:
+            for spot in result.tensors[place].blind_spots:
+                yield f"{', '.join(spot.faults)} ({spot.reason})"
 
 
-def tensor_lines(tensor: TensorComparison, indent: int = 2) -> Lines:
-    yield from wrap(f"{tensor.name}: {outcome(tensor)}", indent)
-    if tensor.verdict == "different":
-        yield from wrap(tensor.description, indent + 2)
-    for finding in tensor.findings:
-        yield from wrap(f"{finding.id}: {finding.observation}", indent + 2)
-        yield from wrap(evidence(finding), indent + 4)
-        yield from wrap(finding.advice and f"fix: {finding.advice}", indent + 4)
-    for label, text in details(tensor):
-        yield from wrap(f"{label}: {text}", indent + 2)
-
-
-def outcome(tensor: TensorComparison) -> str:
-    """The verdict on one tensor, with its counts."""
-    compared, basis = plural(tensor.compared_bytes, "byte"), _BASES.get(tensor.basis or "", "")
-    if tensor.verdict in ("equal", "not_compared"):
-        return f"equal{basis}, {compared}" if tensor.equal else "not compared"
-    if tensor.distance:
-        return f"{tensor.verdict}: {_distance(tensor.distance)}"
-    parts = []
-    if tensor.differing_bytes and (counts := tensor.counts):
-        places = (
-            ("data", counts.data),
-            ("padding", counts.padding),
-            ("outside the view", counts.outside),
-        )
-        where = ", ".join(f"{count:,} {place}" for place, count in places if count)
-        verb = "differs" if tensor.differing_bytes == 1 else "differ"
-        parts.append(f"{tensor.differing_bytes:,} of {compared} {verb} ({where})")
-    if tensor.expected_size != tensor.actual_size:
-        parts.append(f"{tensor.actual_size:,} bytes found, {tensor.expected_size:,} expected")
-    if not parts and tensor.differing_bytes == 0:
-        return "the bytes agree, and the label does not"
-    return "; ".join(parts) or f"different{basis}"
-
-
-def _distance(apart: Distance) -> str:
-    elements = plural(apart.elements, "element")
-    if apart.criterion == "bound":
-        parts = [f"{apart.failing:,} of {elements} outside the error bound"]
-    else:
-        parts = [
-            f"{apart.failing:,} of {elements} outside upstream's tolerance "
-            f"({apart.allowed:,} allowed)"
-        ]
-    if apart.not_finite:
-        parts.append(f"{apart.not_finite:,} NaN or infinite for a finite value")
-    if apart.max_absolute is not None:
-        parts.append(f"largest error {apart.max_absolute:.3g}")
-    if apart.max_relative is not None:
-        parts.append(f"largest relative error {apart.max_relative:.3g}")
-    if apart.criterion == "bound":
-        parts.append(
-            f"{apart.upstream_failing:,} outside upstream's tolerance "
-            f"({apart.upstream_allowed:,} allowed)"
-        )
-    return "; ".join(parts)
-
-
-def evidence(finding: Diagnosis) -> str:
-    """How far a finding is proved."""
-    parts = []
-    if finding.explained_bytes and finding.id != "isolated-bits":
-        left = f"{finding.remaining_bytes:,} remain" if finding.remaining_bytes else "none remain"
-        parts.append(
-            f"That accounts for {plural(finding.explained_bytes, 'differing byte')}; {left}."
-        )
-    if finding.weak:
-        parts.append("Weak: so few bytes could agree by chance.")
-    if finding.ties:
-        parts.append(f"The same bytes fit {', '.join(finding.ties)}.")
-    if finding.better_shape:
-        parts.append(f"A test with shape {list(finding.better_shape)} would tell them apart.")
-    return " ".join(parts)
-
-
-def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
-    """The labelled lines under a tensor's findings."""
-    if (first := tensor.first) and tensor.verdict == "different":
-        yield "first difference", _place(first)
-        expected = held(first.expected_code, first.expected_value)
-        both = f"expected {expected}, found {held(first.actual_code, first.actual_value)}"
-        yield "codes", "; ".join(filter(None, [both, written_by(first)]))
-    yield from (("differs", _block(block)) for block in tensor.blocks[:_MOST_BLOCKS])
-    if len(tensor.blocks) > _MOST_BLOCKS:
-        yield "differs", f"{len(tensor.blocks) - _MOST_BLOCKS:,} more runs, which --json lists"
-    if tensor.counts and tensor.counts.never_written:
-        yield (
-            "ignored",
-            f"differences in {plural(tensor.counts.never_written, 'never-written byte')}",
-        )
-    for spot in tensor.blind_spots:
-        yield "could not see", f"{', '.join(spot.faults)} ({spot.reason})"
-    yield from (("note", note) for note in tensor.notes)
-
-
-def held(code: int | None, value: str | None) -> str:
-    return "nothing" if code is None else f"{code:#x}" + f" ({value})" * bool(value)
-
-
-def _place(at: Difference) -> str:
-    region = {"padding": "in the padding", "outside": "outside the view"}.get(at.region)
-    parts = [
-        f"byte {at.byte:,}",
-        at.nibble and f"{at.nibble} nibble",
-        region or (at.index is not None and f"index {list(at.index)}"),
-        at.storage_index not in (None, at.index)
-        and f"storage index {list(at.storage_index or ())}",
-    ]
-    return ", ".join(part for part in parts if part)
-
-
-def written_by(at: Difference | Hop) -> str:
-    """Empty where no writer is known."""
-    if not at.kernel:
-        return ""
-    numbers = (("step", at.step), ("core", at.core), ("thread", at.thread))
-    known = ", ".join(f"{name} {number}" for name, number in numbers if number is not None)
-    return f"written by {'the host' if at.kernel == HOST else at.kernel} ({known})"
-
-
-def _block(block: Block) -> str:
-    parts = [f"bytes {block.start:,} to {block.stop - 1:,}"]
-    if block.fractal_columns:
-        first, last = block.fractal_columns
-        which = f"columns {first} to {last}" if first < last else f"column {last}"
-        parts.insert(0, f"fractal {which}")
-    if block.first_index and block.last_index:
-        parts.append(f"elements {list(block.first_index)} to {list(block.last_index)}")
-    return ", ".join(parts)
+def _notes(result: Comparison, calls: Sequence[PairedCall]) -> Iterator[str]:
+    """What qualifies the verdicts of the calls that are not listed."""
+    said = {note for each in furthest_off(result) for note in each.notes}
+    for call in calls:
+        yield from (text for _, text in call_remarks(call))
+        for tensor in _tensors(result, call):
+            yield from (note for note in tensor.notes if note not in said)

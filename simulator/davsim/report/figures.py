@@ -1,18 +1,23 @@
-"""The drawn parts of a page: a mismatch as two grids or a heat map, and the tensors in GM."""
+"""The drawn parts of a page: a mismatch as grids or a heat map, a run as a strip, and GM."""
 
 import json
 import math
 import sys
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
+from pathlib import PurePath
 
 from davsim.compare import Difference, Grid, Picture
 from davsim.compare.results import ErrorMap
 from davsim.jobs import Placement
+from davsim.model import ceil_div
 
-from .compare import held
-from .markup import Html, tag
+from .calls import ShownCall, State
+from .markup import Html, cut_short, tag, within
+from .tensors import held
+from .text import plural
 
 _LEGEND = {
     "agrees": "agrees",
@@ -34,6 +39,19 @@ _HEAT = {
 """The steps of the heat map's scale, by the largest ratio of each. The style sheet colours them."""
 _REGIONS = {"outside": "outside the view"}
 _MOST_PLACEMENTS = 400
+_LOOKS: dict[State, tuple[str, str]] = {
+    "wrong": ("\N{MULTIPLICATION SIGN}", "wrong"),
+    "downstream": ("\N{RIGHTWARDS ARROW}", "fed an earlier call's difference"),
+    "unjudged": ("?", "not judged"),
+    "suspect": ("!", "suspect operand"),
+    "close": ("\N{ALMOST EQUAL TO}", "close"),
+    "right": ("", "right"),
+}
+"""The sign and the meaning of each state, the worst first. The style sheet colours them."""
+_RANKS = {state: rank for rank, state in enumerate(_LOOKS)}
+_MOST_CELLS, _FEWEST_IN_A_ROW, _MOST_IN_A_ROW = 640, 10, 64
+_LONGEST_CAUSE = 160
+_STRIP_BYTES = 120_000
 
 
 def pictures(picture: Picture) -> Html:
@@ -126,3 +144,70 @@ def memory_rows(tensors: Iterable[Placement], marked: Collection[str]) -> Iterat
         style = f"margin-left: {left:.2%}; width: {width:.2%}"
         bar = tag("div", style=style, class_="finding" * (tensor.name in marked))
         yield [tensor.name, f"{start:#x}", f"{tensor.size:,}", tag("div", bar, class_="track")]
+
+
+def anchor(call: ShownCall) -> str:
+    return f"call-{call.place}"
+
+
+def strip(calls: Sequence[ShownCall], described: Collection[int]) -> Html:
+    """Draw a run: a row for each device, and time from left to right.
+
+    A cell leads to its call's section, if the call's place is among `described`.
+    """
+    if len(calls) < 2:
+        return Html()
+    devices: dict[str, list[ShownCall]] = defaultdict(list)
+    for call in sorted(calls, key=lambda call: (len(call.device), call.device, call.time)):
+        devices[call.device].append(call)
+    width = max(_FEWEST_IN_A_ROW, min(_MOST_IN_A_ROW, _MOST_CELLS // len(devices)))
+    per_cell = ceil_div(max(map(len, devices.values())), width)
+    runs = list(devices.values())
+    if len(runs) * width > _MOST_CELLS:  # Some may find no room, so the worst go first.
+        runs.sort(key=lambda run: _RANKS[_worst(run).state])
+    rows, complete = within(_STRIP_BYTES, (_strip_row(run, per_cell, described) for run in runs))
+    return tag(
+        "section",
+        tag("h2", f"The run: {plural(len(calls), 'call')}"),
+        *rows,
+        cut_short(complete),
+        _strip_legend(calls, per_cell),
+    )
+
+
+def _worst(calls: Sequence[ShownCall]) -> ShownCall:
+    return min(calls, key=lambda call: _RANKS[call.state])
+
+
+def _strip_row(run: Sequence[ShownCall], per_cell: int, described: Collection[int]) -> Html:
+    folder = PurePath(run[0].device).name
+    label = f"device {folder}" if folder.isdecimal() else folder or "calls"
+    cells = (_strip_cell(run[at : at + per_cell], described) for at in range(0, len(run), per_cell))
+    name = tag("span", label, title=run[0].device, class_="faint")
+    return tag("div", name, tag("div", *cells), class_="strip")
+
+
+def _strip_cell(calls: Sequence[ShownCall], described: Collection[int]) -> Html:
+    call = _worst(calls)
+    sign, meaning = _LOOKS[call.state]
+    attributes = {"class_": call.state, "title": f"{call.name}: {meaning}"}
+    if call.state == "wrong":
+        attributes["title"] = f"{call.name}: {call.cause[:_LONGEST_CAUSE]}"
+    if len(calls) > 1:
+        alike = sum(each.state == call.state for each in calls)
+        attributes["title"] += f" ({alike:,} of these {len(calls):,} calls)"
+    if call.place in described:
+        attributes["href"] = f"#{anchor(call)}"
+    return tag("a", sign, **attributes)
+
+
+def _strip_legend(calls: Sequence[ShownCall], per_cell: int) -> Html:
+    counts = Counter(call.state for call in calls)
+    text = "Time runs to the right. Point at a cell."
+    if per_cell > 1:
+        text = f"Time runs to the right. A cell shows the worst of {per_cell:,} calls."
+    keys: list[str] = []
+    for state, (sign, meaning) in _LOOKS.items():
+        if counts[state]:
+            keys += [tag("a", sign, class_=state), f"{meaning} ({counts[state]:,})"]
+    return tag("p", text, *keys, class_="legend faint")

@@ -6,7 +6,7 @@ from typing import Any
 from davsim.files import TENSOR_ROLES
 from davsim.jobs import Inspected, InspectedTensor
 
-from .compare import SYNTHETIC
+from .tensors import SYNTHETIC
 from .text import Lines, plural, table, wrap
 
 _DIGEST_DIGITS = 12

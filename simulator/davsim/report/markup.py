@@ -8,6 +8,7 @@ from importlib.resources import files
 
 from davsim.jobs import ExitStatus
 
+from .calls import Headline
 from .text import printable
 
 _LONGEST_TEXT = 1000
@@ -72,19 +73,22 @@ def tone(status: ExitStatus) -> str:
     return status.name.lower()
 
 
-def page(verdict: str, summary: str, status: ExitStatus, top: Html, *sections: Html) -> str:
+def page(headline: Headline, top: Html, *sections: Html) -> str:
     """One file that needs no other, and that the browser forbids to load any."""
     style, script = (
         files(__package__).joinpath(f"page.{x}").read_text("utf-8") for x in ("css", "js")
     )
     checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{checksum}'"
-    header = tag("header", tag("h1", tag("b", verdict), " ", summary), top, class_=tone(status))
+    word, status, cause, counts = headline
+    below = tag("small", counts) if cause else None
+    title = tag("h1", tag("b", word), " ", cause or counts, below)
+    header = tag("header", title, top, class_=tone(status))
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"{tag('title', f'davsim: {verdict} {summary}')}<style>{style}</style></head>\n"
+        f"{tag('title', f'davsim: {headline}')}<style>{style}</style></head>\n"
         f'<body>{tag("main", header, *sections)}\n<div id="tip" role="tooltip" hidden></div>'
         f"<script>{script}</script></body></html>\n"
     )

@@ -2,7 +2,7 @@
 
 from davsim.jobs import Hop, Location, ReplayResult
 
-from .compare import written_by
+from .tensors import written_by
 from .text import Lines, plural, table, wrap
 
 _MOST_CHANGES = 20

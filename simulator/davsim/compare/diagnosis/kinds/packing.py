@@ -39,6 +39,15 @@ def nibbles_swapped(subject: Subject) -> Iterator[Repacking]:
         bytewise(lambda byte: byte * np.uint8(16) | byte >> 4),
         "The halves of every byte are exchanged, and with them neighbours along the packed axis.",
     )
+    if subject.rank >= 2 and subject.shape[-2] % 2 == 0:
+        rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+        shape = (rows // 2, 2, columns)
+        exchanged = Layout.strided(shape, (2 * columns, -columns, 1), columns)
+        yield Repacking(
+            _moved(subject, exchanged, dense(shape)),
+            "Rows are exchanged in pairs: the halves of every byte were, before a transposition.",
+            source_only=True,
+        )
 
 
 @packing(

@@ -80,7 +80,11 @@ def dtype_converted(subject: Subject) -> Iterator[Guess]:
                     )
 
 
-@values("scale-cast-by-value", "Reinterpret the E8M0 bytes as 8-bit integers; do not cast them.")
+@values(
+    "scale-cast-by-value",
+    "An E8M0 byte b stands for 2^(b - 127). Reinterpret it between E8M0 and 8-bit integers; do not "
+    "cast it.",
+)
 def scale_cast_by_value(subject: Subject) -> Iterator[Guess]:
     def recode(codes: Array, found: Array) -> Array:
         whole = np.floor(np.minimum(2.0 ** (codes - 127.0), 255)).astype(np.uint8)
@@ -91,6 +95,33 @@ def scale_cast_by_value(subject: Subject) -> Iterator[Guess]:
         yield Guess(
             _recoded(subject, DType.UINT8, recode),
             "Each scale became the integer part of its value, so all those below 1 are 0.",
+        )
+    yield from _codes_as_numbers(subject)
+
+
+def _codes_as_numbers(subject: Subject) -> Iterator[Guess]:
+    """The other way round: an E8M0 code, held in an integer, was taken for the scale itself."""
+    dtype = subject.dtype
+
+    def widened(codes: Array, _: Array) -> Array:
+        return encode(np.log2(decode(codes, dtype), dtype=np.float64) + 127, dtype)
+
+    def rounded(codes: Array, found: Array) -> Array:
+        exponents = np.log2(np.maximum(codes, 1), dtype=np.float64) + 127
+        # Casts to E8M0 differ in the way that they round.
+        return np.where(np.abs(found - exponents) < 1, found, np.rint(exponents).astype(np.uint8))
+
+    if not (subject.is_scale and _fits(subject, dtype)):
+        return
+    if dtype in (DType.BF16, DType.FLOAT16, DType.FLOAT):
+        yield Guess(
+            _recoded(subject, dtype, widened),
+            f"The E8M0 codes were cast to {dtype} as numbers: 120 stands where 2^-7 is needed.",
+        )
+    if dtype is DType.FLOAT8_E8M0:
+        yield Guess(
+            _recoded(subject, dtype, rounded),
+            "The codes were cast to E8M0 as numbers: 2^7 stands where 120, for 2^-7, is needed.",
         )
 
 

@@ -1,0 +1,47 @@
+"""Takes faults back, for a tensor whose right bytes are known only by their digest.
+
+Each of these kinds is its own inverse, or offers its inverse too. So what it predicts from the
+faulty bytes includes the right ones, and a digest tells which those are.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from davsim.model import Bytes, Descriptor, DType, decode, encode, pack, unpack
+
+from ..expected import Expected
+from ..pair import Pair
+from .kinds import layout, packing
+from .subject import Subject
+
+_PACKINGS = (
+    packing.nibbles_swapped,
+    packing.sign_bit_flipped,
+    packing.nibbles_split,
+    packing.nibbles_interleaved,
+)
+_LAYOUTS = (layout.scale_transposed, layout.source_transposed)
+
+
+def undone(name: str, tensor: Descriptor, faulty: Bytes) -> Iterator[Bytes]:
+    """The storage as it would be without each fault that loses nothing, the likeliest first."""
+    source = Expected(name=name, descriptor=tensor, load=faulty.view)
+    subject = Subject.of(Pair(source, faulty, faulty))
+    if subject.dtype.bits == 4:
+        for kind in _PACKINGS:
+            for change, _, source_only in kind(subject):
+                mended = subject.before(change) if source_only else subject.after(change)
+                yield mended.storage.build()
+    if subject.is_scale and subject.dtype in (DType.BF16, DType.FLOAT16, DType.FLOAT):
+        yield from _as_exponents(faulty, subject.dtype)
+    for find in _LAYOUTS:
+        yield from (guess.predicted.build() for guess in find(subject))
+
+
+def _as_exponents(faulty: Bytes, dtype: DType) -> Iterator[Bytes]:
+    """If every value could be an E8M0 code, the scales that those codes stand for."""
+    numbers = decode(unpack(faulty, dtype), dtype)
+    if np.isin(numbers, np.arange(255)).all():
+        with np.errstate(all="ignore"):
+            yield pack(encode(2.0 ** (numbers.astype(np.float64) - 127), dtype), dtype)

@@ -1,0 +1,1 @@
+"""Why a call was fed other bytes: a fault in them, another tensor, or an earlier call."""
