@@ -43,10 +43,11 @@ def test_the_examples_of_a_page(page, examples, request):
                 run_console(shell, block)
 
 
-def test_the_demo_passes_one_file_and_diagnoses_the_other(examples):
+def test_the_demo_explains_a_broken_model_and_a_wrong_kernel(examples):
     output = subprocess.run(["sh", "demo.sh"], check=True, capture_output=True, text=True).stdout
     assert output.index("EQUAL") < output.index("DIFFERENT") < output.index("blocks-swapped")
-    assert Path("report.html").exists()
+    assert re.search("^MISMATCH: aclnnQuantMatmulWeightNz_15 .* scale-transposed", output, re.M)
+    assert Path("report.html").exists() and Path("model.html").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
