@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,7 +27,7 @@ def log(tmp_path):
     def write(*parts, name="run.txt"):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(line for part in parts for line in part))
+        path.write_text("".join(line for part in parts for line in part), encoding="utf-8")
         return path
 
     return write
@@ -182,6 +183,27 @@ def test_output_as_terminals_and_launchers_leave_it(encoding, tmp_path):
     (tmp_path / "out.json").write_bytes((lines[0] + text).encode(encoding))
     result = only(tmp_path / "out.json")
     assert (result.rule, result.log.error) == ("bias-rank", SENTENCE)
+
+
+def test_text_copied_from_a_web_page(log):
+    lines = Thread().call(BAD, SENTENCE) + Thread().exception(V5, 161002, SENTENCE)
+    result = only(log(line.replace(" ", "\xa0") for line in lines))
+    assert (result.rule, result.log.error, result.log.status) == ("bias-rank", SENTENCE, 161002)
+
+
+def test_a_compressed_log_in_a_folder_is_not_passed_over(log, tmp_path):
+    log(Thread().call(GOOD))
+    log("", name="run.log.1.gz")
+    assert "run.log.1.gz is a compressed log" in error_of("check", tmp_path)
+
+
+def test_a_dump_names_its_ops_that_are_not_modelled(tmp_path):
+    (tmp_path / "case.json").write_text(json.dumps(GOOD))
+    davsim("run", tmp_path / "case.json", "-o", tmp_path / "trace")
+    davsim("export", tmp_path / "trace", "-o", tmp_path / "dump")
+    for path in list((tmp_path / "dump").rglob("*_L2.*")):
+        shutil.copy(path, path.with_name(path.name.replace(f"{V5}_0", "aclnnAdd_1")))
+    assert davsim("check", tmp_path / "dump").out.endswith("; not modelled: aclnnAdd (1)\n")
 
 
 def test_standard_input():

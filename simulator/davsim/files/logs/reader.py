@@ -26,7 +26,6 @@ _TAG = re.compile(r"(?P<tag>(?P<op>[A-Za-z][A-Za-z\d]*)_\d+)(?:_(?P<step>.+))?")
 _PHASE_ONE = re.compile(r"(Entering|Leaving) function (\w+)GetWorkspaceSize\.?")
 _ADDED = re.compile(r"\[DFX\] Add(Input|Output|Attr)\[(\d{1,6})\] (.*)")
 _TIME_OF_DAY = re.compile(r"(\d\d):(\d\d):(\d\d\.\d{3})")
-_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PIECE = "Entering function params: "
 _LIST_ENDS = ("Entering function in params end", "Entering function out params end")
 _STEP_END = "Entering function end"
@@ -62,8 +61,6 @@ class LogReader:
         for path in paths:
             self._file = name_of(path)
             for self._line_number, line in enumerate(lines_of(path), 1):
-                if "\x1b" in line:
-                    line = _COLOUR.sub("", line)
                 if "] OP(" not in line:
                     self.has_torch_npu_log |= " EXEC_NPU_CMD" in line
                     self._exceptions.read(line)

@@ -21,6 +21,8 @@ MAX_LINE_CHARS = 1 << 20
 """A longer line is read in parts. CANN's own have at most 1,023 bytes."""
 
 _BLOCK_CHARS = 1 << 16
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
+_COMPRESSED_LOG = re.compile(r"\.log\b.*\.(gz|bz2|xz|zst|zip)$")
 _PLOG_NAME = re.compile(r"plog-\d+_\d+\.log")
 _CASE_FILE = re.compile(r'\s*(\[\s*)?\{.*"tensors"\s*:', re.DOTALL | re.IGNORECASE)
 # Each begins with plain text, which `re` searches for quickly.
@@ -47,18 +49,27 @@ def is_log(path: Path) -> bool:
         return False
     if _PLOG_NAME.fullmatch(path.name):
         return True
+    if _COMPRESSED_LOG.search(path.name):  # In a folder, its refusals must not go unseen.
+        raise InputError(f"{path} is a compressed log: unpack it first")
     with _opened(path) as text:
         head = _block(text)
         if _CASE_FILE.match(head):
             return False
-        is_binary = "\0" in head
+        is_binary = "\0" in head and ".log" not in path.suffixes
         rest = () if is_binary else iter(partial(_block, text), "")
         return any(mark.search(block) for block in chain([head], rest) for mark in _MARKS)
 
 
 def _block(text: IO[str]) -> str:
     """Read whole lines, so that no mark is cut in two."""
-    return text.read(_BLOCK_CHARS) + text.readline(MAX_LINE_CHARS)
+    return _plain(text.read(_BLOCK_CHARS) + text.readline(MAX_LINE_CHARS))
+
+
+def _plain(text: str) -> str:
+    """Remove the colours of a terminal, and the no-break spaces of text copied from a web page."""
+    if "\x1b" in text:
+        text = _COLOUR.sub("", text)
+    return text.replace("\xa0", " ")
 
 
 def survey(folder: Path) -> tuple[bool, list[Path]]:
@@ -89,7 +100,7 @@ def in_reading_order(paths: Iterable[Path]) -> list[Path]:
 def lines_of(path: Path) -> Iterator[str]:
     """Read the lines of a file or of standard input. Bytes that are not text are replaced."""
     with _opened(path) as text:
-        yield from iter(partial(text.readline, MAX_LINE_CHARS), "")
+        yield from map(_plain, iter(partial(text.readline, MAX_LINE_CHARS), ""))
 
 
 def name_of(path: Path) -> str:
