@@ -158,7 +158,8 @@ def _of_traced_call(call, payloads):
     refusal = {"record": "refusal", "status": 161002, "rule": "other", "message": "refused"}
     yield "other ending", WRONG, [first, refusal]
     for key, value in first["attrs"].items():
-        other = {bool: not value, int: 64 if value != 64 else 32, str: "INT8"}[type(value)]
+        number = 64 if value != 64 else 32
+        other = {bool: not value, str: "INT8", list: [number]}.get(type(value), number)
         yield (
             "change attribute",
             WRONG,

@@ -145,7 +145,7 @@ class Recorder(davsim.Observer):
     def call_started(self, outcome):
         self._op, self._calls, self._kernels = outcome.op, self._calls + 1, 0
         self._references = set()
-        self._arguments(outcome, "input", outcome.op.inputs)
+        self._arguments(outcome, "input")
 
     def launching(self, kernel, tensors):
         self._operands(kernel, "input", kernel.dumped_inputs, tensors)
@@ -158,7 +158,7 @@ class Recorder(davsim.Observer):
         self._kernels += 1
 
     def call_ended(self, outcome):
-        self._arguments(outcome, "output", outcome.op.outputs)
+        self._arguments(outcome, "output")
         self.storages.append(
             [
                 payload_of(name, each, each.descriptor, 0, True, name in self._references)
@@ -167,14 +167,18 @@ class Recorder(davsim.Observer):
             ]
         )
 
-    def _arguments(self, outcome, side, names):
+    def _arguments(self, outcome, side):
         if not outcome.plan.runs or isinstance(self._op, davsim.KernelOp):
             return
         views = {**outcome.call.tensors, **outcome.plan.rewrites}
         read = {each.tensor for kernel in outcome.plan.launches for each in kernel.inputs}
         payloads = []
-        for name in names:
-            if name in views and views[name].numel and views[name].nbytes:
+        for name in outcome.call.tensors:
+            if (
+                self._op.writes(name) == (side == "output")
+                and views[name].numel
+                and views[name].nbytes
+            ):
                 view = views[name]
                 counts = side == "output" or (_in_view(view, view.nbytes) & (name in read))
                 tensor, is_reference = outcome.tensors[name], name in self._references

@@ -2,7 +2,6 @@
 
 import pytest
 
-import davsim
 from campaign import judging, plan, programs
 
 
@@ -12,7 +11,7 @@ def complaints(trials):
     return [f"{each.pair}: {each.kind}: {each.complaint}" for each in verdicts if each.complaint]
 
 
-@pytest.mark.parametrize("op", davsim.op_names())
+@pytest.mark.parametrize("op", plan.ops_that_run())
 def test_no_verdict_on_an_op_is_wrong(op):
     assert complaints(plan.trials_of_op(op, plan.QUICK, seed=0)) == []
 

@@ -61,6 +61,7 @@ def test_conformance_cases_read_back_from_mixed_threads(path, log):
         if case["op"] in LISTS
         and case["expect"].get("status") is not None
         and "auto" not in case["tensors"].values()
+        and [None] not in case["tensors"].values()  # It prints as a null list does.
         and not case["attrs"].keys() & {"ndMxScale", "antiquantGroupSize", "innerPrecise"}
     ]
     if not cases:

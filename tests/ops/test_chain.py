@@ -45,12 +45,6 @@ def a16(weight, scale, **rest):
     return case_of(weight, scale, xDtype="FLOAT16", **rest)
 
 
-def gmm(k=128, n=64, scale=None, **rest):
-    pairs = cd(k, 64)
-    scale = scale or tensor(E8M0, 2, pairs, n, 2, strides=[n * pairs * 2, 2, 2 * pairs, 1])
-    return case_of(tensor(FP4, 2, k, n, strides=[k * n, 1, k]), scale, xScaleDtype=E8M0, **rest)
-
-
 def fractal(storage, **fields):
     return {"outWeight": tensor(FP4, 128, 64, format=C0_32, storage_shape=storage) | fields}
 
@@ -139,10 +133,6 @@ INT4, INT8 = tensor("INT4", 128, 40), tensor("INT8", 128, 40)
         ),
         (a16(tensor(FP4, 128, 40), tensor(E8M0, 4, 40)), ""),
         (a16(tensor(FP4, 128, 40), tensor(E8M0, 2, 40)), "a16-scale-shape"),
-        (gmm(bias=tensor("BF16", 2, 64)), ""),
-        (gmm(k=96), "gmm-align gmm-even-groups"),
-        (gmm(scale=tensor(E8M0, 2, 2, 64, 2)), "gmm-scale-shape"),
-        (gmm(bias=tensor("FLOAT", 2, 64)), "gmm-bias"),
     ],
 )
 def test_consumers_known_from_documents(case, expected):

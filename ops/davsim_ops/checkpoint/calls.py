@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from davsim import Case, CheckResult, Descriptor, DType, Finding, Shape, Soc, TensorSpec, check_case
+from davsim import Case, CheckResult, DType, Finding, Shape, Soc, check_case
 from davsim_ops.quant.operands import GROUP
 from davsim_ops.weight_quant_preprocess import weight_case
 
@@ -122,20 +122,8 @@ def _why_unjudged(verdict: CheckResult) -> str | None:
 
 @lru_cache(maxsize=4096)
 def case_of(shape: CallShape) -> Case:
-    case = weight_case(shape.k, shape.n, shape.layout, shape.scale_dtype)
-    tensors = {
-        name: TensorSpec(_stacked(spec.descriptor, shape.experts))
-        if isinstance(spec, TensorSpec)
-        else spec
-        for name, spec in case.tensors.items()
-    }
-    return replace(case, tensors=tensors, attrs={**case.attrs, "ndMxScale": shape.nd_mx_scale})
-
-
-def _stacked(matrix: Descriptor, experts: int | None) -> Descriptor:
-    if experts is None:
-        return matrix
-    return Descriptor.of(matrix.dtype, (experts, *matrix.shape), (matrix.numel, *matrix.strides))
+    case = weight_case(shape.k, shape.n, shape.layout, shape.scale_dtype, experts=shape.experts)
+    return replace(case, attrs={**case.attrs, "ndMxScale": shape.nd_mx_scale})
 
 
 @lru_cache(maxsize=4096)

@@ -5,15 +5,15 @@ from typing import Any
 from davsim import Chain, DType, Finding, Format, Plan, Rule, Soc
 from davsim_ops.quant.operands import HALVES
 
-from .consumers.a8w4 import FAULTS, NOT_MODELLED, tcg_matmul
+from .consumers.a8w4 import tcg_matmul
 from .consumers.a16 import A16_RULES
 from .consumers.choices import Choices
+from .consumers.derived import FAULTS, NOT_MODELLED
 from .consumers.documented import ON_DOCUMENTS
-from .consumers.gmm import GMM_RULES
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, DataFlowEntry
 from .request import ROLES, SCALE, WEIGHT, Request
 
-_DOCUMENTED: tuple[Rule[Any], ...] = (*A16_RULES, *GMM_RULES)
+_DOCUMENTED: tuple[Rule[Any], ...] = A16_RULES
 FINDINGS = {
     NOT_MODELLED: "a part of the call that would consume the outputs is not modelled",
     FAULTS: "the call that would consume the outputs is accepted, and its result is undefined",

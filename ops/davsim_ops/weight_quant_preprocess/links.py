@@ -28,6 +28,8 @@ def parts(request: Request, entry: DataFlowEntry) -> dict[str, Part]:
 
 def _scale_order(scale: Descriptor, n: int) -> str | None:
     """Which of the groups and N is the outer axis in memory, where the view says so."""
+    if scale.rank == 4 and scale.shape[1] != scale.shape[2]:  # One expert of a stack shows it.
+        scale = scale.replace(shape=scale.shape[1:], strides=scale.strides[1:])
     if scale.rank not in (2, 3) or scale.format.private or 1 in scale.shape[:2]:
         return None
     if scale.shape[1] != n or not scale.permuted_dense:

@@ -294,6 +294,11 @@ def _likeliest_reading(op: Op, dumped: DumpedCall, options: Options, guessed: bo
             checked = checked.replace(tiling=tuple(tiling))
         elif checked.tiling and options.soc is None:
             checked = checked.replace(tiling=on_any_soc(checked.tiling, run.outcome))
+        if first and first.run:
+            if not rebuilt.may_replace(first.run):
+                continue
+            if reason := rebuilt.open_question(run, first.run):
+                checked = checked.replace(gaps=(Gap(reason), *checked.gaps))
         alone = Alone(op.name, dumped, checked, rebuilt, run)
         if verdict([checked]) != "different":
             return alone

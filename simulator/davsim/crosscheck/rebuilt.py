@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 
+from davsim.compare import Expected
 from davsim.files import DumpedCall, StoredTensor
-from davsim.model import Descriptor, InputError, Soc
+from davsim.model import Bytes, Descriptor, InputError, Soc
 from davsim.runtime import CannotRebuild, Device, Evidence, Op, Rebuilt, Tensor
 
 from .expected import ExpectedCall, from_run
 from .launches import LaunchLog, ModelRun
+from .names import names_kernel
 
 DUMP_MODE_ADVICE = 'set "dump_mode" to "all" in the dump configuration'
 
@@ -82,6 +84,28 @@ class RebuiltCall:
             raise CannotRebuild(f"the model does not run this call: {outcome.plan.why_not}")
         return log.run(outcome)
 
+    def may_replace(self, first: ModelRun) -> bool:
+        """Whether this reading may take the place of one that the dump contradicts."""
+        doubt = self.rebuilt.reservation
+        if doubt is None or doubt.explanation is None:
+            return True
+        # The kernel's own output is dense, so it is the better witness.
+        result = _result_of(first)
+        names = [each.name for each in first.launches if each.outputs[0] is result]
+        kernels = [each for each in self.dumped.kernels if names_kernel(each.name, names[0])]
+        stored = [each for part in (*kernels, self.dumped) for each in part.sides()[1]]
+        wanted, found = _bytes_of(result), stored[0].payload()
+        return found.size < wanted.size or doubt.explanation(wanted, found)
+
+    def open_question(self, run: ModelRun, first: ModelRun) -> str | None:
+        """The reservation's reason, if this reading fits only because it compares less."""
+        if self.rebuilt.reservation is None:
+            return None
+        ours, theirs = _result_of(run), _result_of(first)
+        differs = _bytes_of(ours) != _bytes_of(theirs)
+        is_told_apart = (differs & ~ours.unwritten.mask(differs.size)).any()
+        return None if is_told_apart else self.rebuilt.reservation.reason
+
     def expected(self, run: ModelRun) -> ExpectedCall:
         call = from_run(run, self.rebuilt.outputs or None)
         outputs = dict(call.outputs)
@@ -92,6 +116,16 @@ class RebuiltCall:
             if doubt.before:  # Another kernel wrote it than the one that the model launches.
                 outputs[name] = replace(outputs[name], writers=None)
         return replace(call, outputs=outputs, doubts=self.rebuilt.doubts)
+
+
+def _result_of(run: ModelRun) -> Expected:
+    """The first reference value that a call's kernels compute."""
+    return next(each.outputs[0] for each in run.launches if not each.outputs[0].exact)
+
+
+def _bytes_of(tensor: Expected) -> Bytes:
+    assert tensor.load is not None
+    return tensor.load()
 
 
 def from_dump(op: Op, dumped: DumpedCall, options: Options) -> Iterator[RebuiltCall]:

@@ -89,6 +89,10 @@ class Rebuilt:
     """Other readings that the dump leaves open. The first that it does not contradict counts."""
     assumption: str | None = None
     """What sets this reading apart from the others."""
+    reservation: Doubt | None = None
+    """For an alternative that leaves a part of the first reading's reference result unwritten.
+    It counts only if the `explanation` holds of that result. If the two differ in nothing else, the
+    call is left open for the `reason`."""
     parts: Mapping[str, Part] | None = None
     """In place of `Op.parts`, where that would go by views that are made up."""
     has_true_views: bool = True

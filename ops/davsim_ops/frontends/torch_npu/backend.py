@@ -8,14 +8,23 @@ import torch
 from torch._ops import _OpNamespace
 from torch.library import Library, fallthrough_kernel
 from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves
 
 from davsim import InputError
 
-from . import aten, formats, matmul, patches, preprocess
+from . import aten, formats, grouped_matmul, matmul, patches, preprocess
 from .errors import MissingAttribute, not_modelled
 
 _KEY = "PrivateUse1"
 _CAST_DTYPES = "*, int? customize_dtype=None, int? input_dtype=None"
+_GROUPED = (
+    "Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None, "
+    "Tensor[]? offset=None, Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None, "
+    "Tensor[]? per_token_scale=None, {}? group_list=None, Tensor[]? activation_input=None, "
+    "Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None, "
+    "int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0, "
+    "int[]? tuning_config=None, int? output_dtype=None"
+)
 
 _OPS: dict[str, Callable[..., Any]] = {
     "npu_weight_quant_preprocess(Tensor weight, Tensor weight_scale, int x_dtype, "
@@ -27,6 +36,13 @@ _OPS: dict[str, Callable[..., Any]] = {
     "Tensor? pertoken_scale=None, Tensor? bias=None, int? output_dtype=None, int? x1_dtype=None, "
     "int? x2_dtype=None, int? pertoken_scale_dtype=None, int? scale_dtype=None, "
     "int[]? group_sizes=None, Tensor? y_scale=None) -> Tensor": matmul.quant_matmul,
+    f"npu_grouped_matmul({_GROUPED.format('Tensor')}, int? x_dtype=None, int? weight_dtype=None, "
+    "int? scale_dtype=None, int? per_token_scale_dtype=None) -> Tensor[]": (
+        grouped_matmul.grouped_matmul
+    ),
+    f"npu_grouped_matmul.List({_GROUPED.format('int[]')}) -> Tensor[]": (
+        grouped_matmul.grouped_matmul_of_ints
+    ),
     "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor": (
         matmul.trans_quant_param
     ),
@@ -54,7 +70,7 @@ class _NpuOps(_OpNamespace):
 
 def _kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        aten.require_all_on_npu(name, (*args, *kwargs.values()))
+        aten.require_all_on_npu(name, tree_leaves((args, kwargs)))
         with torch.no_grad():
             return run(*args, **kwargs)
 

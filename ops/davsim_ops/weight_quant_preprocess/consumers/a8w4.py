@@ -8,9 +8,8 @@ from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGH
 
 from ..request import BIAS, MX_GROUP_PAIR, OFFSET, SCALE, WEIGHT, Request
 from .choices import Choices
+from .derived import NOT_MODELLED, judged, outputs_as
 
-NOT_MODELLED = "chain-not-modelled"
-FAULTS = "chain-faults"
 _ENTRIES = {"nz": QUANT_MATMUL_WEIGHT_NZ, "v5": QUANT_MATMUL_V5}
 _ARGUMENTS = {"x2": WEIGHT, "x2Scale": SCALE, "x2Offset": OFFSET, "bias": BIAS}
 
@@ -25,7 +24,7 @@ def tcg_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chai
 
 def _matmul(request: Request, plan: Plan, soc: Soc, choices: Choices, mx: bool) -> Chain:
     op = _ENTRIES[choices.entry or ("nz" if request.out_weight.format.is_nz else "v5")]
-    tensors = _outputs(request, plan)
+    tensors = outputs_as(_ARGUMENTS, request, plan)
     warnings = []
     if mx and tensors["x2Scale"].format.is_nz:
         tensors["x2Scale"] = request.scale
@@ -43,24 +42,7 @@ def _matmul(request: Request, plan: Plan, soc: Soc, choices: Choices, mx: bool) 
     }
     tensors |= _free_arguments(request, mx, choices)
     call = Call(op.name, {n: tensors[n] for n in op.inputs + op.outputs if n in tensors}, attrs)
-    verdict = op.prepare(call, soc)
-    # The rest concern the caller's own aclTensor, and a derived call has none.
-    warnings += (each for each in verdict.warnings if each.hazard or verdict.refusal)
-    if verdict.fault:
-        message = f"the matmul accepts the call, and its result is undefined: {verdict.fault}"
-        warnings.append(Finding(op.name, FAULTS, message, hazard=True))
-    if verdict.not_modelled:
-        message = f"the matmul is not modelled: {verdict.not_modelled}"
-        warnings.append(Finding(op.name, NOT_MODELLED, message))
-    violations = op.violations(call, verdict, soc)
-    return Chain(op.name, call, violations, tuple(warnings), not_modelled=verdict.not_modelled)
-
-
-def _outputs(request: Request, plan: Plan) -> dict[str, Descriptor]:
-    tensors = {n: request[role.target] for n, role in _ARGUMENTS.items() if role.target in request}
-    if axis := plan.c0_axes.get(WEIGHT.target):
-        tensors["x2"] = tensors["x2"].replace(c0_axis=axis)
-    return tensors
+    return judged(op, call, soc, warnings)
 
 
 def _free_arguments(request: Request, mx: bool, choices: Choices) -> dict[str, Descriptor]:

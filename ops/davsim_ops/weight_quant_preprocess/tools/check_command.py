@@ -10,7 +10,7 @@ from davsim.cli import NUMBER, finish_checks, json_option, progress, soc_options
 
 from .shapes import weight_case
 
-_WEIGHT_FLAGS = ("k", "n", "layout", "scale_dtype", "group_size")
+_WEIGHT_FLAGS = ("k", "n", "layout", "scale_dtype", "group_size", "experts")
 
 
 def _one_of(*names: str) -> click.Choice[str]:
@@ -24,6 +24,7 @@ def _one_of(*names: str) -> click.Choice[str]:
 @click.option("--layout", type=_one_of("nz", "nd"), help="nz: row-major (default); nd: transposed.")
 @click.option("--scale-dtype", metavar="NAME", help="BF16 (default) or FLOAT16; E8M0 for MX.")
 @click.option("--group-size", type=NUMBER, help="The rows of K per scale (default 32).")
+@click.option("--experts", type=NUMBER, help="A stack of so many MX weights, for GroupedMatmul.")
 @click.option("--m", "-m", type=NUMBER, help="M of the matmul that follows (default 16).")
 @click.option("--out-dtype", metavar="NAME", help="Its output dtype (default: the scale's).")
 @click.option("--entry", type=_one_of("nz", "v5"), help="Its entry (default: by the layout).")
@@ -67,6 +68,8 @@ def command(
         raise click.UsageError("Give a case file, a trace, a dump, a log, or both --k and --n.")
     if given and not (paths and all("=" in each for each in given)):
         raise click.UsageError("--given takes NAME=VALUE, and goes with a log.")
+    if "experts" in weight:
+        weight.setdefault("scale_dtype", DType.FLOAT8_E8M0)
     if choices.get("m", 0) < 0:
         raise click.UsageError("--m cannot be negative.")
     if "out_dtype" in choices:

@@ -24,8 +24,12 @@ def weight_case(
     layout: Literal["nz", "nd"] = "nz",
     scale_dtype: DType | str = DType.BF16,
     group_size: int = GROUP,
+    experts: int | None = None,
 ) -> Case:
-    """The preprocess call for an FP4 weight [K, N]: MX with an E8M0 scale, and otherwise T-CG."""
+    """The preprocess call for an FP4 weight [K, N]: MX with an E8M0 scale, and otherwise T-CG.
+
+    With `experts` it is a stack of so many MX weights.
+    """
     if min(k, n, group_size) < 0 or layout not in ("nz", "nd"):
         raise InputError(
             f'K, N and the group size cannot be negative, and the layout is "nz" or "nd": '
@@ -39,6 +43,12 @@ def weight_case(
     scale = Descriptor.of(dtype, (ceil_div(groups, 2), n, 2) if mx else (groups, n))
     if mx or layout == "nd":
         weight, scale = restrided(weight, False), restrided(scale, False, mx)
+    if experts is not None:
+        if experts < 0 or not mx:
+            raise InputError(
+                f"a stack has 0 or more experts and FLOAT8_E8M0 scales: found {experts} and {dtype}"
+            )
+        weight, scale = _stacked(weight, experts), _stacked(scale, experts)
     return Case(
         id=f"{k}x{n}",
         op=NAME,
@@ -56,13 +66,19 @@ def weight_case(
     )
 
 
+def _stacked(matrix: Descriptor, experts: int) -> Descriptor:
+    return Descriptor.of(matrix.dtype, (experts, *matrix.shape), (matrix.numel, *matrix.strides))
+
+
 def check_weight(
     k: int,
     n: int,
     layout: Literal["nz", "nd"] = "nz",
     scale_dtype: DType | str = DType.BF16,
     group_size: int = GROUP,
+    *,
+    experts: int | None = None,
     **choices: Any,
 ) -> CheckResult:
     """Hold a weight against the preprocessor and its matmul. `choices` are those of `Choices`."""
-    return check_case(weight_case(k, n, layout, scale_dtype, group_size), choices=choices)
+    return check_case(weight_case(k, n, layout, scale_dtype, group_size, experts), choices=choices)

@@ -142,7 +142,7 @@ def test_host_and_device_stay_apart():
     "work",
     [
         lambda: torch_npu.npu_dynamic_mx_quant(ones(2)),
-        lambda: torch.ops.npu.npu_grouped_matmul(ones(2)),
+        lambda: torch.ops.npu.npu_quantize(ones(2)),
         lambda: torch_npu.profiler,
         lambda: torch.npu.NPUGraph(),
         lambda: torch.nn.functional.conv2d(ones(1, 1, 2, 2), ones(1, 1, 1, 1)),

@@ -1,0 +1,210 @@
+"""A call's arguments as upstream's checks see them, and the steps that normalise them."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from davsim import (
+    Call,
+    Descriptor,
+    DType,
+    Format,
+    Shape,
+    ceil_div,
+    item_name,
+    row_major,
+    split_item,
+    swap_last,
+)
+from davsim_ops.quant.checks import WorkingCall
+from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES, restrided
+
+WEIGHT_NZ, V5 = "aclnnGroupedMatmulWeightNz", "aclnnGroupedMatmulV5"
+MX, OTHER = "A8W4_MX", "OTHER"
+
+X, WEIGHT, BIAS, OUT = "x", "weight", "biasOptional", "out"
+WEIGHT_SCALE, X_SCALE = "antiquantScaleOptional", "perTokenScaleOptional"
+GROUP_LIST = "groupListOptional"
+SCALE, OFFSET, WEIGHT_OFFSET = "scaleOptional", "offsetOptional", "antiquantOffsetOptional"
+QUANT_LISTS = (BIAS, SCALE, OFFSET, WEIGHT_SCALE, WEIGHT_OFFSET, X_SCALE)
+ACTIVATION_INPUTS = (
+    "activationInputOptional",
+    "activationQuantScaleOptional",
+    "activationQuantOffsetOptional",
+)
+ACTIVATION_OUTPUTS = ("activationFeatureOutOptional", "dynQuantScaleOutOptional")
+BY_EXPERT = (WEIGHT, BIAS, WEIGHT_SCALE)
+"""The lists that have one stack, or one tensor for each expert."""
+
+TOTALS, COUNTS, PAIRS = 0, 1, 2
+"""The values of groupListType: running totals, row counts, and rows of [expert, count]."""
+
+E4M3, E8M0, FP4 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E8M0, DType.FLOAT4_E2M1
+FP4_DTYPES = (FP4, DType.FLOAT4_E1M2)
+ALIGN = 2 * GROUP
+"""K and N are multiples of this."""
+CARRIED = CONTAINERS[DType.FLOAT]
+_CARRIER_FORMATS = (Format.FRACTAL_NZ_C0_2, Format.FRACTAL_NZ_C0_4)
+
+
+def swapped(tensor: Descriptor) -> bool:
+    """Whether the view is a dense array with its last two axes exchanged, size-1 axes included."""
+    return tensor.rank >= 2 and tensor.strides == swap_last(row_major(swap_last(tensor.shape)))
+
+
+class Sizes(NamedTuple):
+    """The extents of a call, and the well-formed tensors that go with them."""
+
+    m: int
+    k: int
+    n: int
+    experts: int
+    stacked: bool
+
+    def tensors(self, half: DType, fp4: DType = FP4) -> dict[str, Descriptor]:
+        """By parameter; for a list, what each of its items is."""
+        m, k, n, pairs = self.m, self.k, self.n, ceil_div(self.k, ALIGN)
+        stack: Shape = (self.experts,) if self.stacked else ()
+        weight = Descriptor.of(fp4, (*stack, n, k)).as_nz(Format.FRACTAL_NZ_C0_32).T
+        scale = Descriptor.of(E8M0, (*stack, pairs, n, 2), storage_shape=(*stack, n, pairs, 2))
+        return {
+            X: Descriptor.of(E4M3, (m, k)),
+            WEIGHT: weight,
+            BIAS: Descriptor.of(half, (*stack, n)),
+            WEIGHT_SCALE: restrided(scale, transposed=False, mx_scale=True),
+            X_SCALE: Descriptor.of(E8M0, (m, pairs, 2)),
+            GROUP_LIST: Descriptor.of(DType.INT64, (self.experts,)),
+            OUT: Descriptor.of(half, (m, n)),
+        }
+
+
+class Arguments(WorkingCall):
+    """A working copy of a grouped call. `a[parameter]` is the tensor that the rules look at."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.attrs, self.null_items = call.attrs, call.null_items
+        self.nz = call.op == WEIGHT_NZ
+        self.lengths: dict[str, int] = {}
+        """Of each list that is not null, empty or dropped."""
+        for name in call.arguments:
+            parameter, place = split_item(name)
+            if place is not None:
+                self.lengths[parameter] = max(place + 1, self.lengths.get(parameter, 0))
+        self.known |= {each for each in self.lengths if item_name(each, 0) in self.tensors}
+        self.place = 0
+        """Which weight is being checked, with its bias and its scale."""
+        self.carrier = False
+        self.mode = self._mode()
+
+    def name(self, parameter: str) -> str:
+        if parameter == GROUP_LIST:
+            return parameter
+        return item_name(parameter, self.place if parameter in BY_EXPERT else 0)
+
+    def __getitem__(self, parameter: str) -> Descriptor:
+        return self.tensors[self.name(parameter)]
+
+    def first(self, parameter: str) -> Descriptor:
+        return self.tensors[item_name(parameter, 0)]
+
+    def every(self, parameter: str) -> dict[str, Descriptor]:
+        """The tensors of a list by their names, without the null ones."""
+        names = (item_name(parameter, place) for place in range(self.lengths.get(parameter, 0)))
+        return {name: self.tensors[name] for name in names if name in self.tensors}
+
+    def _mode(self) -> str | None:
+        if not {X, WEIGHT} <= self.known:
+            return None
+        weights = (*FP4_DTYPES, DType.FLOAT) if self.nz else FP4_DTYPES
+        return MX if self[X].dtype is E4M3 and self[WEIGHT].dtype in weights else OTHER
+
+    def unpack_carrier(self) -> None:
+        """Describe weights in FLOAT words as the FP4 values that they hold."""
+        if self.mode != MX or self[WEIGHT].dtype is not DType.FLOAT:
+            return
+        self.carrier = True
+        retagged = self[WEIGHT].format in _CARRIER_FORMATS
+        for name, words in self.every(WEIGHT).items():
+            values = _unpacked(words)
+            self.tensors[name] = values.replace(format=Format.FRACTAL_NZ) if retagged else values
+
+    def drop_blank_lists(self) -> None:
+        """An optional list is absent if it starts with null, or is one tensor of shape [0]."""
+        for parameter in (*QUANT_LISTS, *ACTIVATION_INPUTS, *ACTIVATION_OUTPUTS):
+            shapes = [each.shape for each in self.every(parameter).values()]
+            if parameter not in self.known or (self.lengths[parameter], shapes) == (1, [(0,)]):
+                self.lengths.pop(parameter, None)
+                self.known.discard(parameter)
+
+    @property
+    def stacked(self) -> bool:
+        return self.first(WEIGHT).rank == 3
+
+    @property
+    def groups(self) -> int:
+        """G: how many experts the weights have."""
+        return self.first(WEIGHT).shape[0] if self.stacked else self.lengths[WEIGHT]
+
+    @property
+    def half(self) -> DType:
+        """The 16-bit dtype that the call most likely means."""
+        dtypes = [self.first(each).dtype for each in (OUT, BIAS) if each in self.known]
+        return next((each for each in dtypes if each in HALVES), DType.BF16)
+
+    @property
+    def sizes(self) -> Sizes:
+        """M and K as x has them, and N as the weight has it. Ranks below 2 are filled up."""
+        m, k = (*self[X].shape, 1, 1)[:2]
+        n = (1, *self[WEIGHT].shape)[-1]
+        return Sizes(m, k, n, self.groups, self.stacked)
+
+    def wanted(self, parameter: str, **sizes: Any) -> Descriptor:
+        """The well-formed tensor for a parameter, with the call's sizes or with others."""
+        fp4 = self.first(WEIGHT).dtype
+        return self.sizes._replace(**sizes).tensors(self.half, fp4)[parameter]
+
+    def tested_view(self, name: str) -> Descriptor:
+        """A tensor as upstream holds it against its storage, which is looser in two ways."""
+        tensor = self.given[name]
+        is_fractal = tensor.format in (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_32)
+        if tensor.dtype in FP4_DTYPES and is_fractal and tensor.storage_shape[-1:] == (GROUP,):
+            tensor = tensor.replace(storage_shape=(*tensor.storage_shape[:-1], 2 * GROUP))
+        if split_item(name)[0] == WEIGHT_SCALE and self._exchanges_scale_sizes():
+            return _with_sizes_exchanged(tensor, mx=self[WEIGHT_SCALE].dtype is E8M0)
+        return tensor
+
+    def _exchanges_scale_sizes(self) -> bool:
+        if not self.nz or self.attrs["groupType"] == 2 or WEIGHT_SCALE not in self.known:
+            return False
+        return swapped(self.given[self.name(WEIGHT)]) and self[WEIGHT_SCALE].rank in (3, 4)
+
+
+def _with_sizes_exchanged(scale: Descriptor, mx: bool) -> Descriptor:
+    if scale.rank not in (3, 4):
+        return scale
+    axis = scale.rank - (3 if mx else 2)
+    is_transposed = scale.strides[-3:] == (2, 2 * scale.shape[-3], 1) if mx else swapped(scale)
+    if is_transposed or scale.strides[axis] >= scale.strides[axis + 1]:
+        return scale
+    return scale.replace(shape=(*swap_last(scale.shape[: axis + 2]), *scale.shape[axis + 2 :]))
+
+
+def _unpacked(words: Descriptor) -> Descriptor:
+    if swapped(words):
+        *stack, k, n = words.shape
+        values = words.as_dense((*stack, n, k * CARRIED)).T
+    else:
+        values = words.as_dense(_last_widened(words.shape))
+    storage = words.storage_shape
+    if words.format in (Format.FRACTAL_NZ, *_CARRIER_FORMATS):
+        storage = _last_widened(storage)
+    return values.replace(dtype=FP4, storage_shape=storage, c0_axis=words.c0_axis)
+
+
+def _last_widened(shape: Shape) -> Shape:
+    return (*shape[:-1], *(size * CARRIED for size in shape[-1:]))
+
+
+def as_matrix(shape: Shape) -> Shape:
+    """The shape with all its leading axes joined."""
+    return prod(shape[:-1]), prod(shape[-1:])
