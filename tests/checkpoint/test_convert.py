@@ -15,6 +15,7 @@ from davsim_ops.checkpoint import checkpoint, read_manifest
 from support import checkpoints as made
 from support.checkpoints import digests, files_of, layers, mx_weight, save
 from support.cli import davsim, error_of
+from support.mx import plain_mx
 
 HALVES = {"bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 V1_WEIGHT = (np.arange(48 * 64) % 13).astype(np.uint8).reshape(48, 64), np.full((48, 2), 127, "u1")
@@ -88,6 +89,15 @@ def test_tcg_from_floats(convert, layout, half, stored):
     ran = convert(tensors, "--layout", layout, "--scale-dtype", half, "--stored-kn", "b")
     expected = digests(made.tcg_outputs(*made.quantized(values, HALVES[half]), layout))
     assert [each["sha256"] for each in ran.objects] == [expected] * 2
+
+
+def test_mx_from_floats(convert):
+    values = np.random.default_rng(0).standard_normal((40, 128)).astype(ml_dtypes.bfloat16)
+    tensors = {"a.weight": ("BF16", values), "b.weight": ("BF16", values.T)}
+    ran = convert(tensors, "--scale-dtype", "E8M0", "--stored-kn", "b")
+    expected = digests(made.mx_outputs(*plain_mx(values, "FLOAT4_E2M1")))
+    assert (ran.status, [each["sha256"] for each in ran.objects]) == (0, [expected] * 2)
+    assert "leave out --flow" in convert(tensors, "--scale-dtype", "E8M0", "--flow", "tcg").err
 
 
 def test_values_beside_a_tie_round_to_their_own_side(convert):

@@ -25,7 +25,7 @@ def cases_in(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [*FILES, "dynamic_mx_quant.jsonl"])
 def test_generated_cases(name, tmp_path):
     assert_conforms(cases_in(HERE / name), tmp_path)
 

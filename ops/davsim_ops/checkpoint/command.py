@@ -37,7 +37,12 @@ _repeated = partial(click.option, metavar="GLOB", multiple=True)
     type=click.Choice(get_args(WeightLayout), case_sensitive=False),
     help="T-CG's. nd (the default): transposed, and copied. nz: row-major, and converted to NZ.",
 )
-@click.option("--scale-dtype", metavar="NAME", default="BF16", help="T-CG's: BF16 or FLOAT16.")
+@click.option(
+    "--scale-dtype",
+    metavar="NAME",
+    default="BF16",
+    help="T-CG's: BF16 or FLOAT16. E8M0 makes float weights MX.",
+)
 @click.option("--nd-mx-scale", is_flag=True, help="Keep an MX scale ND, as older CANN does.")
 @_repeated("--pattern", "patterns", metavar="W=S", help="Another naming: '*.qweight=*.scales'.")
 @_repeated("--split", "splits", metavar="GLOB=AXIS", help="Split these along k, n or none.")

@@ -81,7 +81,7 @@ class Loader:
             made = quantize(
                 (codes.T if weight.stored_kn else codes)[piece.n, piece.k],
                 axes="nk",
-                layout="nd",
+                layout="nz" if shape.mx else "nd",  # Either way, K runs fastest.
                 scale_dtype=shape.scale_dtype,
                 codes_of=dtype,
             )

@@ -33,7 +33,7 @@ class Settings:
     layout: WeightLayout | None = None
     """T-CG's: "nd", the default, is the transposed weight, and "nz" the non-transposed one."""
     scale_dtype: DType | str = DType.BF16
-    """That of the T-CG scales that are widened or quantised."""
+    """That of the T-CG scales that are widened or quantised. E8M0 makes float weights MX."""
     nd_mx_scale: bool = False
     patterns: Iterable[str] = ()
     """Further namings of a packed weight and its scale, such as `*.qweight=*.scales`."""
@@ -59,8 +59,14 @@ class Settings:
             )
         if self.flow == "mx" and self.layout == "nd":
             raise InputError("the preprocessor makes no ND weight for MX: leave out --layout")
-        if self.scale_dtype not in HALVES:
-            raise InputError(f"--scale-dtype is {' or '.join(HALVES)}, not {self.scale_dtype}")
+        if self.scale_dtype not in (*HALVES, DType.FLOAT8_E8M0):
+            raise InputError(
+                f"--scale-dtype is {' or '.join(HALVES)}, or E8M0 for MX, not {self.scale_dtype}"
+            )
+        if self.scale_dtype is DType.FLOAT8_E8M0 and (self.flow != "auto" or self.layout == "nd"):
+            raise InputError(
+                "--scale-dtype E8M0 makes float weights MX: leave out --flow and --layout"
+            )
         for pattern in self.patterns:
             sides = pattern.split("=")
             if [side.count("*") for side in sides] != [1, 1] or sides[0] == sides[1]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from davsim import InputError
 
-from . import aten, formats, grouped_matmul, matmul, patches, preprocess
+from . import aten, formats, grouped_matmul, matmul, mx_quant, patches, preprocess
 from .errors import MissingAttribute, not_modelled
 
 _KEY = "PrivateUse1"
@@ -46,6 +46,9 @@ _OPS: dict[str, Callable[..., Any]] = {
     "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor": (
         matmul.trans_quant_param
     ),
+    'npu_dynamic_mx_quant(Tensor input, *, int axis=-1, str round_mode="rint", int dst_type=296, '
+    "int block_size=32, int? scale_alg=0, float dst_type_max=0.0, float max_low_bound=0.0) "
+    "-> (Tensor, Tensor)": mx_quant.dynamic_mx_quant,
     f"npu_format_cast(Tensor self, int acl_format, {_CAST_DTYPES}) -> Tensor": formats.format_cast,
     f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_CAST_DTYPES}) -> Tensor": (
         formats.format_cast_like

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from davsim import Array, DType, InputError, digest, run_case, save_array
 from davsim.cli import NUMBER, device_options, emit, finish, json_option
 from davsim.report import run_lines, wrap
+from davsim_ops.dynamic_mx_quant.numerics import E2M1, E8M0, ROUND_MODES
 
 from ..registry import QuantDataFlow
 from .from_files import Inputs, case_from_files
@@ -36,7 +37,15 @@ _DEVICE_OPTIONS = ("soc", "vector_cores", "strict", "digest_only")
 )
 @click.option("--shape", metavar="KxN", help="The weight's shape in elements, K first.")
 @click.option("--dtype", "--weight-dtype", metavar="NAME", help="The weight's (default: FP4).")
-@click.option("--scale-dtype", metavar="NAME", help="Default: the file's, or else BF16.")
+@click.option(
+    "--scale-dtype", metavar="NAME", help="Default: the file's, or else BF16. E8M0 selects MX."
+)
+@click.option(
+    "--round-mode",
+    type=click.Choice(ROUND_MODES[E2M1], case_sensitive=False),
+    default="rint",
+    help="How --quantize rounds an MX weight: ties to even (the default), ties away, or down.",
+)
 @click.option("--scale-shape", metavar="GxN", help="Default: one row for each group.")
 @click.option("--group-size", type=NUMBER, default=32, show_default=True, help="kGroupSize.")
 @click.option("--offset", metavar="FILE", help="weightOffsetOptional, shaped like the scale.")
@@ -60,12 +69,16 @@ def command(
     Example:
       davsim preprocess weight.bin scale.npy --shape 64x40 -o tcg.trace
       davsim preprocess model.safetensors:proj.weight --quantize --axes nk -o proj.trace
+      davsim preprocess proj.npy --quantize --axes nk --scale-dtype E8M0 -o mx.trace
     """
     device = {name: options.pop(name) for name in _DEVICE_OPTIONS}
     if (y_scale or fit_fp8) and not (y_scale and options["quantize"]):
         raise click.UsageError("--fit-fp8 needs --y-scale, and --y-scale needs --quantize.")
+    is_mx = DType.parse(options["scale_dtype"] or DType.BF16) is E8M0
+    if y_scale and is_mx:
+        raise click.UsageError("--y-scale is for T-CG: the MX matmul takes no yScale.")
     case, words = case_from_files(Inputs(**options)), None
-    if options["quantize"]:
+    if options["quantize"] and not is_mx:
         case, words = with_y_scale(case, fit_fp8)
     if y_scale and not y_scale.parent.is_dir():
         raise InputError(f"{y_scale}: the folder {y_scale.parent} does not exist")

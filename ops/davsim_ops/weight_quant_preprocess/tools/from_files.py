@@ -57,12 +57,16 @@ class Inputs:
     x_scale_dtype: DType | str | None = None
     group_size: int = 32
     nd_mx_scale: bool = False
+    round_mode: str = "rint"
+    """How `quantize` rounds an MX weight."""
 
 
 def case_from_files(inputs: Inputs) -> Case:
     """The call that preprocesses these files into fresh outputs."""
     if inputs.quantize and inputs.scale is not None:
         raise InputError("--quantize makes the scale: leave out SCALE")
+    if inputs.round_mode != "rint" and not inputs.quantize:
+        raise InputError("--round-mode needs --quantize")
     if inputs.group_size < 1 and inputs.quantize:
         raise InputError(f"--group-size must be positive, not {inputs.group_size}")
     specs = _quantized(inputs) if inputs.quantize else _as_given(inputs)
@@ -109,6 +113,7 @@ def _quantized(inputs: Inputs) -> dict[Role, TensorSpec]:
             layout=inputs.layout or "nz",
             group_size=inputs.group_size,
             scale_dtype=inputs.scale_dtype or DType.BF16,
+            round_mode=inputs.round_mode,
         )
     except InputError as error:
         raise InputError(f"{stored.label}: {error}") from None

@@ -1,4 +1,4 @@
-"""From a float weight to the inputs of MM_A8F4_TCG."""
+"""From a float weight to the inputs of MM_A8F4_TCG or MM_MX_A8W4."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +18,8 @@ from davsim import (
     pack,
     transpose,
 )
+from davsim_ops.dynamic_mx_quant.numerics import BLOCK, E8M0, NAN_SCALE, ROUND_MODES, Recipe
+from davsim_ops.quant.operands import HALVES, exchange_mx
 
 FP4_MAX = 6.0
 _BLOCK_ELEMENTS = 1 << 17
@@ -26,7 +28,10 @@ _FP4 = DType.FLOAT4_E2M1
 
 @dataclass(frozen=True)
 class Quantized:
-    """Two descriptors, [K, N] and [ceil(K / group size), N], each with its storage bytes."""
+    """A [K, N] weight and its scale, each with its storage bytes.
+
+    The scale is [ceil(K / group size), N], or for MX [ceil(K / 64), N, 2].
+    """
 
     weight: Descriptor
     weight_bytes: Bytes
@@ -42,38 +47,79 @@ def quantize(
     group_size: int = 32,
     scale_dtype: DType | str = DType.BF16,
     codes_of: DType | None = None,
+    round_mode: str = "rint",
 ) -> Quantized:
-    """FLOAT4_E2M1 codes, and one scale of absmax / 6 for each group along K.
+    """FLOAT4_E2M1 codes, and one scale for each group along K.
 
-    Both round to nearest even, and weights are divided by the scale as rounded. `axes` is "nk"
-    for a torch Linear. `layout` names what the preprocessor will make of the result: "nz" gives
-    row-major tensors, "nd" transposed ones. With `codes_of`, `weight` holds the bits of that
-    dtype, and they are widened a block at a time.
+    For T-CG the scale is absmax / 6. Both round to nearest even, and weights are divided by the
+    scale as rounded. A `scale_dtype` of FLOAT8_E8M0 gives MX, as aclnnDynamicMxQuant makes it
+    with `round_mode`.
+
+    `axes` is "nk" for a torch Linear. `layout` names what the preprocessor will make of the
+    result: for T-CG "nz" gives row-major tensors, and "nd" transposed ones. With `codes_of`,
+    `weight` holds the bits of that dtype, and they are widened a block at a time.
     """
     dtype = DType.parse(scale_dtype)
     if axes not in ("kn", "nk") or layout not in ("nz", "nd"):
         raise InputError(f'axes is "kn" or "nk" and layout "nz" or "nd", not {axes!r}, {layout!r}')
     if weight.ndim != 2 or not weight.size:
         raise InputError(f"a weight to quantise is a matrix, not of shape {list(weight.shape)}")
-    if group_size < 1 or dtype not in (DType.FLOAT16, DType.BF16):
-        raise InputError(
-            f"T-CG needs a positive group size and a FLOAT16 or BF16 scale, not {group_size} "
-            f"and {dtype}"
-        )
+    if dtype is E8M0:
+        _require_mx(layout, group_size, round_mode)
+    else:
+        _require_tcg(dtype, group_size, round_mode)
     channels = weight if axes == "nk" else weight.T
     n, k = channels.shape
     step = 2 * max(1, _BLOCK_ELEMENTS // (2 * k))  # Even, so that each block is whole bytes.
 
     def block(at: int) -> tuple[Bytes, Array]:
         values = _floats(channels[at : at + step], codes_of)
-        return _quantize_channels(values, min(group_size, k), dtype)
+        if dtype is E8M0:
+            return _mx_channels(values, round_mode)
+        return _tcg_channels(values, min(group_size, k), dtype)
 
     blocks = map_blocks(block, range(0, n, step), weight.nbytes)
     packed, scales = (np.concatenate(part) for part in zip(*blocks, strict=True))
+    if dtype is E8M0:  # The MX flow takes both transposed.
+        pairs = Descriptor.of(E8M0, (n, scales.shape[1] // 2, 2))
+        view = pairs.replace(shape=exchange_mx(pairs.shape), strides=exchange_mx(pairs.strides))
+        return Quantized(Descriptor.of(_FP4, (n, k)).T, packed, view, pack(scales, E8M0))
     return Quantized(
         *_stored(packed, (n, k), _FP4, layout),
         *_stored(pack(scales, dtype), scales.shape, dtype, layout),
     )
+
+
+def _require_tcg(dtype: DType, group_size: int, round_mode: str) -> None:
+    if group_size < 1 or dtype not in HALVES:
+        raise InputError(
+            f"T-CG needs a positive group size and a FLOAT16 or BF16 scale, not {group_size} "
+            f"and {dtype}; MX needs a {E8M0} scale"
+        )
+    if round_mode != "rint":
+        raise InputError(f"the round mode {round_mode!r} is for MX, which has a {E8M0} scale")
+
+
+def _require_mx(layout: str, group_size: int, round_mode: str) -> None:
+    if layout != "nz":
+        raise InputError("the preprocessor makes no ND weight for MX: leave out the layout")
+    if group_size != BLOCK:
+        raise InputError(f"MX has groups of {BLOCK}, not {group_size}")
+    if round_mode not in ROUND_MODES[_FP4]:
+        modes = ", ".join(ROUND_MODES[_FP4])
+        raise InputError(f"the round mode is one of {modes}, not {round_mode!r}")
+
+
+def _mx_channels(channels: Array, round_mode: str) -> tuple[Bytes, Array]:
+    """[n, K] floats to packed [n, K] codes and [n, 2 * pairs] scale codes."""
+    recipe = Recipe(DType.FLOAT, _FP4, round_mode)
+    with np.errstate(over="ignore"):  # The op takes no DOUBLE, so that is rounded first.
+        x = channels.astype(np.float32, copy=False).view(np.uint32)
+    scales = recipe.scales(x)
+    if (scales == NAN_SCALE).any():
+        largest = np.abs(channels).max()
+        raise InputError(f"the weight holds {largest}, for which there is no {E8M0} scale")
+    return pack(recipe.values(x, scales), _FP4), scales
 
 
 def _floats(block: Array, codes_of: DType | None) -> Array:
@@ -85,7 +131,7 @@ def _floats(block: Array, codes_of: DType | None) -> Array:
     return np.ascontiguousarray(values, np.float32 if narrow else np.float64)
 
 
-def _quantize_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
+def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
     """[n, K] floats to packed [n, K] codes and [n, G] scale codes."""
     n, k = channels.shape
     if k % group_size:

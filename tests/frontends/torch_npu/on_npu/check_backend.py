@@ -141,7 +141,7 @@ def test_host_and_device_stay_apart():
 @pytest.mark.parametrize(
     "work",
     [
-        lambda: torch_npu.npu_dynamic_mx_quant(ones(2)),
+        lambda: torch_npu.npu_dynamic_quant(ones(2)),
         lambda: torch.ops.npu.npu_quantize(ones(2)),
         lambda: torch_npu.profiler,
         lambda: torch.npu.NPUGraph(),
