@@ -250,6 +250,17 @@ def test_a_weight_with_the_scale_of_another_is_named(tmp_path):
     assert (matmul.verdict, matmul.links[0].rule) == ("mismatch", "parts-of-different-calls")
 
 
+def test_a_weight_that_is_only_relabelled_as_nz_is_named(tmp_path):
+    rng = np.random.default_rng(0)
+    with Device(observers=[DumpWriter(tmp_path)]) as device:
+        x, w = (device.tensor(rng.standard_normal((32, 128), "f4")) for _ in range(2))
+        (x1, x1_scale), (weight, scale) = dynamic_mx_quant(x), dynamic_mx_quant(w, E2M1)
+        tiled = weight.descriptor.T.as_nz(davsim.Format.FRACTAL_NZ_C0_32, -2)
+        quant_matmul(x1, weight.view(tiled), scale, x1_scale=x1_scale)
+    matmul = davsim.verify(tmp_path).calls[-1]
+    assert (matmul.verdict, matmul.links[0].rule) == ("mismatch", "part-read-otherwise")
+
+
 @pytest.mark.parametrize(("shape", "kind"), [((40, 96), "f2"), ((5, 75), "f4"), ((3, 7), "f8")])
 def test_quantize_makes_mx(shape, kind):
     nk = np.random.default_rng(0).standard_normal(shape).astype(kind)

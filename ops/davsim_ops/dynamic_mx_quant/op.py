@@ -19,7 +19,7 @@ from davsim import (
     Soc,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
-from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART
+from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART, plain_layout
 
 from .kernel import FLOOR_UNDERFLOW, ScalePass, ValuePass
 from .numerics import BLOCK, E8M0, SCALE_ALGS, Recipe
@@ -109,9 +109,12 @@ class DynamicMxQuantOp(Op):
 
     def parts(self, call: Call) -> Mapping[str, Part]:
         """In the modelled matmuls, FP4 is a weight and FP8 is activations."""
-        if call.tensors[Y].dtype.bits == 4:
-            return {Y: Part(WEIGHT_PART), SCALE: Part(SCALE_PART, SCALE_BY_COLUMN)}
-        return {Y: Part(ACTIVATION_PART), SCALE: Part(ACTIVATION_SCALE_PART)}
+        y = call.tensors[Y]
+        if y.dtype.bits != 4:
+            return {Y: Part(ACTIVATION_PART), SCALE: Part(ACTIVATION_SCALE_PART)}
+        # With one block in a row, plain bytes can be fractals as well.
+        layout = plain_layout(along_k=True) if y.shape[-1] > BLOCK else None
+        return {Y: Part(WEIGHT_PART, layout), SCALE: Part(SCALE_PART, SCALE_BY_COLUMN)}
 
     def rules(self) -> Iterable[Rule[Any]]:
         return (*RULES, VIEW_IN_BOUNDS)
