@@ -13,6 +13,7 @@ from davsim_ops.dynamic_mx_quant import DYNAMIC_MX_QUANT, DYNAMIC_MX_QUANT_V3, d
 from davsim_ops.quant_batch_matmul_v4 import quant_matmul
 from davsim_ops.weight_quant_preprocess import preprocess, quantize
 from support import checkpoints, cli
+from support.logs import Thread
 from support.mx import dequantized, in_pairs, plain_mx
 
 BF16 = ml_dtypes.bfloat16
@@ -194,6 +195,16 @@ def test_rules_come_in_order_and_their_fixes_clear_them():
 def test_what_is_not_modelled(change, words):
     plan, _ = plan_of(GOOD | change, DYNAMIC_MX_QUANT_V3)
     assert plan.status is None and words in plan.not_modelled
+
+
+def test_calls_in_a_log_are_checked(tmp_path):
+    names, thread = ("x", "yOut", "mxscaleOut"), Thread()
+    x, *outputs = ({"dtype": GOOD[name][0], "shape": list(GOOD[name][1])} for name in names)
+    lines = thread.generated("DynamicMxQuant", [x], [-1, "floor", 40, 32, 0], outputs)
+    lines += thread.generated("DynamicMxQuant", [x], [-1, "rint", 40, 32, 1], outputs)
+    (tmp_path / "run.log").write_text("".join(lines))
+    results = davsim.check_file(tmp_path / "run.log")
+    assert [(each.status, each.rule) for each in results] == [(0, None), (161002, "scale-alg")]
 
 
 def test_the_function_raises():

@@ -9,6 +9,7 @@ from davsim import (
     Descriptor,
     DType,
     Evidence,
+    LogForm,
     Op,
     Operand,
     Parameter,
@@ -21,7 +22,7 @@ from davsim import (
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART, plain_layout
 
-from .kernel import FLOOR_UNDERFLOW, ScalePass, ValuePass
+from .kernel import FLOOR_UNDERFLOW, KERNEL, ScalePass, ValuePass
 from .numerics import BLOCK, E8M0, SCALE_ALGS, Recipe
 from .rebuild import rebuild
 from .rules import (
@@ -76,6 +77,8 @@ class DynamicMxQuantOp(Op):
             Parameter(Y, "output"),
             Parameter(SCALE, "output"),
         )
+        if not limits:  # What the later versions log is not known.
+            self.log_form = LogForm(kernel=KERNEL, kernel_attributes=tuple(self.attributes))
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         if broken := list(violations(call)):
