@@ -182,7 +182,9 @@ def _damaged(read: PartBytes, source: Written, faults: Sequence[Diagnosis]) -> L
     first = min(faults, key=lambda each: not each.id.startswith(read.part.kind))
     others = [each.id for each in faults if each is not first]
     message = f"{read.name} is {source.part.name} of {source.call.label}, but {first.id}. "
-    message += first.observation + (f" Also named: {', '.join(others)}." if others else "")
+    message += first.observation.removesuffix(".")
+    if others:
+        message += f" (also named: {', '.join(others)})"
     return Link("part-damaged", message, f"pass {source.part.name} on as it was written")
 
 
