@@ -59,7 +59,7 @@ def _fractal(case, shape, storage):
 
 
 _LIST = r"(\[[-\d, ]*\])"
-_ACTIONS = {
+ACTIONS = {
     r"pass null for (\w+)": lambda c, name: c["tensors"].pop(name),
     rf"pass (\w+) as dense {_LIST}": _dense,
     rf"view (\w+) as {_LIST}": lambda c, n, s: _set(c, n, shape=json.loads(s), strides=None),
@@ -76,11 +76,11 @@ _ACTIONS = {
 }
 
 
-def fixed(case, hint):
+def fixed(case, hint, actions=None):
     """The case after each alternative of a hint that edits arguments."""
     for alternative in hint.split("; likely cause")[0].split(", or "):
         edited, acted = copy.deepcopy(case), False
-        for pattern, act in _ACTIONS.items():
+        for pattern, act in (actions or ACTIONS).items():
             for match in re.finditer(pattern, alternative):
                 act(edited, *match.groups())
                 acted = True

@@ -124,8 +124,8 @@ def _shifted(scales: Scales) -> Iterator[tuple[str, Scales]]:
 def _tail_dropped(product: AnyProduct, found: Array) -> Changes:
     """Find the length at which the running sums of a few outputs come nearest to those found."""
     rows, columns = (np.unique(np.linspace(0, n - 1, _SAMPLE, dtype=int)) for n in product.shape)
-    tiles = [tile for _, tile in product.weight.tiles(columns, product.depth)]
     with np.errstate(all="ignore"):
+        tiles = [tile for _, tile in product.weight.tiles(columns, product.depth)]
         terms = product.x.values(rows).T[:, :, None] * np.vstack(tiles)[:, None, :]
         running = product.finish(terms.cumsum(axis=0), columns)
         errors = np.nansum(np.abs(running - found[np.ix_(rows, columns)]), axis=(1, 2))

@@ -21,3 +21,11 @@ def restrided(tensor: Descriptor, transposed: bool, mx_scale: bool = False) -> D
     shape = tensor.shape
     strides = row_major(shape) if transposed else exchange(row_major(exchange(shape)))
     return tensor.replace(strides=strides)
+
+
+def swapped(tensor: Descriptor) -> bool:
+    """Whether upstream takes the view for a dense array with its last two axes exchanged."""
+    shape = tensor.shape
+    if not 2 <= len(shape) <= 6 or shape[-2:] == (1, 1):
+        return False
+    return tensor.strides == swap_last(row_major(swap_last(shape)))

@@ -92,6 +92,8 @@ def test_conformance_cases_get_their_recorded_status(home, tmp_path):
     folder = ROOT / "tests/conformance"
     lines = (folder / "weight_quant_preprocess.jsonl").read_text().splitlines()[::10]
     lines += (folder / "quant_matmul_numeric.jsonl").read_text().splitlines()
+    lines += (folder / "weight_quant_matmul_numeric.jsonl").read_text().splitlines()
+    lines += (folder / "weight_quant_matmul.jsonl").read_text().splitlines()[300::30]
     cases = [json.loads(line) for line in lines]
     kit = tmp_path / "kit"
     on_the_shim(home, write_cases(tmp_path / "cases.jsonl", *cases), folder=kit)

@@ -12,7 +12,16 @@ from torch.utils._pytree import tree_leaves
 
 from davsim import InputError
 
-from . import aten, formats, grouped_matmul, matmul, mx_quant, patches, preprocess
+from . import (
+    aten,
+    formats,
+    grouped_matmul,
+    matmul,
+    mx_quant,
+    patches,
+    preprocess,
+    weight_quant_matmul,
+)
 from .errors import MissingAttribute, not_modelled
 
 _KEY = "PrivateUse1"
@@ -43,6 +52,10 @@ _OPS: dict[str, Callable[..., Any]] = {
     f"npu_grouped_matmul.List({_GROUPED.format('int[]')}) -> Tensor[]": (
         grouped_matmul.grouped_matmul_of_ints
     ),
+    "npu_weight_quant_batchmatmul(Tensor x, Tensor weight, Tensor antiquant_scale, "
+    "Tensor? antiquant_offset=None, Tensor? quant_scale=None, Tensor? quant_offset=None, "
+    "Tensor? bias=None, int antiquant_group_size=0, int inner_precise=0, "
+    "int? weight_dtype=None) -> Tensor": weight_quant_matmul.weight_quant_batchmatmul,
     "npu_trans_quant_param(Tensor scale, Tensor? offset=None, int? round_mode=0) -> Tensor": (
         matmul.trans_quant_param
     ),
@@ -111,5 +124,8 @@ def register(device_module: ModuleType) -> None:
         # None has a gradient, and autograd must not touch an output that is also an input.
         ours.impl(name, fallthrough_kernel, "Autograd")
     ours.impl("npu_weight_quant_preprocess", preprocess.weight_quant_preprocess_meta, "Meta")
+    ours.impl(
+        "npu_weight_quant_batchmatmul", weight_quant_matmul.weight_quant_batchmatmul_meta, "Meta"
+    )
     torch.ops.npu.__class__ = _NpuOps
     patches.apply()

@@ -35,6 +35,7 @@ npu_weight_quant_preprocess = torch.ops.npu.npu_weight_quant_preprocess
 npu_quant_matmul = torch.ops.npu.npu_quant_matmul
 npu_dynamic_mx_quant = torch.ops.npu.npu_dynamic_mx_quant
 npu_grouped_matmul = torch.ops.npu.npu_grouped_matmul
+npu_weight_quant_batchmatmul = torch.ops.npu.npu_weight_quant_batchmatmul
 npu_format_cast = torch.ops.npu.npu_format_cast
 npu_trans_quant_param = torch.ops.npu.npu_trans_quant_param
 npu_convert_weight_to_int4pack = torch.ops.npu.npu_convert_weight_to_int4pack

@@ -1,0 +1,29 @@
+"""How the matmul reads the operands that other calls prepare."""
+
+from davsim import Part
+from davsim_ops.quant.links import (
+    OFFSET_PART,
+    SCALE_PART,
+    WEIGHT_PART,
+    fractal_layout,
+    plain_layout,
+    scale_layout,
+)
+
+from .arguments import OFFSET, SCALE, WEIGHT, Arguments, fractal_width
+
+
+def parts(a: Arguments) -> dict[str, Part]:
+    """For a call that passes the checks. A strided tensor does not lie as the kernel reads it."""
+    weight = a.read_as(WEIGHT).replace(offset=0)
+    layout = None
+    if a.fractal:
+        layout = fractal_layout(fractal_width(weight.dtype), along_k=a.transposed)
+    elif 1 not in weight.shape:
+        layout = plain_layout(along_k=a.transposed)
+    found = {WEIGHT: Part(WEIGHT_PART, layout, weight)}
+    for name, kind in ((SCALE, SCALE_PART), (OFFSET, OFFSET_PART)):
+        if name in a.given and a[name].permuted_dense:
+            order = scale_layout(by_group=not a.transposed) if a.group and a.n > 1 else None
+            found[name] = Part(kind, order, a.read_as(name).replace(offset=0))
+    return found
