@@ -66,10 +66,11 @@ def _loss(call, gone):
         sides = {each.side for each in rest if not each.is_own}
         is_whole = len(sides) == 2 and {each.name for each in call[-1].payloads} <= written
         return {"whole in L0"} if is_whole and not any(e.is_own for e in rest) else set()
-    if all(each.is_own for each in rest):
-        return {"no L0 left"}
-    is_whole_kernel = all(each.kernel != gone[0].kernel for each in rest)
-    return {"copy kernel gone"} if is_whole_kernel and "ViewCopy" in gone[0].name else set()
+    facts = {"no L0 left"} if all(each.is_own for each in rest) else set()
+    left = {each.kernel for each in rest}
+    if any("ViewCopy" in each.name and each.kernel not in left for each in gone):
+        facts.add("copy kernel gone")
+    return facts
 
 
 def _of_devices(files, own):
@@ -179,13 +180,13 @@ def _of_file(files, call, file):
             known = facts if kind.startswith(("flip", "zero")) else ()
             yield change(kind, allowed, file.with_payload(place, *new), facts=known, place=place)
         for kind, allowed, new in _of_labels(payload):
-            facts = ["label"] if allowed == WRONG else []
-            facts += [] if file.kernel is None else ["in L0"]
+            facts = ["label"] if allowed == WRONG and kind != "double shape" else []
+            facts += ["copy kernel"] if file.name.startswith(("ViewCopy", "TensorMove")) else []
             yield change(kind, allowed, file.with_payload(place, new), facts=facts, place=place)
     for (one, left), (other, right) in combinations(enumerate(file.payloads), 2):
         if left.is_surely_not(right.data) and right.is_surely_not(left.data):
             swapped = file.with_payload(one, right).with_payload(other, left)
-            yield change("swap payloads", WRONG, swapped, facts=["label"], place=(one, other))
+            yield change("swap payloads", WRONG, swapped, place=(one, other))
 
 
 def _of_payload(payload):

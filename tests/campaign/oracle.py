@@ -52,15 +52,15 @@ EXEMPTIONS = [
         lambda c: c.kind == "delete call" and "only shard" in c.facts,
     ),
     Exemption(
-        "A call without any L0 file is what a memcpy leaves, or a dump of L2 files alone.",
-        (VERIFY, TRACE, MANIFEST),
-        lambda c: "no L0 left" in c.facts,
-    ),
-    Exemption(
-        "Only strides say that a copy needs a kernel, and a dump or a manifest's call has none.",
+        "Only strides say that a copy needs a kernel. Without its files it looks like a memcpy.",
         (VERIFY, MANIFEST),
         lambda c: "copy kernel gone" in c.facts,
         ANY,
+    ),
+    Exemption(
+        "A call without any L0 file is what a memcpy leaves, or a dump of L2 files alone.",
+        (VERIFY, TRACE, MANIFEST),
+        lambda c: "no L0 left" in c.facts,
     ),
     Exemption(
         "The other side supplies a call's inputs, as it does for a dump of outputs.",
@@ -81,14 +81,19 @@ EXEMPTIONS = [
     Exemption(
         "CANN relabels a kernel's inputs and orders them as it likes, so only their bytes count.",
         (VERIFY, TRACE, MANIFEST, DUMPS),
-        lambda c: c.part == "kernel input" and "label" in c.facts,
+        lambda c: c.part == "kernel input" and ("label" in c.facts or c.kind == "swap payloads"),
         ANY,
     ),
     Exemption(
-        "The same holds for a kernel op's inputs, where no trace says what they were.",
+        "With no trace, nothing says how the caller labelled an input, or the target of a copy.",
         (VERIFY,),
-        lambda c: c.part == "call input" and {"label", "in L0"} <= c.facts,
+        lambda c: "label" in c.facts and (c.part == "call input" or "copy kernel" in c.facts),
         ANY,
+    ),
+    Exemption(
+        "A call that works in place may list its output among its inputs.",
+        (VERIFY,),
+        lambda c: (c.kind, c.part) == ("repeat payload", "call input") and "Inplace" in c.where,
     ),
     Exemption(
         "A byte that two files show, and that changes in only one, makes a dump contradict itself.",

@@ -141,3 +141,19 @@ def test_a_payload_that_is_cut_to_the_size_of_its_view_is_not_compared(tmp_path)
     data = sides.files[L2_IN].payloads[0].data
     assert sides.by_trace(edited(sides.files, L2_IN, data=data[: 6 * 20 * 4])) == 2
     assert "cut short" in sides.last.reasons["src"]
+
+
+def test_the_dtype_of_an_input_counts_where_a_digest_cannot_judge_its_bytes(tmp_path):
+    target = {"dtype": "FLOAT16", "shape": [6, 20]}
+    source = target | {"offset": 20, "storage_shape": [7, 20]}
+    sides = Sides(tmp_path, one_call("ViewCopy", src=source, dst=target))
+    assert sides.by_digests(sides.files) == 0
+    assert sides.by_digests(edited(sides.files, 0, 1, dtype="BF16")) == 2
+
+
+def test_an_unknown_dtype_number_agrees_only_with_itself(tmp_path):
+    tensor = {"dtype": "UINT8", "shape": [77]}
+    sides = Sides(tmp_path, one_call("TensorMove", src=tensor, dst=tensor))
+    unknown = edited(sides.files, 1, dtype=99)
+    assert 0 not in sides.everywhere(unknown)
+    assert sides.two_dumps(unknown, unknown) == 0

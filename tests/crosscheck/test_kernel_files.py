@@ -167,3 +167,16 @@ def test_a_kernel_that_is_judged_by_its_addresses_needs_one_for_each_tensor(tcg)
 
 def test_a_kernel_that_a_digest_cannot_judge_leaves_the_call_open(matmul):
     assert matmul.by_digests(outputs_only(flipped(matmul.files, COPY_OUT))) != 0
+
+
+def test_a_copy_whose_source_contradicts_its_digest_leaves_the_call_open(matmul):
+    assert matmul.by_digests(flipped(matmul.files, COPY_IN, payload=1)) == 2
+
+
+def test_verify_finds_a_strided_output_that_is_not_what_its_copy_wrote(matmul):
+    assert (matmul.verify(matmul.files), matmul.verify(flipped(matmul.files, -1))) == (0, 1)
+
+
+def test_verify_does_not_convict_a_strided_copy_that_has_lost_a_file(two_copies):
+    for place in range(1, 5):
+        assert two_copies.verify(without(two_copies.files, place)) == 2

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from davsim.compare import Expected, TensorComparison, not_compared, overall
+from davsim.compare import Expected, TensorComparison, labels_agree, not_compared, overall
 from davsim.compare.labels import contradiction
 from davsim.compare.results import nothing_to_compare
 from davsim.files import DumpedCall, StoredTensor
@@ -15,7 +15,7 @@ from davsim.runtime import CannotRebuild, Kernel, KernelOp, MissingPlugin, Op, f
 from .expected import ExpectedCall
 from .kernels import Arguments, CheckedKernels, check_kernels, why_unusable
 from .launches import Launch, ModelRun
-from .names import kernel_op_like, op_named
+from .names import kernel_op_like, names_kernel, op_named
 from .rebuilt import DUMP_MODE_ADVICE, Options, RebuiltCall, from_dump, lack_of
 from .tensors import compare_bytes, completed, pair_by_size, pair_tensors, with_labels
 from .tiling import compare_tiling, on_any_soc
@@ -68,6 +68,7 @@ def check_call(expected: ExpectedCall, dumped: DumpedCall, options: Options) -> 
             *state.gaps,
             *_gaps_in_inputs(expected, dumped, stored_inputs, given, inputs),
             *_gaps_in_outputs(expected, dumped, options),
+            *_unknown_dtypes(expected, dumped),
             *kernels.gaps,
             *_undumped_launches(expected, dumped, launches, kernels, options),
         ),
@@ -191,9 +192,10 @@ def _gaps_in_inputs(
         yield Gap(f"{dumped.label} has {counts}")
     for name, each in given.items():
         view = expected.inputs[name].descriptor
-        wrong = [contradiction(d, each) for d in (view, expected.rewrites.get(name, view))]
-        if dumped.from_view_offset and wrong[0] and wrong[1]:
-            yield Gap(f"{each.label} is not described as {name} is. {wrong[0].observation}")
+        views = (view, expected.rewrites.get(name, view))
+        fits = any(labels_agree(d.dtype, each) and not contradiction(d, each) for d in views)
+        if dumped.from_view_offset and not fits:
+            yield Gap(f"{each.label} is not described as {name} is: {view}")
 
 
 def _gaps_in_outputs(expected: ExpectedCall, dumped: DumpedCall, options: Options) -> Iterator[Gap]:
@@ -208,6 +210,19 @@ def _gaps_in_outputs(expected: ExpectedCall, dumped: DumpedCall, options: Option
     needs_outputs = expected.outputs or op_named(dumped.name)
     if not stored and needs_outputs and not is_l0_dump:
         yield Gap(f"{dumped.label}: {lack_of('outputs', dumped)}", options.whole_calls)
+
+
+def _unknown_dtypes(expected: ExpectedCall, dumped: DumpedCall) -> Iterator[Gap]:
+    """A dtype number that davsim does not know agrees only with itself, in another dump."""
+
+    def numbers(call: DumpedCall) -> set[object]:
+        tensors = [each for part in (call, *call.kernels) for each in part.sides()[1]]
+        if expected.inputs:
+            tensors += call.sides()[0]
+        return {(e.stated or {}).get("dtype_code") for e in tensors if e.dtype is None} - {None, 0}
+
+    for number in numbers(dumped) - (numbers(expected.source) if expected.source else set()):
+        yield Gap(f"{dumped.label} has a tensor of the unknown dtype {number}")
 
 
 def _undumped_launches(
@@ -286,6 +301,7 @@ def _likeliest_reading(op: Op, dumped: DumpedCall, options: Options, guessed: bo
             errors.append(error)
             continue
         checked = check_call(rebuilt.expected(run), dumped, options)
+        checked = _allowing_for_lost_files(checked, dumped, run.launches)
         if guessed:
             rebuilt.evidence.assumptions.insert(0, f"kernel {dumped.name} is {op.name}")
             tiling = [
@@ -306,3 +322,26 @@ def _likeliest_reading(op: Op, dumped: DumpedCall, options: Options, guessed: bo
     if first is None:
         raise errors[0]
     return first
+
+
+def _allowing_for_lost_files(
+    checked: CheckedCall, dumped: DumpedCall, launches: Sequence[Launch]
+) -> CheckedCall:
+    """A kernel that the model lacks may have written any output that the model only copies.
+
+    If it has lost one of its files, nothing shows which output that was, or from what.
+    """
+    lost = [
+        kernel
+        for kernel in dumped.kernels
+        if not all(kernel.sides()) and not any(names_kernel(kernel.name, e.name) for e in launches)
+    ]
+    if not lost:
+        return checked
+    reason = f"it may differ because of {lost[0].name}, which has lost a file"
+    launched = {output.name for each in launches for output in each.outputs}
+    outputs = list(checked.outputs)
+    for place, each in enumerate(outputs):
+        if each.verdict == "different" and each.name not in launched:
+            outputs[place] = not_compared(each.name, reason)
+    return checked.replace(outputs=tuple(outputs))

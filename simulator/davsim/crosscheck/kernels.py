@@ -142,6 +142,9 @@ def _gaps_of(
         yield Gap(f"{dumped.label} has {len(outputs)} outputs, and needs {len(launch.outputs)}")
     if inputs and len(result.inputs) < len(launch.inputs):
         yield Gap(f"an input of {dumped.label} is missing")
+    for tensor, found in zip(launch.inputs, result.inputs, strict=False):
+        if not tensor.exact and found.verdict == "not_compared":
+            yield Gap(f"{found.name} before {launch.name}: {found.notes[0]}")
     # In graph mode a kernel also takes sizes and strides as tensors. aclnn leaves those out.
     if dumped.from_view_offset and 0 < len(launch.inputs) < len(_sources(launch, dumped)):
         yield Gap(f"{dumped.label} has more inputs than the kernel takes")
@@ -190,10 +193,11 @@ def _against_arguments(
     last_written = {each.address for each in outputs} - rewritten
     read = _at_same_address(dumped.sources, arguments.inputs)
     written = _at_same_address(outputs, arguments.outputs)
-    if len(read) < len(dumped.sources) or not len(written) == len(last_written) == len(outputs):
+    if not len(written) == len(last_written) == len(outputs):
         return None
     name = plain_name(dumped.name or "")
-    return KernelComparison(kernel=name, path=dumped.label, inputs=read, outputs=written)
+    result = KernelComparison(kernel=name, path=dumped.label, inputs=read, outputs=written)
+    return result if len(read) == len(dumped.sources) or result.verdict == "different" else None
 
 
 def _at_same_address(
