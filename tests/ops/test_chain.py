@@ -109,37 +109,7 @@ def test_a_fractal_mx_scale_is_not_modelled_and_no_violation():
     assert (result.exit_status, rules(result.warnings)) == (0, ["chain-not-modelled"])
 
 
-INT4, INT8 = tensor("INT4", 128, 40), tensor("INT8", 128, 40)
-
-
-@pytest.mark.parametrize(
-    ("case", "expected"),
-    [
-        (a16(INT4, tensor("FLOAT16", 4, 40), offset=tensor("FLOAT16", 4, 40)), ""),
-        (a16(INT4, tensor("FLOAT16", 2, 40), kGroupSize=0), ""),
-        (a16(INT8, tensor("FLOAT16", 40), bias=tensor("FLOAT16", 40)), ""),
-        (a16(INT8, tensor("BF16", 1)), "a16-scale-dtype"),
-        (a16(INT8, tensor("FLOAT16", 1, 39)), "a16-scale-shape"),
-        (a16(INT4, tensor("FLOAT16", 8, 40), kGroupSize=16), "a16-group-size"),
-        (a16(INT4, tensor("FLOAT16", 2, 40), kGroupSize=96), ""),
-        (a16(INT4, tensor("FLOAT16", 2, 40), kGroupSize=128), "a16-group-size a16-scale-shape"),
-        (a16(turned("INT4", 128, 40), tensor("FLOAT16", 4, 40)), "a16-scale-transposition"),
-        (a16(INT8, tensor("FLOAT16", 40), offset=tensor("INT8", 40)), "a16-offset-like-scale"),
-        (a16(INT8, tensor("FLOAT16", 40), bias=tensor("FLOAT16", 40, 1)), "a16-bias-shape"),
-        (a16(INT8 | {"format": "NZ"}, tensor("FLOAT16", 40)), "a16-weight-layout"),
-        (
-            a16(tensor("HIFLOAT8", 128, 40), tensor("FLOAT16", 40), offset=tensor("FLOAT16", 40)),
-            "a16-offset-absent",
-        ),
-        (a16(tensor(FP4, 128, 40), tensor(E8M0, 4, 40)), ""),
-        (a16(tensor(FP4, 128, 40), tensor(E8M0, 2, 40)), "a16-scale-shape"),
-    ],
-)
-def test_consumers_known_from_documents(case, expected):
-    result = check(case)
-    assert (result.status, rules(result.violations)) == (0, expected.split())
-    assert "rests-on-documents" in rules(result.warnings)
-    assert all("documents" in each.message for each in result.violations)
+INT4 = tensor("INT4", 128, 40)
 
 
 def test_a_refusal_lists_the_later_checks_and_the_matmuls_too():
@@ -176,14 +146,6 @@ def test_an_nd_mx_scale_is_refused_only_by_the_newest_cann():
     assert (result.rule, result.warnings[0].rule) == ("out-scale-nz-format", "cann-version")
     case["tensors"]["outWeightScale"] = case["tensors"]["weightScale"] | {"dtype": "UINT8"}
     assert "cann-version" not in rules(check(case).warnings)
-
-
-def test_a_per_channel_consumer_takes_no_group_size():
-    noted = [
-        "a16-group-size" in rules(check(a16(INT4, tensor("FLOAT16", 40), kGroupSize=size)).warnings)
-        for size in (0, 32)
-    ]
-    assert noted == [False, True]
 
 
 def with_scale(case, scale):

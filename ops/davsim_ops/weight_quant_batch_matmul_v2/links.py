@@ -16,11 +16,10 @@ from .arguments import OFFSET, SCALE, WEIGHT, Arguments, fractal_width
 def parts(a: Arguments) -> dict[str, Part]:
     """For a call that passes the checks. A strided tensor does not lie as the kernel reads it."""
     weight = a.read_as(WEIGHT).replace(offset=0)
-    layout = None
-    if a.fractal:
-        layout = fractal_layout(fractal_width(weight.dtype), along_k=a.transposed)
-    elif 1 not in weight.shape:
-        layout = plain_layout(along_k=a.transposed)
+    c0, layout = fractal_width(weight.dtype), None
+    # A single strip of fractals lies as the plain matrix does, and a vector has one order.
+    if weight.shape[1] != c0 and 1 not in weight.shape:
+        layout = fractal_layout(c0, a.transposed) if a.fractal else plain_layout(a.transposed)
     found = {WEIGHT: Part(WEIGHT_PART, layout, weight)}
     for name, kind in ((SCALE, SCALE_PART), (OFFSET, OFFSET_PART)):
         if name in a.given and a[name].permuted_dense:

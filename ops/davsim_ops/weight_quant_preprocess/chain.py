@@ -1,24 +1,20 @@
 """Follows a call's outputs into the consumer that its registry entry names."""
 
-from typing import Any
-
-from davsim import Chain, DType, Finding, Format, Plan, Rule, Soc
+from davsim import Chain, DType, Finding, Format, Plan, Soc
 from davsim_ops.quant.operands import HALVES
 
+from .consumers import a16, gmm
 from .consumers.a8w4 import tcg_matmul
-from .consumers.a16 import A16_RULES
 from .consumers.choices import Choices
 from .consumers.derived import FAULTS, NOT_MODELLED
-from .consumers.documented import ON_DOCUMENTS
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, DataFlowEntry
 from .request import ROLES, SCALE, WEIGHT, Request
 
-_DOCUMENTED: tuple[Rule[Any], ...] = A16_RULES
+SUCCESSORS = a16.SUCCESSORS | gmm.SUCCESSORS
 FINDINGS = {
     NOT_MODELLED: "a part of the call that would consume the outputs is not modelled",
     FAULTS: "the call that would consume the outputs is accepted, and its result is undefined",
-    ON_DOCUMENTS: "the consumer is known only from upstream's documents, as are the rules below",
-    **{rule.id: f"the consumer demands that {rule.requires}" for rule in _DOCUMENTED},
+    a16.GROUP_SIZE_UNUSED: "the scale has no groups, so kGroupSize must not reach the matmul",
 }
 
 

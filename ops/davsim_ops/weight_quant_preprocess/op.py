@@ -27,7 +27,7 @@ from davsim import (
 )
 from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
 
-from .chain import FINDINGS, follow, follow_near_miss
+from .chain import FINDINGS, SUCCESSORS, follow, follow_near_miss
 from .consumers.choices import Choices
 from .hints import explained, nearest
 from .links import parts
@@ -174,6 +174,9 @@ class WeightQuantPreprocess(Op):
     def warnings(self) -> Mapping[str, str]:
         versions = {each.rule: each.message for each in (_OLDER_CANN, _NEWER_CANN)}
         return {**MEANINGS, **versions, **FINDINGS}
+
+    def successors(self) -> Mapping[str, str]:
+        return SUCCESSORS
 
 
 WEIGHT_QUANT_PREPROCESS = WeightQuantPreprocess()

@@ -7,7 +7,7 @@ from enum import IntEnum
 from davsim import Chain, DType, Format, NpuArch, Plan, Soc
 
 from .consumers.a8w4 import mx_matmul, tcg_matmul
-from .consumers.a16 import a16_matmul
+from .consumers.a16 import a16_group_matmul, a16_matmul
 from .consumers.choices import Choices
 from .consumers.gmm import grouped_matmul
 from .judges import (
@@ -123,24 +123,24 @@ REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
                make_judge(_F16, _INT4, _ANY, PER_CHANNEL, NOT_TRANSPOSED, OUT_C0_16),
                *_INT4_TO_NZ, a16_matmul),
         _Entry(_Flow.MM_A16S4_PERGROUP, make_judge(_F16, _INT4, _ANY, PER_GROUP, TRANSPOSED),
-               *_INT4_AS_ND, a16_matmul),
+               *_INT4_AS_ND, a16_group_matmul),
         _Entry(_Flow.MM_A16S4_PERGROUP,
                make_judge(_F16, _INT4, _ANY, PER_GROUP, NOT_TRANSPOSED, OUT_C0_16),
-               *_INT4_TO_NZ, a16_matmul),
+               *_INT4_TO_NZ, a16_group_matmul),
         _Entry(_Flow.MM_A16F4_PERGROUP, make_judge(_F16, _FP4, _F16, PER_GROUP),
-               *_FP4_TO_NZ, a16_matmul),
+               *_FP4_TO_NZ, a16_group_matmul),
         _Entry(_Flow.MM_A16MXF4, make_judge(_F16, _FP4, _E8M0, RANK_2_SCALE, TRANSPOSED),
                (*FOUR_BIT, *NO_OFFSET, *same(WEIGHT), *TAIL),
-               (Copy(WEIGHT), *_SCALE_BIAS), a16_matmul),
+               (Copy(WEIGHT), *_SCALE_BIAS), a16_group_matmul),
         _Entry(_Flow.MM_A16MXF4,
                make_judge(_F16, _FP4, _E8M0, RANK_2_SCALE, NOT_TRANSPOSED, OUT_C0_16),
-               *_FP4_TO_NZ, a16_matmul),
+               *_FP4_TO_NZ, a16_group_matmul),
         _Entry(_Flow.MM_A16INT8_PERTENSOR, make_judge(_F16, _INT8, _F16, PER_TENSOR),
                *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16INT8_PERCHANNEL, make_judge(_F16, _INT8, _F16, PER_CHANNEL),
                *_8_BIT, a16_matmul),
         _Entry(_Flow.MM_A16INT8_PERGROUP, make_judge(_F16, _INT8, _F16, PER_GROUP),
-               *_8_BIT, a16_matmul),
+               *_8_BIT, a16_group_matmul),
         _Entry(_Flow.MM_A16FP8HIF8_PERCHANNEL,
                make_judge(_F16, (*_E4M3, DType.HIFLOAT8), _F16, PER_CHANNEL),
                (*same(WEIGHT), *TAIL),

@@ -8,7 +8,7 @@ from ..request import WEIGHT, Request, Role
 
 NOT_MODELLED = "chain-not-modelled"
 FAULTS = "chain-faults"
-_ABOUT_HANDLES = ("x2-descriptor-rewritten",)
+_ABOUT_HANDLES = ("x2-descriptor-rewritten", "descriptor-relabelled")
 """These warnings concern the caller's own aclTensor, and a derived call has none."""
 
 

@@ -7,10 +7,11 @@ import click
 
 from davsim import DType, PassedOver, Soc, check_case, check_file, parse_shape
 from davsim.cli import NUMBER, finish_checks, json_option, progress, soc_options
+from davsim_ops.quant.operands import GROUP
 
-from .shapes import weight_case
+from .shapes import implied_choices, weight_case
 
-_WEIGHT_FLAGS = ("k", "n", "layout", "scale_dtype", "group_size", "experts")
+_WEIGHT_FLAGS = ("k", "n", "layout", "scale_dtype", "group_size", "experts", "flow")
 
 
 def _one_of(*names: str) -> click.Choice[str]:
@@ -19,15 +20,18 @@ def _one_of(*names: str) -> click.Choice[str]:
 
 @click.command("check")
 @click.argument("paths", metavar="[CASE|TRACE|DUMP|LOG]...", nargs=-1, type=Path)
-@click.option("--k", "-k", type=NUMBER, help="With --n, in place of a file: an FP4 weight [K, N].")
+@click.option("--k", "-k", type=NUMBER, help="With --n, in place of a file: a weight [K, N].")
 @click.option("--n", "-n", type=NUMBER, help="The weight's columns.")
+@click.option("--flow", metavar="NAME", help="Its flow, such as A16S4_PERGROUP (default T-CG).")
 @click.option("--layout", type=_one_of("nz", "nd"), help="nz: row-major (default); nd: transposed.")
 @click.option("--scale-dtype", metavar="NAME", help="BF16 (default) or FLOAT16; E8M0 for MX.")
 @click.option("--group-size", type=NUMBER, help="The rows of K per scale (default 32).")
 @click.option("--experts", type=NUMBER, help="A stack of so many MX weights, for GroupedMatmul.")
 @click.option("--m", "-m", type=NUMBER, help="M of the matmul that follows (default 16).")
 @click.option("--out-dtype", metavar="NAME", help="Its output dtype (default: the scale's).")
-@click.option("--entry", type=_one_of("nz", "v5"), help="Its entry (default: by the layout).")
+@click.option(
+    "--entry", type=_one_of("nz", "v5"), help="Its entry, v5 for ND (default: by layout)."
+)
 @click.option("--transpose-x2", is_flag=True, default=None, help="Pass it transposeX2 = true.")
 @click.option("--matmul-group-size", type=NUMBER, help="Its groupSize (default: the weight's).")
 @click.option("--y-scale", metavar="SHAPE|none", help="Its yScale (default 1xN for T-CG).")
@@ -57,6 +61,7 @@ def command(
     \b
     Example:
       davsim check --k 7168 --n 36
+      davsim check --k 4096 --n 1024 --flow A16S4_PERGROUP --group-size 128
       davsim check tcg.json --m 128 --out-dtype fp16
       davsim check ~/ascend/log/debug/plog
     """
@@ -70,6 +75,7 @@ def command(
         raise click.UsageError("--given takes NAME=VALUE, and goes with a log.")
     if "experts" in weight:
         weight.setdefault("scale_dtype", DType.FLOAT8_E8M0)
+    choices = implied_choices(weight.get("flow"), weight.get("group_size", GROUP)) | choices
     if choices.get("m", 0) < 0:
         raise click.UsageError("--m cannot be negative.")
     if "out_dtype" in choices:
