@@ -1,7 +1,7 @@
 """A logged call's arguments, from its op's parameters and its `LogForm`."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -144,29 +144,37 @@ def _from_lists(logged: LoggedCall, op: Op) -> Reading:
 
 def _from_added(logged: LoggedCall, ops: list[Op]) -> Reading:
     """Several entries may share one kernel. Take the first that can pass these attributes."""
-
-    def added(kind: str, names: Collection[object]) -> list[str]:
-        found = sorted(number for each, number in logged.added if each == kind)
-        if found != list(range(len(names))):
-            raise InputError(f"it has {len(found)} Add{kind} lines, and needs {len(names)}")
-        return [logged.added[kind, number] for number in found]
-
-    for op in ops:
-        places = op.log_form.kernel_attributes
-        values = dict(zip(places, map(added_attribute, added("Attr", places)), strict=True))
-        if all(isinstance(place, str) or str(place) == text for place, text in values.items()):
-            break
-    else:
-        raise InputError("no modelled entry passes these attributes")
-    reading = Reading(op, attrs={k: text for k, text in values.items() if isinstance(k, str)})
+    values = [added_attribute(text) for text in _added(logged, "Attr")]
+    fitting = [op for op in ops if _can_pass(op.log_form.kernel_attributes, values)]
+    if not fitting:
+        raise InputError(f"no modelled entry passes its attributes [{listed(values, 10)}]")
+    op = fitting[0]
+    pairs = zip(op.log_form.kernel_attributes, values, strict=True)
+    reading = Reading(op, attrs={name: text for name, text in pairs if isinstance(name, str)})
     for kind, names in (("Input", op.inputs), ("Output", op.outputs)):
-        for name, text in zip(names, added(kind, names), strict=True):
+        texts = _added(logged, kind)
+        if len(texts) != len(names):
+            raise InputError(f"it has {len(texts)} Add{kind} lines, and needs {len(names)}")
+        for name, text in zip(names, texts, strict=True):
             reading.add(name, added_tensor(text))
     reading.assumptions.append("each storage holds its view: the log has no storage shapes")
-    if len(ops) > 1:
-        entries = " from ".join(each.name for each in ops)
+    if len(fitting) > 1:
+        entries = " from ".join(each.name for each in fitting)
         reading.assumptions.append(f"the entry is {op.name}: the log does not tell {entries}")
     return reading
+
+
+def _added(logged: LoggedCall, kind: str) -> list[str]:
+    numbers = sorted(number for each, number in logged.added if each == kind)
+    if numbers != list(range(len(numbers))):
+        raise InputError(f"some of its Add{kind} lines are lost")
+    return [logged.added[kind, number] for number in numbers]
+
+
+def _can_pass(places: Sequence[str | int], values: Sequence[str]) -> bool:
+    pairs = zip(places, values, strict=False)
+    fixed_agree = all(isinstance(place, str) or str(place) == text for place, text in pairs)
+    return len(places) == len(values) and fixed_agree
 
 
 def _complete(reading: Reading, logged: LoggedCall, given: Mapping[str, object]) -> None:
