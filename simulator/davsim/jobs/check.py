@@ -239,7 +239,7 @@ class _LogJudge:
         self, soc: Soc, strict: bool, choices: Mapping[str, Any] | None, given: Mapping[str, object]
     ) -> None:
         self._soc, self._strict, self._choices, self._given = soc, strict, choices, given
-        self._remembered = lru_cache(maxsize=4096)(self._check)
+        self._remembered = lru_cache(maxsize=1024)(self._check)
 
     def result(self, logged: LoggedCall, ops: Sequence[Op | MissingPlugin]) -> CheckResult:
         """The model's verdict beside the log's. If either refuses, that is a finding."""
@@ -266,12 +266,16 @@ class _LogJudge:
         return msgspec.structs.replace(result, id=id, exit_status=ExitStatus.of_all(statuses))
 
     def _judged(self, reading: Reading, account: LogAccount) -> CheckResult:
-        told = account.with_arguments(reading, partial(self._verdict, strict=False))
-        result = _with_assumptions(self._verdict(reading, self._strict), reading.assumptions)
+        judge = partial(self._verdict, strict=False)
+        result = judge(reading)
+        told = account.with_arguments(reading, result, judge)
+        if self._strict:  # What only strict mode refuses is no disagreement with the log.
+            result = self._verdict(reading, strict=True)
+        result = _with_assumptions(result, reading.assumptions)
         return msgspec.structs.replace(result, log=told)
 
     def _verdict(self, reading: Reading, strict: bool) -> CheckResult:
-        mappings = (reading.call.arguments, reading.attrs, reading.addresses())
+        mappings = (reading.call.arguments, reading.values, reading.addresses())
         return self._remembered(reading.op.name, strict, *(tuple(m.items()) for m in mappings))
 
     def _check(self, op: str, strict: bool, *items: tuple[tuple[str, Any], ...]) -> CheckResult:

@@ -78,12 +78,13 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
             status=call.status,
         )
 
-    def with_arguments(self, reading: Reading, judge: Callable[[Reading], Verdict]) -> "LogAccount":
-        """Add a call's arguments, and any disagreement with the model.
+    def with_arguments(
+        self, reading: Reading, verdict: Verdict, judge: Callable[[Reading], Verdict]
+    ) -> "LogAccount":
+        """Add a call's arguments, and any disagreement with the model's `verdict`.
 
-        Raises `NotLogged` if the verdict turns on a value that the log lacks.
+        Raises `NotLogged` if the verdict turns on a value that the log lacks. `judge` tries others.
         """
-        verdict = judge(reading)
         for name in reading.unnamed:
             if any(judge(reading.having(name, e)).rule != verdict.rule for e in UNNAMED_DTYPES):
                 raise NotLogged(f"the log has no name for {name}; add --given {name}=DTYPE")
@@ -101,7 +102,7 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
             self,
             disagreement=disagreement,
             tensors=reading.tensors,
-            attrs=reading.op.bind({}, reading.attrs).attrs,
+            attrs=dict(reading.values),
             possible_rules=self._possible_rules(reading.op) if verdict.status is None else (),
         )
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from davsim.files.logs.record import LoggedCall
@@ -52,11 +52,18 @@ class Reading:
         """The call, with the attributes as they were printed."""
         return Call(self.op.name, self.tensors, self.attrs, tuple(self.null_items))
 
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """The attributes, each as a value of its own type."""
+        return _parsed(self.op, tuple(self.attrs.items()))
+
     def having(self, attribute: str, value: object) -> "Reading":
         return replace(self, attrs={**self.attrs, attribute: value})
 
     def addresses(self) -> dict[str, int]:
         """Addresses for the tensors that begin at one byte, as in a copy onto itself."""
+        if len(set(self.pointers.values())) == len(self.pointers):
+            return {}
         counts = Counter(self.pointers.values())
         shared = [pointer for pointer, count in counts.items() if count > 1]
         return {
@@ -64,6 +71,11 @@ class Reading:
             for name, pointer in self.pointers.items()
             if pointer in shared and pointer.startswith("0x")
         }
+
+
+@lru_cache(maxsize=256)
+def _parsed(op: Op, attrs: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
+    return op.bind({}, dict(attrs)).attrs
 
 
 @lru_cache(maxsize=4096)
@@ -92,6 +104,7 @@ def check_given(given: Mapping[str, object]) -> None:
             raise InputError(f"--given takes {listed(sorted(lacking), 20)}, not {name!r:.80}")
 
 
+@cache
 def _may_be_given(op: Op) -> list[str]:
     return [
         name
@@ -130,9 +143,10 @@ def _from_lists(logged: LoggedCall, op: Op) -> Reading:
     for name, text in values.items():
         if name in op.attributes:
             reading.attrs[name] = None if text == NULL else text
+        if name in op.attributes or text == NULL:
             continue
         tensors = tensors_in(text)
-        if parameters[name].kind.endswith("list") and text != NULL:
+        if parameters[name].kind.endswith("list"):
             for place, tensor in enumerate(tensors):
                 reading.add_item(item_name(name, place), tensor)
         elif len(tensors) == 1:

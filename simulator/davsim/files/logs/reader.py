@@ -18,11 +18,14 @@ _ERRORS_APART_SECONDS = 1.0
 
 _LINE = re.compile(
     r"\[(?P<level>[A-Z]+)\] OP\((?P<pid>\d{1,18}),.{0,80}?\):(?P<time>\S*) +"
-    r"\[[^]]*\] ?\[[^]]*\] ?\[(?P<function>.{0,200}?)\] ?\[(?P<tid>\d{1,20})\] *"
+    r"\[[^]]*\] ?\[[^]]*\] ?\[(?P<function>[^]]*\]?)\] ?\[(?P<tid>\d{1,20})\] *"
     r"(?:errno\[(?P<errno>-?\d{1,10})\] *)?(?:OpName:\[(?P<name>[^]]*)\] ?)?(?P<text>.*)"
 )
 _ANY_ERROR = re.compile(r"\[ERROR\] OP\((?P<pid>\d{1,18})?(?:.*?\] )?(?P<text>.*)")
 _TAG = re.compile(r"(?P<tag>(?P<op>[A-Za-z][A-Za-z\d]*)_\d+)(?:_(?P<step>.+))?")
+_FUNCTION_LINE = re.compile(
+    r"OpName:\[([A-Za-z\d]+)_\d+(?:_([^]]+))?\] (?:Enter|Leav)ing function ((?:in |out )?params)?"
+)
 _PHASE_ONE = re.compile(r"(Entering|Leaving) function (\w+)GetWorkspaceSize\.?")
 _ADDED = re.compile(r"\[DFX\] Add(Input|Output|Attr)\[(\d{1,6})\] (.*)")
 _TIME_OF_DAY = re.compile(r"(\d\d):(\d\d):(\d\d\.\d{3})")
@@ -72,16 +75,14 @@ class LogReader:
         yield from self._release(0)
 
     def _matters(self, line: str) -> bool:
-        """Most lines are those of inner steps. Telling them by a few words saves parsing them."""
-        if "[ERROR]" in line or "[DFX]" in line:
-            return True
-        at = line.find("ing function ")
-        if at < 0:
-            return False
-        name = line[line.rfind("[", 0, at) + 1 : line.rfind("]", 0, at)]
-        if name.count("_") < 2 or not (tag := _TAG.fullmatch(name)) or not tag["step"]:
-            return True
-        return tag["step"] in (self._steps_of(tag["op"]) or ())
+        """Most lines are of steps and lists that nobody wants. A few words tell them."""
+        found = _FUNCTION_LINE.search(line)
+        if found is None:
+            return "[ERROR]" in line or "[DFX]" in line or "ing function " in line
+        op, step, is_of_list = found.groups()
+        if step:
+            return step in (self._steps_of(op) or ())
+        return not is_of_list or self._steps_of(op) is not None
 
     def _release(self, chars_to_keep: int) -> Iterator[LoggedCall]:
         while self._held > chars_to_keep:

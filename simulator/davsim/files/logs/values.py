@@ -18,7 +18,7 @@ UNNAMED_DTYPES = sorted(
 """What `UNNAMED_DTYPE` may stand for, the likeliest first."""
 
 NULL = "nullptr"
-_NAME = re.compile(r"(?:^|, )(\w+): ")
+_NAME = re.compile(r", (\w+): ")
 _SIZES = r"\[((?:-?\d{1,20}(?:, ?-?\d{1,20})*)?)\]"
 _FIELDS = re.compile(
     rf"view_shape = {_SIZES}, view_strides = {_SIZES}, view_offset = (-?\d{{1,20}}), "
@@ -41,9 +41,9 @@ class LoggedTensor(NamedTuple):
 
 def named_values(pieces: list[str]) -> dict[str, str]:
     """Split a list at its names. A list of tensors has commas of its own, and no brackets."""
-    before, *parts = _NAME.split("".join(pieces))
+    before, *parts = _NAME.split(", " + "".join(pieces))
     names, values = parts[::2], [value.rstrip(", ") for value in parts[1::2]]
-    if before or len(set(names)) < len(names):
+    if before.strip(", ") or len(set(names)) < len(names):
         raise InputError("lines of its arguments are lost or repeated")
     return dict(zip(names, values, strict=True))
 
