@@ -340,6 +340,48 @@ def test_a_generated_entry(log):
     assert {each.rule for each in results[0].warnings} == {"assumed"}
 
 
+def a16_matmul(rows):
+    tensors = {
+        "x": {"dtype": "FLOAT16", "shape": [16, 256]},
+        "weight": {"dtype": "INT8", "shape": [256, 256]},
+        "antiquantScale": {"dtype": "FLOAT16", "shape": [rows, 256]},
+        "y": {"dtype": "FLOAT16", "shape": [16, 256]},
+    }
+    return {"op": "aclnnWeightQuantBatchMatmulV2", "tensors": tensors}
+
+
+def test_a_group_size_comes_from_an_inner_step(log):
+    step = ("WeightQuantBatchMatmulV2", "x: nullptr, antiquantGroupSize: 160, dtype: -1")
+    result = only(log(Thread(piece=33).call(a16_matmul(2), steps=[step])))
+    assert (result.exit_status, result.log.attrs["antiquantGroupSize"]) == (0, 160)
+    assert not result.warnings
+
+
+def test_a_group_size_that_is_not_logged_is_inferred_and_marked(log):
+    case = a16_matmul(2)
+    case["tensors"]["y"]["dtype"] = "BF16"
+    result = only(log(Thread().call(case, "No.")))
+    assert result.rule and result.log.attrs["antiquantGroupSize"] == 128
+    assert "antiquantGroupSize is 128: it is not logged" in result.warnings[-1].message
+
+
+def test_a_group_size_that_may_be_the_fault_is_asked_for(log):
+    path = log(Thread().call(a16_matmul(2), "No."))
+    result = only(path)
+    assert (result.status, result.rule, result.exit_status) == (None, None, 1)
+    assert "add --given antiquantGroupSize=VALUE" in result.not_modelled
+    ran = davsim("check", path, "--json", "--given", "antiquantGroupSize=64")
+    assert (ran.object["rule"], ran.object["warnings"]) == ("scale-shape", [])
+
+
+def test_a_dtype_without_a_name(log):
+    weight = {"dtype": "FLOAT4_E2M1", "shape": [64, 40]}
+    tensors = dict.fromkeys(("weight", "weightScale", "outWeight", "outWeightScale"), weight)
+    case = {"op": "aclnnWeightQuantPreprocess", "tensors": tensors, "attrs": {"xDtype": "INT4"}}
+    result = only(log(Thread().call(case, "No.")))
+    assert result.rule == "flow-supported" and "Unknown aclDataType" in result.warnings[-1].message
+
+
 def test_an_op_without_outputs(log):
     case = {"op": "aclnnInplaceCopy", "tensors": {"selfRef": HALF, "src": HALF | {"shape": [3]}}}
     assert verdicts(log(Thread().call(case, "No."))) == [(161002, "inplace-shape", 1)]

@@ -77,9 +77,10 @@ def shown_by(case):
     except davsim.DavsimError:
         return {}
     size = len(json.dumps(case))
+    own = [each for each in result.violations if each.op == result.op or each.rule == result.rule]
     return {
         each.rule: (not each.hint, len(result.violations), len(result.warnings), size)
-        for each in result.violations + result.warnings
+        for each in (*own, *result.warnings)
     }
 
 

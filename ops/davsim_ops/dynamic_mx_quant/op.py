@@ -122,6 +122,9 @@ class DynamicMxQuantOp(Op):
     def rules(self) -> Iterable[Rule[Any]]:
         return (*RULES, VIEW_IN_BOUNDS)
 
+    def fixes(self) -> Mapping[str, str]:
+        return {FLOOR_UNDERFLOW: 'use the round mode "rint" or "round"'}
+
     def warnings(self) -> Mapping[str, str]:
         return {FLOOR_UNDERFLOW: "under 'floor', a device may give -0 for a tiny negative value"}
 

@@ -129,6 +129,12 @@ class GroupedMatmulOp(Op):
     def rules(self) -> Iterable[Rule[Any]]:
         return RULES
 
+    def fixes(self) -> Mapping[str, str]:
+        return {
+            "rows-not-covered": "check groupListType, or read only the rows that the groups cover",
+            "scale-not-finite": "replace them with finite values",
+        }
+
     def warnings(self) -> Mapping[str, str]:
         return (
             {each.id: each.meaning for each in CAUTIONS}

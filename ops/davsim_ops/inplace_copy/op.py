@@ -144,6 +144,9 @@ class InplaceCopy(Op):
     def rules(self) -> Iterable[Rule[Any]]:
         return (*_RULES, VIEW_IN_BOUNDS, _FORMAT)
 
+    def fixes(self) -> Mapping[str, str]:
+        return {OUT_OF_RANGE: "clamp src to the range of selfRef's dtype first"}
+
     def warnings(self) -> Mapping[str, str]:
         return {
             _UNCONVERTED: "ND bytes are copied into a tiled selfRef as they are",

@@ -113,6 +113,18 @@ class NpuFormatCast(Op):
     def rules(self) -> Iterable[Rule[Any]]:
         return (NOT_NULL, *TO_NZ, *TO_ND[1:], *OTHERWISE, *INNER, *SIZING_RULES)
 
+    def fixes(self) -> Mapping[str, str]:
+        return {
+            "cast-pair": "store src in the NZ format that the cast to NZ gives its dtype",
+            "size-dtype": "convert src, or label its bytes with a listed dtype of the same width",
+            "size-direction": "ask for FRACTAL_NZ (29): additionalDtype then picks the C0",
+            "size-source": "pass src in ND, with no size of 0",
+            "size-rank": "view src as a matrix, or as one batch of matrices",
+            "size-additional-dtype": "pass the dtype of the matmul's activations",
+            "size-single-row": "keep a single row in ND",
+            "size-nz-storage": "give src the storage shape that the cast to NZ stated",
+        }
+
     def warnings(self) -> Mapping[str, str]:
         return {
             _STRIDES_IGNORED: "a strided src on its way to FRACTAL_NZ is read as row-major",

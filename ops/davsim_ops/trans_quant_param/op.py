@@ -156,6 +156,9 @@ class TransQuantParamOp(Op):
     def rules(self) -> Iterable[Rule[Any]]:
         return (*self._rules, VIEW_IN_BOUNDS)
 
+    def fixes(self) -> Mapping[str, str]:
+        return {TRUNCATED: "use powers of two, or aclnnTransQuantParamV3 with roundMode 1"}
+
     def warnings(self) -> Mapping[str, str]:
         return {TRUNCATED: "scales lose the bits below their first 10 fraction bits"}
 

@@ -3,14 +3,13 @@
 from davsim import Chain, DType, Finding, Format, Plan, Soc
 from davsim_ops.quant.operands import HALVES
 
-from .consumers import a16, gmm
+from .consumers import a16
 from .consumers.a8w4 import tcg_matmul
 from .consumers.choices import Choices
 from .consumers.derived import FAULTS, NOT_MODELLED
 from .registry import IS_MM_A8F4_TCG_NON_TRANS, IS_MM_A8F4_TCG_TRANS, DataFlowEntry
 from .request import ROLES, SCALE, WEIGHT, Request
 
-SUCCESSORS = a16.SUCCESSORS | gmm.SUCCESSORS
 FINDINGS = {
     NOT_MODELLED: "a part of the call that would consume the outputs is not modelled",
     FAULTS: "the call that would consume the outputs is accepted, and its result is undefined",

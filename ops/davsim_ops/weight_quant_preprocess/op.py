@@ -25,9 +25,12 @@ from davsim import (
     first_violation,
     respell,
 )
+from davsim_ops.grouped_matmul import GROUPED_MATMUL_WEIGHT_NZ
 from davsim_ops.quant_batch_matmul_v4 import VERSION_DEPENDENT
+from davsim_ops.weight_quant_batch_matmul_v2 import WEIGHT_QUANT_MATMUL_V2
 
-from .chain import FINDINGS, SUCCESSORS, follow, follow_near_miss
+from .chain import FINDINGS, follow, follow_near_miss
+from .consumers import a16, gmm
 from .consumers.choices import Choices
 from .hints import explained, nearest
 from .links import parts
@@ -175,8 +178,16 @@ class WeightQuantPreprocess(Op):
         versions = {each.rule: each.message for each in (_OLDER_CANN, _NEWER_CANN)}
         return {**MEANINGS, **versions, **FINDINGS}
 
-    def successors(self) -> Mapping[str, str]:
-        return SUCCESSORS
+    def fixes(self) -> Mapping[str, str]:
+        return {_OLDER_CANN.rule: "for the newest CANN, give outWeightScale the fractal format"}
+
+    def successors(self) -> Mapping[str, tuple[str, str]]:
+        owners = ((WEIGHT_QUANT_MATMUL_V2, a16), (GROUPED_MATMUL_WEIGHT_NZ, gmm))
+        return {
+            old: (NAME if new in FINDINGS else matmul.name, new)
+            for matmul, consumer in owners
+            for old, new in consumer.SUCCESSORS.items()
+        }
 
 
 WEIGHT_QUANT_PREPROCESS = WeightQuantPreprocess()

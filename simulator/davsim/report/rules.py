@@ -115,9 +115,9 @@ def _id_lines(id: str, ops: list[Op]) -> Lines:
     for lines, names in sharing.items():
         yield from wrap(f"{id}, of {', '.join(names)}")
         yield from lines
-    for successor in dict.fromkeys(op.successors()[id] for op in ops if id in op.successors()):
+    for name, successor in (op.successors()[id] for op in ops if id in op.successors()):
         yield f"{id} is now {successor}"
-        yield from _id_lines(successor, ops)
+        yield from _id_lines(successor, [find_op(name)])
 
 
 def _meaning_lines(id: str, op: Op) -> Lines:

@@ -123,8 +123,8 @@ class Op(ABC):
         """By id, the fixes that no example in the package's `examples.jsonl` shows."""
         return {}
 
-    def successors(self) -> Mapping[str, str]:
-        """For each id that an earlier release gave, and this one does not: the id in its place."""
+    def successors(self) -> Mapping[str, tuple[str, str]]:
+        """For each id that only an earlier release gave: the op that has it now, and its new id."""
         return {}
 
     def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:

@@ -89,11 +89,12 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
             if any(judge(reading.having(name, e)).rule != verdict.rule for e in UNNAMED_DTYPES):
                 raise NotLogged(f"the log has no name for {name}; add --given {name}=DTYPE")
         disagreement = self._disagreement(verdict)
-        if disagreement and reading.inferred:  # An assumption never convicts, and never acquits.
+        # The inferred value is the one that fits. The caller's own may be the fault.
+        if disagreement and reading.inferred and verdict.rule is None:
             name = reading.inferred[0]
             raise NotLogged(
-                f"{name} is not logged, and with {reading.attrs[name]}, which the tensors suggest, "
-                f"{disagreement}; add --given {name}=VALUE"
+                f"{name} is not logged, and may be the fault: davsim accepts the call with "
+                f"{reading.attrs[name]}; add --given {name}=VALUE"
             )
         for flag in reading.op.version_flags if disagreement else ():
             if not self._disagreement(judge(reading.having(flag, True))):
