@@ -72,7 +72,8 @@ def test_the_reading_that_fits_is_named_and_a_flip_is_a_mismatch(
     read = x if with_kernel else None
     call = verify(x, y, scale, read)
     assert call.verdict == "match" and named in " ".join(call.assumptions)
-    assert verify(x, y.flipped(9), scale, read).verdict == "mismatch"
+    wrong = verify(x, y.flipped(9), scale, read)
+    assert (wrong.verdict, wrong.tensors[0].differing_bytes) == ("mismatch", 1)
     assert verify(x, y, scale.flipped(4), read).verdict == "mismatch"
 
 

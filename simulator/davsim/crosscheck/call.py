@@ -22,6 +22,8 @@ from .tiling import compare_tiling, on_any_soc
 from .verdict import CheckedCall, Gap, left_open, remark, state_of, verdict
 
 NO_L0_FILES = 'the dump has no L0 files, so no kernel is checked alone: set "dump_level" to "all"'
+_MUCH_NEARER = 8
+"""A reading is much nearer to a dump than another if so many times fewer bytes differ."""
 _UNNAMED = "the dump names no kernel; add --op NAME, or put the kernel's .json beside it"
 _FED_OTHERWISE = "its call had other inputs, so no fault is named"
 
@@ -291,8 +293,12 @@ def _skipped(op: str | None, dumped: DumpedCall, reason: str) -> Alone:
 
 
 def _likeliest_reading(op: Op, dumped: DumpedCall, options: Options, guessed: bool) -> Alone:
-    """The first reading that the dump does not contradict, or else the first that runs."""
+    """The first reading that the dump does not contradict.
+
+    Failing that, the first that runs, unless another comes much nearer. Only that is diagnosed.
+    """
     first: Alone | None = None
+    nearest: Alone | None = None
     errors = []
     for rebuilt in from_dump(op, dumped, options):
         try:
@@ -300,28 +306,42 @@ def _likeliest_reading(op: Op, dumped: DumpedCall, options: Options, guessed: bo
         except CannotRebuild as error:
             errors.append(error)
             continue
-        checked = check_call(rebuilt.expected(run), dumped, options)
-        checked = _allowing_for_lost_files(checked, dumped, run.launches)
-        if guessed:
+        if first and first.run and not rebuilt.may_replace(first.run):
+            continue
+        if guessed and not first:
             rebuilt.evidence.assumptions.insert(0, f"kernel {dumped.name} is {op.name}")
-            tiling = [
-                each.unjudged("the kernel may have another tiling") for each in checked.tiling
-            ]
-            checked = checked.replace(tiling=tuple(tiling))
-        elif checked.tiling and options.soc is None:
-            checked = checked.replace(tiling=on_any_soc(checked.tiling, run.outcome))
-        if first and first.run:
-            if not rebuilt.may_replace(first.run):
-                continue
-            if reason := rebuilt.open_question(run, first.run):
-                checked = checked.replace(gaps=(Gap(reason), *checked.gaps))
+        trial = replace(options, diagnose=False) if first else options
+        checked = _check_reading(rebuilt, run, trial, guessed)
+        if first and first.run and (reason := rebuilt.open_question(run, first.run)):
+            checked = checked.replace(gaps=(Gap(reason), *checked.gaps))
         alone = Alone(op.name, dumped, checked, rebuilt, run)
         if verdict([checked]) != "different":
             return alone
         first = first or alone
-    if first is None:
+        if nearest is None or _MUCH_NEARER * _wrong_bytes(alone) < _wrong_bytes(nearest):
+            nearest = alone
+    if nearest is None or nearest.rebuilt is None or nearest.run is None:
         raise errors[0]
-    return first
+    if nearest is first:
+        return nearest
+    return nearest._replace(checked=_check_reading(nearest.rebuilt, nearest.run, options, guessed))
+
+
+def _wrong_bytes(alone: Alone) -> int:
+    return sum(each.differing_bytes or 0 for each in alone.checked.outputs)
+
+
+def _check_reading(
+    rebuilt: RebuiltCall, run: ModelRun, options: Options, guessed: bool
+) -> CheckedCall:
+    checked = check_call(rebuilt.expected(run), rebuilt.dumped, options)
+    checked = _allowing_for_lost_files(checked, rebuilt.dumped, run.launches)
+    if guessed:
+        tiling = [each.unjudged("the kernel may have another tiling") for each in checked.tiling]
+        return checked.replace(tiling=tuple(tiling))
+    if checked.tiling and options.soc is None:
+        return checked.replace(tiling=on_any_soc(checked.tiling, run.outcome))
+    return checked
 
 
 def _allowing_for_lost_files(

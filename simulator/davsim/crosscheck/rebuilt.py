@@ -30,6 +30,8 @@ class Options:
     atol: float = 0.0
     whole_calls: bool = True
     """False where the user names files, each of which may hold only a part of a call."""
+    diagnose: bool = True
+    """False where only the verdict is wanted, and no fault need be named."""
     pictures: bool = False
     blind_spots: bool = False
     """Whether a tensor that agrees also says which faults its shape would have hidden."""

@@ -79,6 +79,7 @@ def compare_bytes(
     if expected.load is None and stored.used_size == expected.descriptor.nbytes:
         stored = leading(stored, stored.used_size)  # No digest covers an allocator's padding.
     expected = replace(expected, rtol=options.rtol, atol=options.atol)
+    diagnose = diagnose and options.diagnose
     if not (diagnose and options.blind_spots):
         # Most tensors of a dump agree, and only one that differs is worth a diagnosis.
         result = compare_tensor(expected, stored, start=start, diagnose=False)
