@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from davsim import DType, Format, InputError, check_case, parse_case, replay, run_case
+from davsim.model.names import spread_lists
 
 FILES = sorted(Path(__file__).parent.glob("*.jsonl"))
 ODD_SIZES = (0, 1, 2, 3, 33, 1 << 40)
@@ -35,14 +36,17 @@ def test_run_check_and_replay_agree(path, tmp_path):
     cases = map(json.loads, path.read_text().splitlines())
     accepted = [case for case in cases if case["expect"]["status"] == 0]
     for case in rng.choices(accepted, k=60):
-        tensors = dict(case["tensors"])
+        tensors = spread_lists(case["tensors"])
         mutate(rng, tensors)
         results = None
         with suppress(InputError):  # Sizes past 64 bits, or past the SoC's memory.
             odd = parse_case({"op": case["op"], "attrs": case["attrs"], "tensors": tensors})
             results = check_case(odd), run_case(odd, tmp_path / "t")
         if results:
-            assert len({(each.status, each.rule, each.fault) for each in results}) == 1, tensors
+            checked, ran = results
+            assert (checked.status, checked.rule) == (ran.status, ran.rule), tensors
+            # Only a run sees the values of a group list.
+            assert checked.fault == ran.fault or "outside x and out" in ran.fault, tensors
             assert replay(tmp_path / "t").result.equal, tensors
             judged += 1
     assert judged > 40

@@ -41,7 +41,7 @@ def _scale(a: Arguments) -> Iterator[Cause]:
             yield Cause("scale-in-wrong-list", text, ("weight-scale-required",))
         return
     shape, pairs = a[WEIGHT_SCALE].shape, ceil_div(k, ALIGN)
-    if shape[-3:] == (n, pairs, 2):
+    if shape[-3:] == (n, pairs, 2) and a[WEIGHT_SCALE].dense:
         text = "the bytes lie as they should; pass the view with N and the groups exchanged"
         yield Cause("transpose-mismatch", text, ("weight-scale-shape",))
     elif shape[-2:] == (n, 2 * pairs):

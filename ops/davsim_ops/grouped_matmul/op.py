@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from davsim import (
@@ -10,7 +11,6 @@ from davsim import (
     CApi,
     Descriptor,
     Evidence,
-    Format,
     LogForm,
     Op,
     Operand,
@@ -26,7 +26,7 @@ from davsim_ops.contiguous import Dense
 from davsim_ops.quant.checks import VERSION_DEPENDENT, cautions
 from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART, fractal_layout
 from davsim_ops.quant.operands import GROUP
-from davsim_ops.view_copy import route_copy
+from davsim_ops.quant.outputs import writing
 
 from .arguments import (
     ACTIVATION_INPUTS,
@@ -47,8 +47,6 @@ from .hazards import CAUTIONS, version_notes
 from .kernel import DATA_WARNINGS, INPUT_ORDER, GroupedMatmul
 from .order import RULES, judge
 from .rebuild import rebuild
-
-_RESULT = "result"
 
 
 class GroupedMatmulOp(Op):
@@ -155,18 +153,10 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
             plan = plan.then(dense.plan)
             inputs.append(Operand.flat(dense.name, dense.tensor, wanted.nbytes))
             roles.append(role)
-    name, out = a.name(OUT), a[OUT]
-    result = Dense(name, out) if out.dense else Dense(_RESULT, a.wanted(OUT))
-    kernel = GroupedMatmul(
-        inputs=tuple(inputs), output=result.operand, op=a.op, sizes=a.sizes, roles=tuple(roles)
+    kernel = partial(
+        GroupedMatmul, inputs=tuple(inputs), op=a.op, sizes=a.sizes, roles=tuple(roles)
     )
-    plan = plan.then(Plan(launches=(kernel,)))
-    if out.dense:
-        return plan
-    copy = route_copy(_RESULT, result.tensor, name, out.replace(format=Format.ND), soc)
-    if copy.refusal:
-        return plan.then(Plan(fault=f"out cannot be written: {copy.refusal.finding.message}"))
-    return plan.then(copy.replace(workspace={_RESULT: result.tensor}))
+    return plan.then(writing(a.name(OUT), a[OUT], lambda output: kernel(output=output), soc))
 
 
 GROUPED_MATMUL_WEIGHT_NZ = GroupedMatmulOp(

@@ -22,14 +22,13 @@ from davsim import (
     unpack,
 )
 from davsim_ops.quant.operands import HALVES
+from davsim_ops.quant.outputs import with_each_out
 from davsim_ops.quant.views import (
-    content_before,
     count,
     find_kernel,
     flags_for,
     given_shape,
     has_given_view,
-    strided_views,
     view_of,
     view_read_by_kernel,
 )
@@ -69,7 +68,7 @@ def rebuild(evidence: Evidence) -> Rebuilt:
     passed = _named(evidence.inputs, evidence.outputs) if evidence.inputs else None
     if passed and kernel and passed.keys() == kernel.keys():
         call = _from_both(evidence, passed, kernel)
-        calls = _with_each_out(evidence, call, passed[_OUT], kernel[_OUT])
+        calls = with_each_out(evidence, call, GroupedMatmul.name, kernel[_OUT])
     elif passed:
         calls = [_from_arguments(evidence, passed)]
     elif kernel:
@@ -190,30 +189,6 @@ def _from_both(evidence: Evidence, passed: Named, kernel: Named) -> Rebuilt:
         views[name] = view or dense[name]
     inputs = [None if name in filled else name for name in list(passed)[:-1]]
     return Rebuilt(tensors=views, inputs=inputs, outputs=[_OUT], filled=filled)
-
-
-def _with_each_out(
-    evidence: Evidence, call: Rebuilt, out: StoredTensor, result: StoredTensor
-) -> list[Rebuilt]:
-    """If the result was copied into out, try the usual strides, and else judge the kernel."""
-    is_last = evidence.kernels[-1].name.startswith(GroupedMatmul.name)
-    moved = out.address and result.address and out.address != result.address
-    if is_last and not moved:
-        return [call]
-    before = content_before(evidence, out)
-    copied = replace(call, filled={**call.filled, _OUT: before}) if before else call
-    if has_given_view(evidence, _OUT):
-        return [copied]
-    readings = [
-        replace(
-            copied,
-            tensors={**call.tensors, _OUT: view},
-            assumption=f"out has the strides {list(view.strides)}",
-        )
-        for view in strided_views(call.tensors[_OUT])
-    ]
-    reason = f"the result was copied into out through unknown strides; {flags_for(OUT)}"
-    return [*readings, replace(call, doubts={_OUT: Doubt(reason, explanation=lambda *_: True)})]
 
 
 def _with_each_list_type(evidence: Evidence, calls: Sequence[Rebuilt]) -> Iterator[Rebuilt]:
