@@ -47,6 +47,30 @@ def matmuls(m):
     yield "MX ND", partial(quant_matmul, x1, stored_nk.T, x2_scale, x1_scale=x1_scale)
 
 
+def same_width_matmuls(m):
+    def noise(dtype, *shape):
+        size = DType.parse(dtype).nbytes(np.prod(shape))
+        codes = rng.integers(0, 256, size, np.uint8)
+        return device.tensor(codes & 0xB7 if dtype == "e4m3" else codes, dtype, shape)
+
+    def floats(dtype, *shape):
+        return tensor(2.0 ** rng.integers(-8, 0, np.prod(shape)), DType.parse(dtype), shape)
+
+    mx = floats("e8m0", N, K // 64, 2), {"x1_scale": floats("e8m0", m, K // 64, 2)}
+    blocks = floats("fp32", N // 128, K // 128), {"x1_scale": floats("fp32", m, K // 128)}
+    offsets = {"x1_scale": floats("fp32", m, 1), "x2_offset": floats("fp16", K // 256, N)}
+    for mode, dtype, (scale, more) in (
+        ("MX_A8W8", "e4m3", mx),
+        ("MX_A4W4", "fp4", mx),
+        ("INT8_TC", "int8", (floats("fp32", N), {})),
+        ("INT8_KC", "int8", (floats("fp32", N), {"x1_scale": floats("fp32", m)})),
+        ("INT8_GB", "int8", blocks),
+        ("INT4_KG", "int4", (floats("fp32", K // 256, N), offsets)),
+    ):
+        x1, x2 = noise(dtype, m, K), noise(dtype, N, K)
+        yield mode, partial(quant_matmul, x1, x2, scale, transpose_x2=True, **more)
+
+
 def check_rate(path):
     def work():
         return [to_json(result) for result in davsim.check_file(path)]
@@ -59,6 +83,8 @@ for m, target in ((4, 2.5), (128, 3)):
     numpy = partial(np.matmul, rng.normal(size=(m, K)), b)
     for name, work in matmuls(m):
         ratio(f"matmul M = {m}, {name} / NumPy float64", work, numpy, at_most=target, repeat=5)
+for name, other in same_width_matmuls(128):
+    ratio(f"matmul M = 128, {name} / NumPy float64", other, numpy, at_most=3, repeat=5)
 tracemalloc.start()
 work()
 peak = tracemalloc.get_traced_memory()[1]

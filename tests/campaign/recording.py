@@ -12,7 +12,7 @@ DTYPE_CODES |= {"DOUBLE": 12, "COMPLEX64": 16, "COMPLEX32": 32, "HIFLOAT8": 33}
 DTYPE_CODES |= {"FLOAT8_E5M2": 34, "FLOAT4_E1M2": 40}
 STEP = 100
 """Microseconds between two files, which leaves room for others."""
-_EXPONENTS = {"FLOAT16": 0x7C00, "BF16": 0x7F80}
+_EXPONENTS = {"FLOAT16": 0x7C00, "BF16": 0x7F80, "FLOAT": 0x7F80_0000}
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,12 @@ def payload_of(name, tensor, view, start, counts=True, is_reference=False):
     views = (view, tensor.descriptor)
     live = _some(~idle & counts)
     if is_reference:
-        exponent, codes = _EXPONENTS[view.dtype.name], data.view("<u2")
-        finite = np.flatnonzero((codes & exponent != exponent) & ~idle[::2])
-        by_size = finite[np.argsort(codes[finite] & 0x7FFF)]
-        live = tuple(dict.fromkeys((by_size[[-1, 0]] * 2 + 1).tolist())) if finite.size else ()
+        exponent, codes = _EXPONENTS[view.dtype.name], data.view(view.dtype.code_type)
+        width = codes.itemsize
+        finite = np.flatnonzero((codes & exponent != exponent) & ~idle[::width])
+        by_size = finite[np.argsort(codes[finite] << 1)]
+        uppermost = by_size * width + width - 1
+        live = tuple(dict.fromkeys(uppermost[[-1, 0]].tolist())) if finite.size else ()
     return Payload(
         data=data.tobytes(),
         dtype=DTYPE_CODES[view.dtype.name],

@@ -60,7 +60,7 @@ def test_bad_usage(arguments, cause):
 
 
 def test_exit_status_and_text_over_several_cases(tmp_path):
-    other = matmul_case(V5, x1=tensor("INT8", 4, 128), x2=tensor("INT8", 128, 40), yScale=None)
+    other = matmul_case(V5, x1=tensor("INT4", 4, 128), x2=tensor("INT4", 128, 40), yScale=None)
     expected = matmul_case(n=36) | {"expect": {"rule": "nz-n-align"}}
     for cases, status, verdict in [
         ([matmul_case(), expected], 0, "PASSED"),

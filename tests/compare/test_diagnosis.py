@@ -10,8 +10,8 @@ import pytest
 from davsim.compare.diagnosis import leftovers, numbers
 from davsim.compare.diagnosis.kinds import registry as kinds
 from davsim.crosscheck.causes import inputs
-from davsim_ops.quant.mistakes import MISTAKES
-from davsim_ops.quant_batch_matmul_v4.kernel import TCG_MISTAKES
+from davsim_ops.quant.integers import INTEGER_MISTAKES
+from davsim_ops.quant_batch_matmul_v4.formulas import C0_MISTAKE, TCG_MISTAKES
 from davsim_ops.weight_quant_batch_matmul_v2.mistakes import A16_MISTAKES
 from support import injected as inject
 from support.injected import Weight, nz, random_weight
@@ -234,7 +234,8 @@ def test_faults_in_a_tensor_of_several_windows():
 def test_the_manual_has_a_row_for_every_kind():
     page = (Path(__file__).parents[2] / "docs/faults.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", page, re.MULTILINE))
-    numeric = {*numbers.ADVICE, *(each.id for each in (*MISTAKES, *TCG_MISTAKES, *A16_MISTAKES))}
+    mistakes = (*INTEGER_MISTAKES, *TCG_MISTAKES, C0_MISTAKE, *A16_MISTAKES)
+    numeric = {*numbers.ADVICE, *(each.id for each in mistakes)}
     others = {*leftovers.CAUSELESS, *inputs.ADVICE, "output-unwritten", "format-label-wrong"}
     assert listed == {*kinds.ADVICE, *others, *numeric}
 

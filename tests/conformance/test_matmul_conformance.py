@@ -11,6 +11,7 @@ from support.formulas import write_cases
 from support.matmul import check, fixed, rules
 
 HERE = Path(__file__).parent
+FILES = ["quant_matmul", "quant_matmul_mx", "quant_matmul_int"]
 
 
 def cases_in(path):
@@ -39,43 +40,52 @@ def assert_verdicts(cases, folder):
             assert "cann-version" in [each["rule"] for each in result["warnings"]], case["id"]
 
 
-def test_generated_verdicts(tmp_path):
-    assert_verdicts(cases_in(HERE / "quant_matmul.jsonl"), tmp_path)
+@pytest.mark.parametrize("name", FILES)
+def test_generated_verdicts(name, tmp_path):
+    assert_verdicts(cases_in(HERE / f"{name}.jsonl"), tmp_path)
 
 
 def test_verdicts_of_upstreams_tests(shared, tmp_path):
     cases = cases_in(shared / "conformance" / "quant_matmul.jsonl")
+    reclassified = json.loads((shared / "conformance" / "reclassified.json").read_text())
+    assert reclassified.keys() <= {case["id"] for case in cases}
+    cases = [case | {"expect": reclassified.get(case["id"], case["expect"])} for case in cases]
     assert_verdicts([c for c in cases if c["expect"]["origin"] == "upstream-test"], tmp_path)
 
 
 # These ask for new sizes or new tensors. The property test applies the paddings.
 NO_EDIT = {"required-not-null", "m-positive", "k-positive", "n-positive", "tiling-dim-limit"}
 NO_EDIT |= {"tcg-k-align", "mx-k-align", "nz-n-align"}
+NO_EDIT |= {"fp4-inner-even", "fp4-k-min", "kg-k-align", "kg-n-align"}
 
 
-def test_each_fix_clears_its_violation():
+@pytest.mark.parametrize("name", FILES)
+def test_each_fix_clears_its_violation(name):
     applied = set()
-    for case in map(bare, cases_in(HERE / "quant_matmul.jsonl")):
+    for case in map(bare, cases_in(HERE / f"{name}.jsonl")):
         for violation in check(case).violations:
             edits = list(fixed(case, violation.hint))
-            sizes_unknown = any(word in violation.hint for word in ("[M", "N]", "as a "))
+            sizes_unknown = any(word in violation.hint for word in ("[M", "N]", "as a ", "skip"))
             assert edits or violation.rule in NO_EDIT or sizes_unknown, (case["id"], violation)
             for edited in edits:
                 before, after = (rules(check(each).violations) for each in (case, edited))
                 assert after.count(violation.rule) < before.count(violation.rule), (case, violation)
                 applied.add(violation.rule)
-    expected = {case["expect"]["rule"] for case in cases_in(HERE / "quant_matmul.jsonl")}
+    expected = {case["expect"]["rule"] for case in cases_in(HERE / f"{name}.jsonl")}
     assert applied >= expected - NO_EDIT - {None}
 
 
 @pytest.mark.parametrize(
-    "case", cases_in(HERE / "quant_matmul_numeric.jsonl"), ids=lambda case: case["id"]
+    "case",
+    [case for name in FILES for case in cases_in(HERE / f"{name}_numeric.jsonl")],
+    ids=lambda case: case["id"],
 )
 def test_numerics(case, tmp_path):
     write_cases(tmp_path / "case.json", case)
     assert davsim("run", tmp_path / "case.json", "-o", tmp_path / "t").status == 0
     assert davsim("extract", tmp_path / "t", "out", "-o", tmp_path / "out.bin").status == 0
-    found = np.fromfile(tmp_path / "out.bin", np.uint16).astype(int)
-    wanted = np.frombuffer(bytes.fromhex(case["expect"]["hex"]), np.uint16)
+    codes = np.uint32 if case["tensors"]["out"]["dtype"] == "FLOAT" else np.uint16
+    found = np.fromfile(tmp_path / "out.bin", codes).astype(int)
+    wanted = np.frombuffer(bytes.fromhex(case["expect"]["hex"]), codes)
     assert np.abs(found - wanted).max() <= (0 if case["expect"]["exact"] else 1)
     assert davsim("replay", tmp_path / "t").status == 0

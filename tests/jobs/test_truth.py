@@ -13,7 +13,7 @@ from support.formulas import tcg_case
 from support.matmul import V5, matmul_case, tensor
 
 STORED = Path(__file__).parents[1] / "released/36da27d"
-NOT_MODELLED = matmul_case(V5, x1=tensor("INT8", 4, 128), x2=tensor("INT8", 128, 40), yScale=None)
+NOT_MODELLED = matmul_case(V5, x1=tensor("INT4", 4, 128), x2=tensor("INT4", 128, 40), yScale=None)
 
 
 @pytest.mark.parametrize("job", [davsim.run_case, davsim.check_case])

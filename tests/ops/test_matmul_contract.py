@@ -15,9 +15,9 @@ def nz_weight(rows=128, columns=40, storage=(2, 8, 16, 32), **fields):
 
 
 def test_every_violation_in_upstreams_order():
-    case = matmul_case(k=72, n=36, attrs={"groupSize": 0}, bias=tensor("BF16", 36), yScale=None)
+    case = matmul_case(k=72, n=36, attrs={"groupSize": 0}, bias=tensor("BF16", 1, 36), yScale=None)
     assert rules(check(case).violations) == [
-        *("group-size-k", "bias-rank", "tcg-bias-null", "tcg-yscale-required"),
+        *("group-size-k", "tcg-bias-null", "tcg-yscale-required"),
         *("tcg-k-align", "nz-n-align"),
     ]
 
@@ -91,6 +91,24 @@ def test_the_rewritten_descriptor_fails_a_second_call():
     assert op.prepare(refused_early, soc).rewrites == {}
 
 
+def test_an_odd_packed_dim_is_called_by_its_name():
+    tensors = {"weight": tensor(FP4, 64, 1), "weightScale": tensor("BF16", 2, 1)}
+    tensors |= {"outWeight": "auto", "outWeightScale": "auto"}
+    attrs = {"xDtype": E4M3, "kGroupSize": 32}
+    result = check({"op": "aclnnWeightQuantPreprocess", "tensors": tensors, "attrs": attrs})
+    assert (result.warnings[0].message[:12], result.warnings[0].hint) == (
+        "N = 1 is odd",
+        "pad N to 2",
+    )
+
+
+def test_bytes_cannot_be_cast_to_c0_32():
+    target = tensor("UINT8", 32, 64, format=C0_32, storage_shape=[2, 2, 16, 32])
+    tensors = {"srcTensor": tensor("UINT8", 32, 64), "dstTensor": target}
+    (violation,) = check({"op": "aclnnNpuFormatCast", "tensors": tensors}).violations
+    assert violation.hint.startswith("cast the FP8 tensor itself")
+
+
 def test_an_int64_y_scale_depends_on_the_version():
     result = check(matmul_case(yScale=tensor("INT64", 1, 40, storage_shape=[3, 40])))
     assert (result.launched, rules(result.warnings)) == (True, ["cann-version"])
@@ -111,6 +129,7 @@ def test_an_int64_y_scale_depends_on_the_version():
         (matmul_case(V5, x2Scale=tensor("BF16", 4, 40)), "transpose-mismatch", "[1, 4]"),
         (matmul_case(x2=nz_weight(strides=[1, 128])), "transpose-mismatch", "[40, 1]"),
         (matmul_case(x2=tensor(FP4, 128, 40, format="NZ")), "format-label-wrong", "not happen"),
+        (matmul_case(x2=nz_weight(storage=(8192,))), "format-label-wrong", "not happen"),
         (matmul_case(x2=nz_weight(format="C0_16")), "format-label-wrong", "[2, 8, 16, 32]"),
         (matmul_case(k=32, n=3), "extent-unsupported", "K = 64, N = 8"),
         (matmul_case(x2Scale=tensor("FLOAT", 4, 40)), "scale-dtype-wrong", "FLOAT16 or BF16"),
@@ -125,12 +144,12 @@ def test_likely_causes(case, cause, advice):
 @pytest.mark.parametrize(
     ("x", "x1_scale", "x2_scale", "group_size", "name"),
     [
-        ("INT8", None, tensor("UINT64", 1), 0, "T-T static"),
+        (E4M3, None, tensor("UINT64", 1), 0, "T-T static"),
         (E4M3, tensor("FLOAT", 1), tensor("FLOAT", 40), 0, "T-C dynamic"),
-        ("INT8", tensor("FLOAT", 4), tensor("BF16", 40), 0, "K-C"),
+        ("INT4", tensor("FLOAT", 4), tensor("BF16", 40), 0, "K-C"),
+        ("INT32", tensor("FLOAT", 4), tensor("BF16", 40), 0, "K-C"),
         (E4M3, tensor("FLOAT", 4, 1), tensor("FLOAT", 1, 1), 1 << 32 | 128 << 16 | 128, "G-B"),
         (E4M3, tensor("FLOAT", 1, 1), tensor("FLOAT", 1, 1), 128 << 32 | 128 << 16 | 128, "B-B"),
-        (FP4, tensor(E8M0, 4, 2, 2), tensor(E8M0, 40, 2, 2), 32, "MX full"),
         ("INT4", tensor("FLOAT", 4, 1), tensor("FLOAT", 1, 40), 256, "K-G"),
     ],
 )
@@ -142,7 +161,7 @@ def test_other_modes_are_named(x, x1_scale, x2_scale, group_size, name):
 
 
 def test_two_rules_hold_in_other_modes_too():
-    case = matmul_case(V5, x1=tensor("INT8", 4, 128), x2=tensor("INT8", 128, 40, format="NZ"))
+    case = matmul_case(V5, x1=tensor("INT4", 4, 128), x2=tensor("INT4", 128, 40, format="NZ"))
     assert (check(case).mode, rules(check(case).violations)) == ("OTHER", ["v5-x2-not-nz"])
 
 

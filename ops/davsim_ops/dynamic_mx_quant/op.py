@@ -20,7 +20,14 @@ from davsim import (
     Soc,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
-from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART, plain_layout
+from davsim_ops.quant.links import (
+    ACTIVATION_PART,
+    ACTIVATION_SCALE_PART,
+    SCALE_BY_COLUMN,
+    SCALE_PART,
+    WEIGHT_PART,
+    plain_layout,
+)
 
 from .kernel import FLOOR_UNDERFLOW, KERNEL, ScalePass, ValuePass
 from .numerics import BLOCK, E8M0, SCALE_ALGS, Recipe
@@ -37,8 +44,6 @@ from .rules import (
     scale_shape,
     violations,
 )
-
-ACTIVATION_PART, ACTIVATION_SCALE_PART = "activation", "activation scale"
 
 
 def _not_modelled(a: Arguments) -> Iterator[str]:

@@ -7,6 +7,7 @@ from davsim_ops.trans_data import FROM_NZ
 
 from .sizing import DTYPES, PLAIN, READABLE, WRITABLE, describe_tiled_storage, tiled_storage
 
+_C0_32 = Format.FRACTAL_NZ_C0_32
 _FIXED_RANK = {Format.NCL: 3, Format.NCHW: 4, Format.NHWC: 4, Format.NCDHW: 5}
 
 
@@ -127,6 +128,15 @@ def _rank_fits(tensor: Descriptor) -> bool:
     return tensor.rank == _FIXED_RANK.get(tensor.format, tensor.rank)
 
 
+def _without_c0_32(c: Cast) -> str:
+    if c.src.dtype is not DType.UINT8:
+        return f"cast to {Format.FRACTAL_NZ}, whose C0 is 32 for 8-bit values"
+    return (
+        f"cast the FP8 tensor itself, to {Format.FRACTAL_NZ}, and not its bytes as UINT8; if the "
+        f"bytes are packed FP4, describe them as {DType.FLOAT4_E2M1}"
+    )
+
+
 INNER = (
     Rule[Cast](
         "cast-format-rank",
@@ -164,5 +174,14 @@ INNER = (
         lambda c: f"dst is {list(c.dst.shape)}; it must be {list(c.src.shape)}, like src",
         INNER_NULLPTR,
         lambda c: f"give dst the view {list(c.src.shape)}, and the tiled shape as its storage",
+    ),
+    # A user of an Ascend 950 reports this for UINT8. Binaries go by width, so it holds for all.
+    Rule[Cast](
+        "cast-no-kernel",
+        "an 8-bit src is not converted to FRACTAL_NZ_C0_32: TransData has no such binary",
+        lambda c: c.src.dtype.bits != 8 or c.src.format.is_nz or c.dst.format is not _C0_32,
+        lambda c: f"TransData has no kernel for {c.src.dtype} from {c.src.format} to {_C0_32}",
+        INNER_NULLPTR,
+        _without_c0_32,
     ),
 )

@@ -2,6 +2,7 @@
 
 WEIGHT_PART, SCALE_PART, Y_SCALE_PART = "weight", "scale", "yScale"
 OFFSET_PART = "offset"
+ACTIVATION_PART, ACTIVATION_SCALE_PART = "activation", "activation scale"
 
 SCALE_BY_GROUP, SCALE_BY_COLUMN = "as [groups, N]", "as [N, groups]"
 

@@ -1,10 +1,10 @@
-"""QuantBatchMatmulV4 for FP8 activations and FP4 weights: its contract, and reference numerics."""
+"""The quantised matmul with FP8, FP4 or integer operands: its contract, and reference numerics."""
 
 from davsim_ops.quant.causes import Cause, container_cause, group_causes, with_causes
+from davsim_ops.quant.checks import VERSION_DEPENDENT
 from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES, restrided
 
 from .function import quant_matmul
-from .hazards import VERSION_DEPENDENT
 from .kernel import DATA_WARNINGS
 from .numerics import weight_table
 from .op import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ

@@ -4,11 +4,22 @@ from collections.abc import Iterator
 
 from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
-from davsim_ops.quant.operands import GROUP, HALVES, exchange_mx
+from davsim_ops.quant.checks import WorkingCall
+from davsim_ops.quant.operands import HALVES, exchange_mx
 
-from .modes import FP4, MX, UNKNOWN, WEIGHT_NZ, mode_of, mode_of_scales
+from .modes import (
+    A8W4_TCG,
+    BLOCK,
+    FP4,
+    INT8_GB,
+    WEIGHT_NZ,
+    Flags,
+    Groups,
+    Sizes,
+    a8w4_mode_of_scales,
+    classify,
+)
 
-C0 = 32
 CARRIED = 8
 """The FP4 values in one FLOAT word."""
 
@@ -26,50 +37,35 @@ def _mx_swapped(tensor: Descriptor) -> bool:
     return tensor.strides[:-1] == wanted[:-1] and tensor.shape[-3:-1] != (1, 1)
 
 
-def operand_shapes(m: int, k: int, n: int, *, nz: bool, mx: bool) -> dict[str, Shape]:
-    """The shape of each tensor, once normalised."""
-    groups, pairs = ceil_div(k, GROUP), ceil_div(k, 2 * GROUP)
-    grouped = (groups, n) if nz else (n, groups)
-    return {
-        "x1": (m, k),
-        "x2": (k, n) if nz and not mx else (n, k),
-        "x1Scale": (m, pairs, 2),
-        "x2Scale": (n, pairs, 2) if mx else grouped,
-        "yScale": (1, n),
-        "bias": (1, n),
-        "out": (m, n),
-    }
-
-
-class Arguments:
-    """A working copy of one call. The steps change it, and the rules read it."""
+class Arguments(WorkingCall):
+    """A working copy of one matmul call, with its mode and its sizes."""
 
     def __init__(self, call: Call) -> None:
-        self.op, self.given = call.op, call.tensors
+        super().__init__(call)
         self.nz = call.op == WEIGHT_NZ
-        self.mode = mode_of(call.tensors, self.nz)
-        self.scales = mode_of_scales(call.tensors)
-        self.mx = self.scales == MX
-        self.tensors = dict(call.tensors)
+        self.mode_name, mode = classify(call.tensors, call.op)
+        mode = mode or a8w4_mode_of_scales(call.tensors)
+        self.mode = mode or A8W4_TCG
+        """The row that the call is held to. Upstream takes unknown A8W4 scales for T-CG's."""
+        self.mx = self.mode.mx
         self.given_flags: dict[str, bool] = {
             "x1": call.attrs["transposeX1"],
             "x2": call.attrs["transposeX2"],
         }
         self.group_size = int(call.attrs["groupSize"])
-        self.group_k, self.group_n, self.group_m = (
-            self.group_size >> shift & 0xFFFF for shift in (0, 16, 32)
-        )
+        self.given_groups = self.groups = Groups.unpacked(self.group_size)
+        """`groups` has the inferred fields too, once that step has passed."""
         self.exchanged: set[str] = set()
         """The tensors whose strides showed them to be transposed."""
         self.gathered: dict[str, Descriptor] = {}
         """The views that upstream copies into dense tensors first."""
         self.m = self.k = self.k2 = self.n = 0
-        self.known = {*call.tensors, *(() if self.scales == UNKNOWN else ("mode",))}
-        """What rules can rely on: the tensors present, `mode`, and `NAME.shape` once its rank
-        has passed."""
-
-    def __getitem__(self, name: str) -> Descriptor:
-        return self.tensors[name]
+        self.is_empty = False
+        """Whether upstream took its shortcut for an empty output, and checked nothing more."""
+        self.x2_as_left = call.tensors.get("x2")
+        """The caller's descriptor when WeightNz returns, which is at the first violation."""
+        if mode:  # A rule on a rank also makes `NAME.shape` known.
+            self.known.add("mode")
 
     def is_matrix(self, name: str) -> bool:
         return name in self.tensors and self[name].rank == 2
@@ -79,9 +75,32 @@ class Arguments:
         return self.given_flags[name] != (name in self.exchanged)
 
     @property
+    def flags(self) -> Flags:
+        """How the kernel reads x1 and x2. A8W4 has one way for each entry, whatever is asked."""
+        if self.mode.a8w4:
+            return self.mode.flags[self.op][0]
+        return Flags(self.transposed("x1"), self.transposed("x2"))
+
+    @property
     def k_major(self) -> bool:
-        """Whether the kernel wants x2 stored as [K, N]. Every other form stores [N, K]."""
-        return self.nz and not self.mx
+        """Whether the kernel reads x2 as [K, N], and not as [N, K]."""
+        return not self.flags.x2
+
+    @property
+    def c0(self) -> int:
+        return self.mode.c0(self["x2"].dtype)
+
+    @property
+    def nz_format(self) -> Format:
+        """The usual format of a fractal x2."""
+        return Format.FRACTAL_NZ_C0_32 if self.mode.a8w4 else Format.FRACTAL_NZ
+
+    @property
+    def nd_inputs(self) -> list[str]:
+        """The inputs present, beside x2, that the kernel reads as ND whatever their format."""
+        names = ("x1", "x1Scale", "x2Scale", "yScale", "bias")
+        read = (name for name in names if name != "yScale" or self.mode.a8w4)
+        return [name for name in read if name in self.given]
 
     @property
     def half(self) -> DType:
@@ -92,9 +111,14 @@ class Arguments:
     @property
     def shapes(self) -> dict[str, Shape]:
         """The shape that each tensor must have."""
-        shapes = operand_shapes(self.m, self.k, self.n, nz=self.nz, mx=self.mx)
-        of_x2 = operand_shapes(self.m, self.k2, self.n, nz=self.nz, mx=self.mx)
-        return shapes | {"x2Scale": of_x2["x2Scale"]}
+        shapes = self.mode.shapes(Sizes(self.m, self.k, self.n), self.flags)
+        if self.k != self.k2:
+            of_x2 = self.mode.shapes(Sizes(self.m, self.k2, self.n), self.flags)
+            shapes |= {name: of_x2[name] for name in ("x2Scale", "x2Offset") if name in of_x2}
+        if self.mode is INT8_GB and self.groups.m == BLOCK:
+            in_blocks = Sizes(ceil_div(self.m, BLOCK), self.k, self.n)
+            shapes["x1Scale"] = self.mode.shapes(in_blocks, self.flags)["x1Scale"]
+        return shapes
 
     def norm(self, *names: str) -> Iterator[Violation]:
         for name in names:
@@ -128,21 +152,31 @@ class Arguments:
         self.tensors["x2"] = x2.replace(
             dtype=FP4, shape=shape, strides=strides, storage_shape=storage
         )
+        self._rewrite_x2()
 
     def nz_swap(self) -> None:
         if "x2.matrix" in self.known and (x2 := self["x2"]).strides[-2:] == (1, x2.shape[-2]):
             self._exchange("x2", x2.T)
+            self._rewrite_x2()
 
     def read_sizes(self) -> None:
-        """M, K and N. A wrong flag is one violation: the reading in which K agrees is taken."""
+        """Read M, K and N. Where A8W4 refuses a flag, the reading in which K agrees is taken."""
         x1, x2 = (self[name].shape if self.is_matrix(name) else (0, 0) for name in ("x1", "x2"))
-        lefts = (x1[::-1], x1) if self.transposed("x1") else (x1,)
-        stated = x2[::-1] if self.transposed("x2") else x2
-        rights = (stated, stated[::-1]) if self.transposed("x2") == self.k_major else (stated,)
+        lefts, rights = self._readings("x1", x1), self._readings("x2", x2)
         readings = [(*left, *right) for right in rights for left in lefts]
         self.m, self.k, self.k2, self.n = next((r for r in readings if r[1] == r[2]), readings[0])
         if not self.is_matrix("x1"):
             self.k = self.k2
+
+    def _rewrite_x2(self) -> None:
+        if not self.violations:
+            self.x2_as_left = self["x2"]
+
+    def _readings(self, name: str, shape: Shape) -> list[Shape]:
+        stated = shape[::-1] if self.transposed(name) else shape
+        if self.transposed(name) == getattr(self.flags, name):
+            return [stated]
+        return [stated, stated[::-1]]
 
     def _exchange(self, name: str, view: Descriptor) -> None:
         self.tensors[name] = view.replace(strides=row_major(view.shape))

@@ -1,28 +1,24 @@
 """Likely causes. A refusal names a symptom; these patterns name the mistake behind it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
-from davsim import (
-    Call,
-    Finding,
-    Format,
-    Violation,
-    align,
-    nz_storage_shape,
-)
-from davsim_ops.quant.causes import Cause, container_cause, group_causes, with_causes
+from davsim import Call, Finding, align, ceil_div, nz_storage_shape
+from davsim_ops.quant.causes import Cause, container_cause, floored_cause, group_causes, with_causes
 from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES, restrided
 
-from .arguments import C0, Arguments
-from .modes import E4M3, E8M0, OTHER, UNKNOWN
+from .arguments import Arguments
+from .modes import E4M3, E8M0, INT4_KG, MX_A4W4, OTHER, SCALE_OF, UNKNOWN
 from .order import judge
+from .repairs import folded
+from .rules.same_width import KG_K, KG_N, lines_and_groups
 
 _MOST_SHARDS = 8
+_USUAL_GROUPS = (32, 64, 128, 256, 512)
 
 
 def container_notes(a: Arguments) -> Iterator[Finding]:
     """An FP8 x1 with an integer x2 is no mode at all, so the weight is probably packed."""
-    packed = a.mode == OTHER and a["x1"].dtype is E4M3 and a["x2"].dtype in CONTAINERS
+    packed = a.mode_name == OTHER and a["x1"].dtype is E4M3 and a["x2"].dtype in CONTAINERS
     if packed and (x2 := a["x2"]).rank == 2:
         cause = container_cause("x2", x2, -2 if x2.strides[-1] > 1 else -1, ())
         note = Finding(a.op, cause.id, f"no mode takes {E4M3} by {x2.dtype}")
@@ -30,12 +26,43 @@ def container_notes(a: Arguments) -> Iterator[Finding]:
 
 
 def _groups(a: Arguments) -> Iterator[Cause]:
-    if "x2Scale.shape" in a.known and "x2.shape" in a.known:
+    if a.mode.a8w4 and "x2Scale.shape" in a.known and "x2.shape" in a.known:
         scale = a["x2Scale"].shape
         rows, columns = scale[:2] if a.k_major else scale[1::-1]
         if columns == a.n:
             rules = ("group-size-k", "x2scale-shape")
-            yield from group_causes(a.k2, rows, 1 + a.mx, rules, a.group_k)
+            yield from group_causes(a.k2, rows, 1 + a.mx, rules, a.groups.k)
+
+
+def _groups_on_both_sides(a: Arguments) -> Iterator[Cause]:
+    if a.mode.a8w4 or not a.mode.groups.k or a.k != a.k2:
+        return
+    for operand, scale in SCALE_OF.items():
+        if f"{scale}.shape" not in a.known:
+            continue
+        if a.mode is INT4_KG:
+            found, wanted = a[scale].shape[::-1], a.shapes[scale][::-1]
+        else:
+            found = lines_and_groups(a, operand, a[scale].shape)
+            wanted = lines_and_groups(a, operand, a.shapes[scale])
+        if found[0] != wanted[0] or found[1] == wanted[1]:
+            continue
+        rules = (f"{scale.lower()}-shape",)
+        if a.mx:
+            yield from group_causes(a.k, found[1], 2, rules, a.given_groups.k)
+        else:
+            yield from _integer_groups(a, found[1], rules)
+
+
+def _integer_groups(a: Arguments, rows: int, rules: tuple[str, ...]) -> Iterator[Cause]:
+    accepted = a.mode.groups.k
+    sizes = (size for size in (a.given_groups.k, *_USUAL_GROUPS) if size)
+    size = next((size for size in sizes if rows == ceil_div(a.k, size)), None)
+    if rows == a.k // accepted and size != a.given_groups.k:
+        yield floored_cause(a.k, rows, rules)
+    elif size:
+        text = f"the scale fits groups of {size}, and only {accepted} is accepted; quantise again"
+        yield Cause("group-size-unsupported", text, rules)
 
 
 def _shard(a: Arguments) -> Iterator[Cause]:
@@ -48,31 +75,53 @@ def _shard(a: Arguments) -> Iterator[Cause]:
         yield Cause("shard-splits-group", text, ("tcg-k-align",))
 
 
-def _extents(a: Arguments) -> Iterator[Cause]:
+def _nearest_extents(a: Arguments) -> tuple[int, int]:
+    if a.mode is INT4_KG:
+        return align(a.k2, KG_K), align(a.n, KG_N)
+    if a.mode is MX_A4W4:
+        return max(align(a.k, 2), 4), align(a.n, 2) if a.k_major else a.n
     k = align(a.k, 8) if a.mx else max(align(a.k, GROUP), 2 * GROUP)
-    text = f"the nearest accepted extents are K = {k}, N = {align(a.n, 8) if a.nz else a.n}"
+    return k, align(a.n, 8) if a.nz else a.n
+
+
+def _extents(a: Arguments) -> Iterator[Cause]:
+    k, n = _nearest_extents(a)
+    rules: tuple[str, ...]
+    rules = ("tcg-k-align", "mx-k-align", "nz-n-align", "kg-k-align", "kg-n-align", "fp4-k-min")
+    if (k, n) != (a.k, a.n):
+        rules += ("fp4-inner-even",)
     if a.n:
-        yield Cause("extent-unsupported", text, ("tcg-k-align", "mx-k-align", "nz-n-align"))
+        yield Cause(
+            "extent-unsupported", f"the nearest accepted extents are K = {k}, N = {n}", rules
+        )
 
 
-def _label(a: Arguments) -> Iterator[Cause]:
-    if not a.nz or "x2.shape" not in a.known:
+def _wrong_label(a: Arguments, found: str, rules: tuple[str, ...]) -> Cause:
+    needed = list(nz_storage_shape(a.shapes["x2"], a.c0))
+    text = f"{found}; it needs {a.nz_format} with the storage {needed}"
+    return Cause("format-label-wrong", text, rules)
+
+
+def cast_left_out(a: Arguments) -> Iterator[Cause]:
+    """A flat storage of the right size passes every rule, so this explains a warning too."""
+    if a.nz and "x2.shape" in a.known and len(a["x2"].storage_shape) < 4:
+        found = f"x2's storage {list(a['x2'].storage_shape)} is flat, so the cast did not happen"
+        yield _wrong_label(a, found, ("nz-x2-format", "nz-storage-size", "nz-block-order"))
+
+
+def _other_c0(a: Arguments) -> Iterator[Cause]:
+    if not a.nz or "x2.shape" not in a.known or len(a["x2"].storage_shape) < 4:
         return
-    x2, needed = a["x2"], list(nz_storage_shape(a.shapes["x2"], C0))
-    if len(x2.storage_shape) < 4:
-        found = f"x2's storage {list(x2.storage_shape)} is flat, so the cast did not happen"
-    elif x2.storage_shape[-1] != C0 or "x2.fractal" not in a.known:
+    x2 = a["x2"]
+    if x2.storage_shape[-1] != a.c0 or "x2.fractal" not in a.known:
         found = f"x2 is {x2.format} with C0 = {x2.storage_shape[-1]}"
-    else:
-        return
-    text = f"{found}; it needs {Format.FRACTAL_NZ_C0_32} with the storage {needed}"
-    yield Cause("format-label-wrong", text, ("nz-x2-format", "nz-storage-size"))
+        yield _wrong_label(a, found, ("nz-x2-format", "nz-storage-size"))
 
 
 def _scale_dtype(a: Arguments) -> Iterator[Cause]:
-    if a.mode == UNKNOWN and a["x2Scale"].rank == 3:
+    if a.mode_name == UNKNOWN and a["x2Scale"].rank == 3:
         text = f"the nearest mode is MX, which takes {E8M0} for x1Scale and x2Scale"
-    elif a.mode == UNKNOWN and "x1Scale" not in a.given:
+    elif a.mode_name == UNKNOWN and "x1Scale" not in a.given:
         text = f"the nearest mode is T-CG, which takes a {' or '.join(HALVES)} x2Scale"
     else:
         return
@@ -81,28 +130,36 @@ def _scale_dtype(a: Arguments) -> Iterator[Cause]:
 
 _PATTERNS: tuple[Callable[[Arguments], Iterator[Cause]], ...] = (
     _groups,
+    _groups_on_both_sides,
     _shard,
     _extents,
-    _label,
+    cast_left_out,
+    _other_c0,
     _scale_dtype,
 )
-_ORIENTATION_RULES = {"x2": {"x2-transposition", "nz-storage-size"}, "x2Scale": {"x2scale-shape"}}
+_ORIENTATION_RULES = {
+    "x2": {"x2-transposition", "nz-storage-size"},
+    "x2Scale": {"x2scale-shape"},
+    "x1Scale": {"x1scale-shape"},
+}
 
 
 def _transposition(call: Call, a: Arguments, broken: set[str]) -> Iterator[Cause]:
     for name, rules in _ORIENTATION_RULES.items():
         if not broken & rules or (tensor := a.given[name]).rank < 2:
             continue
-        other = restrided(tensor, name in a.exchanged, mx_scale=name == "x2Scale" and a.mx)
+        if name == "x1Scale" and a.mode.a8w4:  # There x1 is never transposed.
+            continue
+        other = restrided(tensor, name in a.exchanged, mx_scale=name != "x2" and a.mx)
         trial = judge(Call(call.op, {**call.tensors, name: other}, call.attrs))
         if {each.finding.rule for each in trial.violations} <= broken - rules:
             text = f"{name} fits once it is stored with the strides {list(other.strides)}"
             yield Cause("transpose-mismatch", text, rules)
 
 
-def explained(call: Call, a: Arguments, violations: Iterable[Violation]) -> tuple[Finding, ...]:
-    """A call's violations, each with its fix and any likely cause."""
-    findings = [each.finding for each in violations]
+def explained(call: Call, a: Arguments) -> tuple[Finding, ...]:
+    """A call's mistakes, each as one violation with its fix and any likely cause."""
+    findings = [each.finding for each in a.violations]
     causes = [cause for pattern in _PATTERNS for cause in pattern(a)]
     causes += _transposition(call, a, {finding.rule for finding in findings})
-    return with_causes(findings, causes)
+    return folded(call, a, with_causes(findings, causes))

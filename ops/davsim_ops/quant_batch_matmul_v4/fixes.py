@@ -5,16 +5,27 @@ from math import prod
 from davsim import DType, Format, Shape, nz_storage_shape, row_major, swap_last
 from davsim_ops.quant.operands import HALVES, exchange_mx, restrided
 
-from .arguments import C0, CARRIED, Arguments
-from .modes import E4M3, E8M0, TCG, V5
+from .arguments import CARRIED, Arguments
+from .modes import E4M3, E8M0, SCALE_OF, V5, WORDS, Sizes, a8w4_mode_of_scales
 
-INSTEAD = {
+_INSTEAD = {
     "bias": ", and add it to the result",
     "yScale": ", and fold its factor into the MX scales",
     "x2Offset": ", and quantise the weight symmetrically",
 }
 HOW = {"yScale": " (aclnnTransQuantParamV2 makes it from FLOAT factors)"}
 _SYMBOLIC = {"out": "[M, N]", "yScale": "[1, N]", "bias": "[1, N]"}
+
+
+def family(a: Arguments) -> str:
+    return "A8W4" if a.mode.a8w4 else a.mode.name
+
+
+def instead_of(a: Arguments, name: str) -> str:
+    """What to do in place of passing a tensor that the mode does not take."""
+    if name == "yScale" and not a.mx:
+        return ", and fold its factor into x2Scale"
+    return _INSTEAD.get(name, "")
 
 
 def seen(a: Arguments, name: str) -> str:
@@ -26,7 +37,7 @@ def seen(a: Arguments, name: str) -> str:
 
 
 def flag_state(a: Arguments, name: str) -> str:
-    flag = f"transpose{name.upper()} is {_word(a.given_flags[name])}"
+    flag = f"transpose{name.upper()} is {word(a.given_flags[name])}"
     verb = "invert" if name in a.exchanged else "keep"
     return f"{flag}, and the strides {list(a.given[name].strides)} {verb} it"
 
@@ -40,10 +51,11 @@ def reshape(a: Arguments, name: str) -> str:
             return f"view x1 as {[prod(batch) * rows, columns]}: A8W4 has no batch axes"
         return f"view x2 as {[rows, columns]}" + ", one call for each matrix" * (prod(batch) > 1)
     shape = a.shapes[name]
-    if 0 in shape:
+    if 0 in shape and a.mode.a8w4:
         return f"pass {name} as {_SYMBOLIC.get(name, f'a tensor of rank {len(shape)}')}"
     fix = f"pass {name} as dense {list(shape)}"
-    if name != "x2Scale" or a.k_major:
+    is_turned = dict(zip(SCALE_OF.values(), a.flags, strict=True))
+    if not (a.mode.scales_turn and is_turned.get(name)):
         return fix
     exchange = exchange_mx if a.mx else swap_last
     return f"{fix}, or as {list(exchange(shape))} with strides {list(exchange(row_major(shape)))}"
@@ -51,25 +63,26 @@ def reshape(a: Arguments, name: str) -> str:
 
 def orient(a: Arguments, name: str) -> str:
     """The flag is enough if the bytes already lie as the kernel wants them."""
-    flag, shape = f"transpose{name.upper()}", a.shapes[name]
-    wanted = _word(name == "x2" and not a.k_major)
+    flags = a.mode.flags[a.op][0]
+    flag, wanted = f"transpose{name.upper()}", word(getattr(flags, name))
+    shape = a.mode.shapes(Sizes(a.m, a.k, a.n), flags)[name]
     if name == "x1" and a.given[name].strides == (1, 1) and name in a.exchanged:
         return f"pass x1 as dense {list(a.given[name].shape)} and set {flag} to false"
     # The shape of a square weight does not show which way round it lies.
     square = name == "x2" and a.k == a.n > 1 and not a.given_flags[name]
     if a[name].rank != 2 or (a[name].shape == shape and not square):
-        return f"set {flag} to {_word(not a.given_flags[name])}"
+        return f"set {flag} to {word(not a.given_flags[name])}"
     if name == "x2" and a.nz:
-        return f"pass x2 as {_fractal(shape)} and set {flag} to {wanted}"
+        return f"pass x2 as {_fractal(shape, a.c0)} and set {flag} to {wanted}"
     return f"pass {name} as dense {list(shape)} and set {flag} to {wanted}"
 
 
-def _fractal(shape: Shape) -> str:
-    storage = list(nz_storage_shape(shape, C0))
+def _fractal(shape: Shape, c0: int) -> str:
+    storage = list(nz_storage_shape(shape, c0))
     return f"FP4 {list(shape)} in {Format.FRACTAL_NZ_C0_32} with the storage {storage}"
 
 
-def _word(truth: object) -> str:
+def word(truth: object) -> str:
     return "true" if truth else "false"
 
 
@@ -80,16 +93,17 @@ def nz_format(a: Arguments) -> str:
 
 
 def nz_storage(a: Arguments) -> str:
-    *blocks, c0 = nz_storage_shape(a["x2"].shape, C0)
+    *blocks, c0 = nz_storage_shape(a["x2"].shape, a.c0)
     carried = CARRIED if "carrier" in a.known else 1
-    if a["x2"].storage_numel == prod(nz_storage_shape(swap_last(a["x2"].shape), C0)):
+    if a["x2"].storage_numel == prod(nz_storage_shape(swap_last(a["x2"].shape), a.c0)):
         other = restrided(a.given["x2"], "x2" in a.exchanged)
         return f"give x2 the strides {list(other.strides)}"
     return f"give x2 the storage {[*blocks, c0 // carried]}"
 
 
 def match_k(a: Arguments) -> str:
-    return f"pass x1 as dense {[a.m, a.k2]}, or a weight with K = {a.k}"
+    shape = [a.k2, a.m] if a.given_flags["x1"] and not a.mode.a8w4 else [a.m, a.k2]
+    return f"pass x1 as dense {shape}, or a weight with K = {a.k}"
 
 
 def agree_with_out(a: Arguments, name: str) -> str:
@@ -100,7 +114,7 @@ def agree_with_out(a: Arguments, name: str) -> str:
 
 
 def no_mode(a: Arguments) -> str:
-    if a.scales == TCG:
+    if a8w4_mode_of_scales(a.given):
         return f"x1 is {a['x1'].dtype}; T-CG needs {E4M3}"
     x1_scale = a["x1Scale"].dtype if "x1Scale" in a.given else "null"
     return (
@@ -111,7 +125,7 @@ def no_mode(a: Arguments) -> str:
 
 def nearest_mode(a: Arguments) -> str:
     x2_scale, has_x1_scale = a["x2Scale"], "x1Scale" in a.given
-    if x2_scale.dtype is E8M0 and not has_x1_scale:
+    if x2_scale.dtype is E8M0 and x2_scale.rank == 3 and not has_x1_scale:
         return f"pass x1Scale in {E8M0}, for MX"
     if has_x1_scale and (x2_scale.dtype is E8M0 or x2_scale.rank == 3):
         wrong = (name for name in ("x1Scale", "x2Scale") if a[name].dtype is not E8M0)
@@ -122,3 +136,20 @@ def nearest_mode(a: Arguments) -> str:
         (f"make x1 {E4M3}", "x1" in a.given and a["x1"].dtype is not E4M3),
     )
     return " and ".join(change for change, needed in changes if needed) + ", for T-CG"
+
+
+def retype_scale(a: Arguments, dtype: DType) -> str:
+    """An INT8 mode takes a float x2Scale, or a BF16 one, only beside a BF16 out."""
+    fix = retype("x2Scale", dtype)
+    if a["x2Scale"].dtype in (DType.FLOAT, DType.BF16):
+        fix += f", or make out {DType.BF16}"
+    return fix
+
+
+def retype(name: str, dtype: DType) -> str:
+    how = HOW["yScale"] if dtype in WORDS else ""
+    return f"make {name} {dtype}{how}"
+
+
+def set_group_size(a: Arguments) -> str:
+    return f"set groupSize to {a.mode.groups.packed}"

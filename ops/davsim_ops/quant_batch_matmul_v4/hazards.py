@@ -1,42 +1,55 @@
 """What to warn of, from descriptors alone: accepted but wrong calls, and CANN versions."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from math import prod
 
-from davsim import DType, Finding, Format, Violation, nz_storage_shape
+from davsim import DType, Finding, nz_storage_shape
+from davsim_ops.quant.causes import with_causes
+from davsim_ops.quant.checks import Caution, cautions, version_note
 
-from .arguments import C0, CARRIED, Arguments
-from .rules import ND_INPUTS, one_row
+from . import fixes
+from .arguments import CARRIED, Arguments
+from .causes import cast_left_out
+from .modes import INT4_KG, INT8_GB, SCALE_OF
+from .rules.a8w4 import one_row
 
 
-class Caution(NamedTuple):
-    id: str
-    meaning: str
-    find: Callable[[Arguments], Iterator[tuple[str, str]]]
-    """The message and the hint of each occurrence."""
-    hazard: bool = True
+def _is_square(a: Arguments, name: str) -> bool:
+    return name in a.given and a[name].rank > 1 and a[name].shape[0] == a[name].shape[1] > 1
 
 
 def _scale_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
-    rows, columns, *_ = a["x2Scale"].shape
-    if rows == columns > 1 and ("x2" in a.exchanged) != ("x2Scale" in a.exchanged):
-        one, other = ("x2", "x2Scale") if "x2" in a.exchanged else ("x2Scale", "x2")
-        yield (
-            f"{one} is transposed and {other} is not; the scale is square ({rows} by {rows}), so "
-            "the call passes and uses it transposed",
-            "give x2Scale the axis order and the transposition of x2",
-        )
+    for operand, scale in SCALE_OF.items():
+        if not a.mode.scales_turn or (a.mode.a8w4 and operand == "x1"):
+            continue
+        if _is_square(a, scale) and (operand in a.exchanged) != (scale in a.exchanged):
+            one, other = (operand, scale) if operand in a.exchanged else (scale, operand)
+            rows = a[scale].shape[0]
+            yield (
+                f"{one} is transposed and {other} is not; the scale is square ({rows} by {rows}), "
+                "so the call passes and uses it transposed",
+                f"give {scale} the axis order and the transposition of {operand}",
+            )
+    for name in ("x2Scale", "x2Offset"):
+        if a.mode is INT4_KG and _is_square(a, name) and name in a.exchanged:
+            message = f"{name} is square and transposed, so the call passes and uses it transposed"
+            yield message, f"pass {name} as dense {list(a[name].shape)}"
 
 
 def _read_as_nd(a: Arguments) -> Iterator[tuple[str, str]]:
-    for name in ND_INPUTS if a.nz else ("x2", *ND_INPUTS):
-        if (tensor := a.given.get(name)) and tensor.format.private:
+    for name in a.nd_inputs if a.nz else ("x2", *a.nd_inputs):
+        if (tensor := a.given[name]).format.private:
             yield f"{name} is {tensor.format}, and its bytes are read as ND", f"pass {name} in ND"
+
+
+def _written_as_nd(a: Arguments) -> Iterator[tuple[str, str]]:
+    if a["out"].format.private:
+        yield f"out is {a['out'].format}, and its bytes are written as ND", "pass out in ND"
 
 
 def _block_order(a: Arguments) -> Iterator[tuple[str, str]]:
     x2 = a["x2"]
-    needed = nz_storage_shape(x2.shape, C0)
+    needed = nz_storage_shape(x2.shape, a.c0)
     if a.nz and (x2.storage_shape[-4:] != needed or x2.c0_axis == -2):
         along, across = "NK" if a.k_major else "KN"
         found = (
@@ -45,13 +58,39 @@ def _block_order(a: Arguments) -> Iterator[tuple[str, str]]:
             else f"has the storage {list(x2.storage_shape)}"
         )
         yield (
-            f"x2 {found}, and is read as {list(needed)} with C0 = {C0} along {along}",
-            f"cast the dense [{across}, {along}] weight to {Format.FRACTAL_NZ_C0_32}",
+            f"x2 {found}, and is read as {list(needed)} with C0 = {a.c0} along {along}",
+            f"cast the dense [{across}, {along}] weight to {a.nz_format}",
+        )
+
+
+def _y_scale_dropped(a: Arguments) -> Iterator[tuple[str, str]]:
+    if not a.mode.a8w4 and "yScale" in a.given and not a["yScale"].empty:
+        hint = "pass null for yScale" + fixes.instead_of(a, "yScale")
+        yield f"{a.mode.name} accepts a yScale on this entry, and does not apply it", hint
+
+
+def _short_scale(a: Arguments) -> Iterator[tuple[str, str]]:
+    if a.mx and a["x2Scale"].shape != a.shapes["x2Scale"]:
+        needed = prod(a.shapes["x2Scale"])
+        if a["x2Scale"].numel < needed:
+            yield (
+                f"x2Scale is {fixes.seen(a, 'x2Scale')}, which the checks let through; the kernel "
+                f"reads {needed} codes, and it has {a['x2Scale'].numel}",
+                fixes.reshape(a, "x2Scale"),
+            )
+
+
+def _groups_as_given(a: Arguments) -> Iterator[tuple[str, str]]:
+    if a.mode is INT8_GB and a.given_groups != a.mode.groups:
+        yield (
+            f"tiling takes only (M, N, K) = {tuple(a.mode.groups)}; it logs an error, goes on, "
+            f"and hands the kernel {tuple(a.given_groups)}",
+            fixes.set_group_size(a) + ", with one row of scales for each row of x1",
         )
 
 
 def _strided_y_scale(a: Arguments) -> Iterator[tuple[str, str]]:
-    if a.nz and "yScale" in a.given and not a["yScale"].dense:
+    if a.nz and a.mode.a8w4 and "yScale" in a.given and not a["yScale"].dense:
         message = f"yScale has the strides {list(a['yScale'].strides)}, and is read as dense"
         yield message, f"pass yScale as dense {list(a['yScale'].shape)}"
 
@@ -60,26 +99,52 @@ def _x2_offset(a: Arguments) -> Iterator[tuple[str, str]]:
     offset, hint = a["x2"].offset, "pass x2 with offset 0, and move its address"
     if "carrier" in a.known and offset:
         yield f"x2's offset of {offset} words is not multiplied by {CARRIED}", hint
-    elif offset % 2:
-        yield f"x2's offset of {offset} FP4 values is rounded down to a whole byte", hint
+    else:
+        yield from _half_byte_offset(a, "x2")
 
 
-def _rewritten(a: Arguments) -> Iterator[tuple[str, str]]:
-    if a.nz and (swaps := "x2" in a.exchanged) | ("carrier" in a.known):
+def _half_byte_offset(a: Arguments, name: str) -> Iterator[tuple[str, str]]:
+    tensor = a[name]
+    if tensor.dtype.bits == 4 and tensor.offset % 2:
+        values = "INT4" if tensor.dtype is DType.INT4 else "FP4"
         yield (
-            f"in C, the call rewrites the caller's x2 descriptor to {a['x2']}"
-            + ", so a second call with it fails x2-transposition" * swaps,
-            "create x2's aclTensor again for each call",
+            f"{name}'s offset of {tensor.offset} {values} values is rounded down to a whole byte",
+            f"pass {name} with offset 0, and move its address",
         )
 
 
-CAUTIONS = (
+def _rewritten(a: Arguments) -> Iterator[tuple[str, str]]:
+    if a.nz and ("x2" in a.exchanged or "carrier" in a.known):
+        message = f"in C, the call rewrites the caller's x2 descriptor to {a['x2']}"
+        if "x2" in a.exchanged:
+            outcome = "fails x2-transposition" if a.mode.a8w4 else "reads the weight transposed"
+            message += f", so a second call with it {outcome}"
+        yield message, "create x2's aclTensor again for each call"
+
+
+_UNDEFINED = (
+    Caution(
+        "x2scale-short",
+        "an MX x2Scale with a size of 1 passes, and the kernel reads past its end",
+        _short_scale,
+    ),
+    Caution(
+        "group-size-not-tiled",
+        "INT8_GB passes with a groupSize that is inferred or has M = 128, and tiling misreads it",
+        _groups_as_given,
+    ),
+)
+"""The hazards after which no result can be given."""
+CAUTIONS: tuple[Caution[Arguments], ...] = (
     Caution(
         "scale-transposed",
-        "a square x2Scale is not transposed as x2 is, and so is used transposed",
+        "a square scale is not transposed as its operand is, and so is used transposed",
         _scale_transposed,
     ),
     Caution("private-format-read-as-nd", "a tiled input is read as ND", _read_as_nd),
+    Caution("private-format-written-as-nd", "a tiled out is written as ND", _written_as_nd),
+    Caution("yscale-ignored", "WeightNz drops a yScale in MX_A8W8 and MX_A4W4", _y_scale_dropped),
+    *_UNDEFINED,
     Caution(
         "nz-block-order",
         "x2's storage has the right size, but another block order or C0",
@@ -87,6 +152,9 @@ CAUTIONS = (
     ),
     Caution("yscale-strides-ignored", "WeightNz reads a strided yScale as dense", _strided_y_scale),
     Caution("x2-offset-misread", "x2's offset is odd, or counts carrier words", _x2_offset),
+    Caution(
+        "x1-offset-misread", "a 4-bit x1 has an odd offset", lambda a: _half_byte_offset(a, "x1")
+    ),
     Caution(
         "x2-descriptor-rewritten",
         "WeightNz changes a transposed or FLOAT x2's descriptor in place",
@@ -96,23 +164,38 @@ CAUTIONS = (
 )
 
 
-def cautions(a: Arguments) -> Iterator[Finding]:
-    """For a call that passes the host's checks."""
-    for each in CAUTIONS:
-        for message, hint in each.find(a):
-            yield Finding(a.op, each.id, message, hint, each.hazard)
+def cautions_of(a: Arguments) -> tuple[Finding, ...]:
+    """The warnings for a call that passes the host's checks, with any likely cause."""
+    found = tuple(cautions(CAUTIONS, a))
+    return with_causes(found, cast_left_out(a)) if found else ()
 
 
-VERSION_DEPENDENT = "cann-version"
-"""The id of the warning that another version of CANN judges a call otherwise."""
-_OLDER = "CANN of August 2026"
+def why_undefined(a: Arguments) -> str | None:
+    """Why a call that passes the host's checks has no defined result, if it has none."""
+    return next((each.message for each in cautions(_UNDEFINED, a)), None)
 
 
-def version_notes(a: Arguments, violations: Sequence[Violation]) -> Iterator[Finding]:
+def version_notes(a: Arguments) -> Iterator[Finding]:
     """davsim follows the newest source. Where that of August 2026 judges otherwise, say so."""
-    broken = {each.finding.rule for each in violations}
+    broken = {each.finding.rule for each in a.violations}
+    differences = _a8w4_differences(a, broken) if a.mode.a8w4 else _other_differences(a, broken)
+    return (version_note(a.op, text) for text, applies in differences.items() if applies)
+
+
+def _other_differences(a: Arguments, broken: set[str]) -> dict[str, object]:
+    return {
+        "has no shortcut for N = 0 on this entry, and refuses the call": (
+            a.nz and a.is_empty and a.m > 0 and not broken
+        ),
+        "lacks this early check of the bias, so it may name another rule, or none": (
+            a.mode is INT8_GB and "bias-dtype" in broken
+        ),
+    }
+
+
+def _a8w4_differences(a: Arguments, broken: set[str]) -> dict[str, object]:
     y_scale = a.given.get("yScale")
-    differences = {
+    return {
         "accepts an x2Scale whose dtype is not out's, reads its bits as out's dtype, and gives "
         "wrong results": "tcg-x2scale-matches-out" in broken and "tcg-x2scale-dtype" not in broken,
         "accepts an x2Offset here, and does not apply it": a.nz and "x2offset-null" in broken,
@@ -126,7 +209,3 @@ def version_notes(a: Arguments, violations: Sequence[Violation]) -> Iterator[Fin
             a.nz and y_scale and y_scale.dtype is DType.INT64 and not one_row(y_scale.storage_shape)
         ),
     }
-    for difference, applies in differences.items():
-        if applies:
-            message = f"the verdict depends on the CANN version: {_OLDER} {difference}"
-            yield Finding(a.op, VERSION_DEPENDENT, message)

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from davsim import Bytes, Descriptor, DType, Format, Link, Part
+from davsim import Bytes, Descriptor, DType, Link, Part
 from davsim_ops.quant.links import (
+    ACTIVATION_PART,
+    ACTIVATION_SCALE_PART,
     SCALE_BY_COLUMN,
     SCALE_BY_GROUP,
     SCALE_PART,
@@ -14,13 +16,13 @@ from davsim_ops.quant.links import (
     fractal_layout,
 )
 
-from .arguments import C0, Arguments
-from .modes import FP4
+from .arguments import Arguments
+from .modes import A8W4_TCG, MX_A4W4, WORDS
 from .numerics import y_scale_factors
 
 MEANINGS = {
-    "yscale-not-packed": "yScale's words are not what aclnnTransQuantParam makes",
-    "yscale-zero": "yScale's factor is 0, and so is the output",
+    "yscale-not-packed": "the words of yScale or x2Scale are not what aclnnTransQuantParam makes",
+    "yscale-zero": "their factor is 0, and so is the output",
 }
 
 _SMALLEST_FLOAT_WORD = 1 << 23
@@ -32,22 +34,46 @@ _PACK_IT = "make it from FLOAT factors with aclnnTransQuantParamV2, or npu_trans
 
 def parts(a: Arguments) -> dict[str, Part]:
     """For a call that passes the checks. A gathered tensor does not lie as the kernel reads it."""
-    weight = Descriptor.of(FP4, a.shapes["x2"])
-    scale = Descriptor.of(a["x2Scale"].dtype, a.shapes["x2Scale"])
-    order = SCALE_BY_GROUP if a.k_major else SCALE_BY_COLUMN
-    found = {
-        "x2": Part(WEIGHT_PART, view=weight),
-        "x2Scale": Part(SCALE_PART, order if 1 not in scale.shape[:2] else None, scale),
-    }
-    if a.nz:
-        tiled = weight.as_nz(Format.FRACTAL_NZ_C0_32)
-        found["x2"] = Part(WEIGHT_PART, fractal_layout(C0, along_k=not a.k_major), tiled)
-    if not a.mx:
+    if a.is_empty:
+        return {}
+    found = {"x2": _weight(a), "x2Scale": _weight_scale(a)}
+    if a.mode is MX_A4W4:
+        # A quantiser calls any FP4 tensor a weight, and one call can follow only one of those.
+        found = _activation(a, WEIGHT_PART, SCALE_PART)
+    elif a.mx:
+        found |= _activation(a, ACTIVATION_PART, ACTIVATION_SCALE_PART)
+    elif a.mode is A8W4_TCG:
         found["yScale"] = Part(Y_SCALE_PART, view=Descriptor.of(DType.UINT64, a.shapes["yScale"]))
     return {name: part for name, part in found.items() if name not in a.gathered}
 
 
-def misread_y_scale(data: Bytes) -> Iterator[Link]:
+def _activation(a: Arguments, kind: str, scale_kind: str) -> dict[str, Part]:
+    kinds = {"x1": kind, "x1Scale": scale_kind}
+    return {
+        name: Part(each, view=Descriptor.of(a[name].dtype, a.shapes[name]))
+        for name, each in kinds.items()
+    }
+
+
+def _weight(a: Arguments) -> Part:
+    weight = Descriptor.of(a["x2"].dtype, a.shapes["x2"])
+    if not a.nz:
+        return Part(WEIGHT_PART, view=weight)
+    layout = fractal_layout(a.c0, along_k=not a.k_major)
+    return Part(WEIGHT_PART, layout, weight.as_nz(a.nz_format))
+
+
+def _weight_scale(a: Arguments) -> Part:
+    scale = Descriptor.of(a["x2Scale"].dtype, a["x2Scale"].shape)
+    if scale.dtype in WORDS:
+        return Part(Y_SCALE_PART, view=scale.replace(dtype=DType.UINT64))
+    if scale.rank < 2 or 1 in scale.shape[:2]:
+        return Part(SCALE_PART, view=scale)
+    by_group = a.k_major or not a.mode.scales_turn
+    return Part(SCALE_PART, SCALE_BY_GROUP if by_group else SCALE_BY_COLUMN, scale)
+
+
+def misread_words(name: str, data: Bytes) -> Iterator[Link]:
     """The kernel takes the low half of each word for an FP32 value, whatever was meant."""
     words = data[: data.size // 8 * 8].view(np.uint64)
     is_zero = y_scale_factors(words) == 0
@@ -55,16 +81,16 @@ def misread_y_scale(data: Bytes) -> Iterator[Link]:
     has_stray_bits = (words & _UNUSED_BITS) != 0
     if is_integer.any():
         message = (
-            f"yScale holds plain integers, such as {words[is_integer][0]}, and not packed scales: "
+            f"{name} holds plain integers, such as {words[is_integer][0]}, and not packed scales: "
             "the factor is 0, or all but 0"
         )
         yield Link("yscale-not-packed", message, _PACK_IT)
     elif has_stray_bits.all():
-        message = f"yScale's words, such as {words[0]:#x}, are no packed scales"
+        message = f"{name}'s words, such as {words[0]:#x}, are no packed scales"
         if is_zero.all():
             message += ": they look like DOUBLE values, and the factor is 0"
         yield Link("yscale-not-packed", message, _PACK_IT, proven=bool(is_zero.all()))
     elif is_zero.any():
-        message = f"yScale is 0 in {np.count_nonzero(is_zero):,} of {words.size:,} columns"
+        message = f"{name} is 0 in {np.count_nonzero(is_zero):,} of {words.size:,} columns"
         hint = "for no scaling, pack factors of 1"
         yield Link("yscale-zero", message, hint, proven=bool(is_zero.all()))

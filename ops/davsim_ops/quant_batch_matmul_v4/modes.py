@@ -1,72 +1,203 @@
-"""Which quantisation a call asks for, by its dtypes."""
+"""The quantisation modes as rows, and which of them a call asks for. `order.py` has their rules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from davsim import Descriptor, DType
-from davsim_ops.quant.operands import HALVES
+from davsim import Descriptor, DType, Shape, ceil_div, swap_last
+from davsim_ops.quant.operands import GROUP, HALVES
 
 V5, WEIGHT_NZ = "aclnnQuantMatmulV5", "aclnnQuantMatmulWeightNz"
-TCG, MX, UNKNOWN, OTHER = "A8W4_TCG", "A8W4_MX", "A8W4_UNKNOWN", "OTHER"
+KERNEL_V3, KERNEL_V4 = "QuantBatchMatmulV3", "QuantBatchMatmulV4"
+UNKNOWN, OTHER = "A8W4_UNKNOWN", "OTHER"
 
-E4M3, E8M0, FP4 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E8M0, DType.FLOAT4_E2M1
+E4M3, E5M2 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2
+E8M0, FP4 = DType.FLOAT8_E8M0, DType.FLOAT4_E2M1
+FP8 = (E4M3, E5M2)
 WORDS = (DType.UINT64, DType.INT64)
-_FP8 = (E4M3, DType.FLOAT8_E5M2)
+SCALE_OF = {"x1": "x1Scale", "x2": "x2Scale"}
+BLOCK, KG_GROUP = 128, 256
+"""The sides of a block in INT8_GB, and the rows of a group in INT4_KG."""
 
 
-def in_family(x1: DType, x2: DType, nz: bool) -> bool:
-    return (x1 in _FP8 and x2 is FP4) or (nz and x1 is E4M3 and x2 is DType.FLOAT)
+class Groups(NamedTuple):
+    """The three fields of groupSize, of 16 bits each."""
+
+    m: int
+    n: int
+    k: int
+
+    @classmethod
+    def unpacked(cls, group_size: int) -> "Groups":
+        return cls(group_size >> 32 & 0xFFFF, group_size >> 16 & 0xFFFF, group_size & 0xFFFF)
+
+    @property
+    def packed(self) -> int:
+        return self.m << 32 | self.n << 16 | self.k
 
 
-def mode_of_scales(tensors: Mapping[str, Descriptor]) -> str:
-    x1_scale, x2_scale = (
-        tensors[name].dtype if name in tensors else None for name in ("x1Scale", "x2Scale")
-    )
-    if x1_scale is None and x2_scale in HALVES:
-        return TCG
-    return MX if x1_scale is E8M0 and x2_scale is E8M0 else UNKNOWN
+class Flags(NamedTuple):
+    """transposeX1 and transposeX2, once the strides have had their say."""
+
+    x1: bool
+    x2: bool
 
 
-def mode_of(tensors: Mapping[str, Descriptor], nz: bool) -> str | None:
-    if not tensors.keys() >= {"x1", "x2", "x2Scale"}:
-        return None
-    known = in_family(tensors["x1"].dtype, tensors["x2"].dtype, nz)
-    return mode_of_scales(tensors) if known else OTHER
+class Sizes(NamedTuple):
+    m: int
+    k: int
+    n: int
 
 
-class _Other(NamedTuple):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Mode:
+    """What one mode takes."""
+
     name: str
-    x1: tuple[DType, ...]
-    x2: tuple[DType, ...]
-    x1_scale: DType | None
-    grouped: bool = False
+    kernel: str
+    groups: Groups
+    """A groupSize that it accepts."""
+    flags: Mapping[str, tuple[Flags, ...]]
+    """For each entry that has the mode, the flags that it accepts."""
+    companions: Callable[[int, int, int], dict[str, Shape]]
+    """From M, K and N, the shapes of the scales, the offset and the bias under false flags."""
+    scales_turn: bool = False
+    """Whether a scale's first two sizes change places when its operand's flag is true."""
+    mx: bool = False
+    a8w4: bool = False
+
+    def shapes(self, sizes: Sizes, flags: Flags) -> dict[str, Shape]:
+        """The shape of each tensor, once normalised."""
+        m, k, n = sizes
+        shapes = {"x1": (m, k), "x2": (k, n), "out": (m, n), **self.companions(m, k, n)}
+        for (operand, scale), is_transposed in zip(SCALE_OF.items(), flags, strict=True):
+            if is_transposed:
+                shapes[operand] = swap_last(shapes[operand])
+                if self.scales_turn:
+                    first, second, *pair = shapes[scale]
+                    shapes[scale] = (second, first, *pair)
+        return shapes
+
+    def c0(self, x2: DType) -> int:
+        """The width of a fractal of x2."""
+        return 64 if x2 is FP4 and not self.a8w4 else 32
 
 
-_PLAIN = (DType.INT8, *_FP8, DType.HIFLOAT8, DType.INT4)
-_INT4 = (DType.INT4,)
-_OTHERS = (
-    _Other("integer A8W4", (DType.INT8,), (DType.INT4, DType.INT32), DType.FLOAT),
-    _Other("MX full", _FP8, _FP8, E8M0, grouped=True),
-    _Other("MX full", (FP4,), (FP4,), E8M0, grouped=True),
-    _Other("K-G", _INT4, _INT4, DType.FLOAT, grouped=True),
-    _Other("{x1}-B", _PLAIN, _PLAIN, DType.FLOAT, grouped=True),
-    _Other("T-{x2} static", _PLAIN, _PLAIN, None),
-    _Other("{x1}-{x2}", _PLAIN, _PLAIN, DType.FLOAT),
+def _mx(m: int, k: int, n: int) -> dict[str, Shape]:
+    pairs = ceil_div(k, 2 * GROUP)
+    return {"x1Scale": (m, pairs, 2), "x2Scale": (pairs, n, 2), "bias": (n,)}
+
+
+def _a8w4_mx(m: int, k: int, n: int) -> dict[str, Shape]:
+    return _mx(m, k, n) | {"yScale": (1, n), "bias": (1, n)}
+
+
+def _a8w4_tcg(m: int, k: int, n: int) -> dict[str, Shape]:
+    return _a8w4_mx(m, k, n) | {"x2Scale": (ceil_div(k, GROUP), n)}
+
+
+def _per_line(m: int, k: int, n: int) -> dict[str, Shape]:
+    return {"x1Scale": (m,), "x2Scale": (n,), "bias": (n,)}
+
+
+def _per_block(m: int, k: int, n: int) -> dict[str, Shape]:
+    groups = ceil_div(k, BLOCK)
+    return {"x1Scale": (m, groups), "x2Scale": (groups, ceil_div(n, BLOCK)), "bias": (n,)}
+
+
+def _per_group(m: int, k: int, n: int) -> dict[str, Shape]:
+    by_group = (ceil_div(k, KG_GROUP), n)
+    return {"x1Scale": (m, 1), "x2Scale": by_group, "x2Offset": by_group, "bias": (n,)}
+
+
+_X2_TURNED, _NONE_TURNED = (Flags(False, True),), (Flags(False, False),)
+_ANY = (*_X2_TURNED, *_NONE_TURNED, Flags(True, True), Flags(True, False))
+_ANY_ON_BOTH = {V5: _ANY, WEIGHT_NZ: _ANY}
+
+# fmt: off
+A8W4_TCG = Mode(
+    name="A8W4_TCG", kernel=KERNEL_V4, groups=Groups(0, 0, GROUP), a8w4=True,
+    flags={V5: _X2_TURNED, WEIGHT_NZ: _NONE_TURNED}, companions=_a8w4_tcg, scales_turn=True,
 )
+A8W4_MX = Mode(
+    name="A8W4_MX", kernel=KERNEL_V4, groups=Groups(0, 0, GROUP), a8w4=True, mx=True,
+    flags={V5: _X2_TURNED, WEIGHT_NZ: _X2_TURNED}, companions=_a8w4_mx, scales_turn=True,
+)
+MX_A8W8 = Mode(
+    name="MX_A8W8", kernel=KERNEL_V3, groups=Groups(1, 1, GROUP), mx=True,
+    flags=_ANY_ON_BOTH, companions=_mx, scales_turn=True,
+)
+MX_A4W4 = Mode(
+    name="MX_A4W4", kernel=KERNEL_V3, groups=Groups(1, 1, GROUP), mx=True,
+    flags={V5: _ANY, WEIGHT_NZ: _ANY[:2]}, companions=_mx, scales_turn=True,
+)
+INT8_TC = Mode(
+    name="INT8_TC", kernel=KERNEL_V3, groups=Groups(0, 0, 0),
+    flags=_ANY_ON_BOTH, companions=_per_line,
+)
+INT8_KC = Mode(
+    name="INT8_KC", kernel=KERNEL_V3, groups=Groups(0, 0, 0),
+    flags=_ANY_ON_BOTH, companions=_per_line,
+)
+INT8_GB = Mode(
+    name="INT8_GB", kernel=KERNEL_V4, groups=Groups(1, BLOCK, BLOCK),
+    flags={V5: _ANY}, companions=_per_block, scales_turn=True,
+)
+INT4_KG = Mode(
+    name="INT4_KG", kernel=KERNEL_V4, groups=Groups(0, 0, KG_GROUP),
+    flags={V5: _X2_TURNED}, companions=_per_group,
+)
+# fmt: on
+MODES = (A8W4_TCG, A8W4_MX, MX_A8W8, MX_A4W4, INT8_TC, INT8_KC, INT8_GB, INT4_KG)
 
 
-def name_other(tensors: Mapping[str, Descriptor], group_m: int) -> str:
-    """The documents' name for a call outside the A8W4 family."""
-    x1, x2, x2_scale = tensors["x1"], tensors["x2"], tensors["x2Scale"]
-    x1_scale = tensors.get("x1Scale")
-    grouped = x1_scale is not None and x1_scale.rank > 1
-    left, right = "K", "T" if x2_scale.numel == 1 else "C"
-    if grouped:
-        left = "B" if group_m > 1 else "G"
-    elif x1_scale and x1_scale.numel == 1 and x1.dtype not in (DType.INT8, DType.INT4):
-        left, right = "T", f"{right} dynamic"
-    scaled = (x1_scale.dtype if x1_scale else None, grouped)
-    for each in _OTHERS:
-        if x1.dtype in each.x1 and x2.dtype in each.x2 and scaled == (each.x1_scale, each.grouped):
-            return each.name.format(x1=left, x2=right)
-    return "an undocumented mode"
+def in_a8w4_family(x1: DType, x2: DType, op: str) -> bool:
+    return (x1 in FP8 and x2 is FP4) or (op == WEIGHT_NZ and x1 is E4M3 and x2 is DType.FLOAT)
+
+
+def _dtypes(tensors: Mapping[str, Descriptor], *names: str) -> tuple[DType | None, ...]:
+    return tuple(tensors[name].dtype if name in tensors else None for name in names)
+
+
+def a8w4_mode_of_scales(tensors: Mapping[str, Descriptor]) -> Mode | None:
+    x1_scale, x2_scale = _dtypes(tensors, "x1Scale", "x2Scale")
+    if x1_scale is None and x2_scale in HALVES:
+        return A8W4_TCG
+    return A8W4_MX if x1_scale is E8M0 and x2_scale is E8M0 else None
+
+
+def _same_width_mode(tensors: Mapping[str, Descriptor]) -> Mode | None:
+    """The mode of a call whose x1 and x2 are matrices of one width, whichever the entry."""
+    x1, x2, out = _dtypes(tensors, "x1", "x2", "out")
+    scales = _dtypes(tensors, "x1Scale", "x2Scale")
+    if scales == (E8M0, E8M0):
+        if x1 in FP8 and x2 in FP8:
+            return MX_A8W8
+        return MX_A4W4 if x1 is x2 is FP4 else None
+    if x1 is not x2 or E8M0 in scales:
+        return None
+    ranks = [tensors[name].rank for name in SCALE_OF.values() if name in tensors]
+    in_blocks = scales == (DType.FLOAT, DType.FLOAT) and ranks == [2, 2]
+    if x1 is DType.INT8:
+        if scales[0] is None:
+            return None if out in (DType.INT8, DType.INT32) else INT8_TC
+        if min(ranks) < 2:
+            return INT8_KC
+        return INT8_GB if in_blocks else None
+    offset = tensors.get("x2Offset")
+    has_offsets = offset is not None and (offset.dtype, offset.rank) == (DType.FLOAT16, 2)
+    return INT4_KG if x1 is DType.INT4 and in_blocks and has_offsets else None
+
+
+def classify(tensors: Mapping[str, Descriptor], op: str) -> tuple[str | None, Mode | None]:
+    """The `mode` that a report gives, and its row if it has one."""
+    if not tensors.keys() >= {"x1", "x2", "x2Scale"}:
+        return None, None
+    x1, x2 = tensors["x1"], tensors["x2"]
+    if in_a8w4_family(x1.dtype, x2.dtype, op):
+        mode = a8w4_mode_of_scales(tensors)
+        return (mode.name if mode else UNKNOWN), mode
+    mode = _same_width_mode(tensors) if x1.rank == x2.rank == 2 else None
+    if mode is None or op not in mode.flags:
+        return OTHER, None
+    return mode.name, mode

@@ -10,6 +10,7 @@ from davsim import (
     Descriptor,
     DType,
     Evidence,
+    Format,
     Link,
     Op,
     Operand,
@@ -21,17 +22,18 @@ from davsim import (
     Soc,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
+from davsim_ops.quant.checks import VERSION_DEPENDENT
 from davsim_ops.view_copy import route_copy
 
 from . import links
 from .arguments import Arguments
 from .causes import container_notes, explained
-from .hazards import CAUTIONS, VERSION_DEPENDENT, cautions, version_notes
-from .kernel import DATA_WARNINGS, QuantMatmul, input_names
-from .modes import V5, WEIGHT_NZ
-from .order import ORDER, judge
+from .formulas import input_names
+from .hazards import CAUTIONS, cautions_of, version_notes, why_undefined
+from .kernel import DATA_WARNINGS, KERNELS
+from .modes import V5, WEIGHT_NZ, WORDS, Sizes
+from .order import judge, rules_of
 from .rebuild import rebuild
-from .rules import Check
 
 _INPUTS = "x1 x2 x1Scale x2Scale yScale x1Offset x2Offset yOffset bias"
 _RESULT = "result"
@@ -52,34 +54,42 @@ class QuantMatmulOp(Op):
         self.c_api = CApi(header, fault_core="cube")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        a, violations, not_modelled, x2 = judge(call)
-        found = explained(call, a, violations) if violations else ()
+        a = judge(call)
+        found = explained(call, a) if a.violations else ()
+        x2 = a.x2_as_left
         plan = Plan(
-            mode=a.mode,
-            refusal=violations[0]._replace(finding=found[0]) if found else None,
+            mode=a.mode_name,
+            refusal=a.violations[0]._replace(finding=found[0]) if found else None,
             also_broken=found[1:],
-            not_modelled=None if violations else not_modelled,
-            rewrites={"x2": x2} if a.nz and x2 and x2 is not call.tensors["x2"] else {},
-            warnings=(*version_notes(a, violations), *container_notes(a)),
+            not_modelled=None if found else a.not_modelled,
+            rewrites={"x2": x2} if x2 and x2 is not call.tensors["x2"] else {},
+            warnings=(*version_notes(a), *container_notes(a)),
         )
+        if not plan.runs:
+            return plan
+        if a.is_empty:
+            return plan.replace(idle=True)
+        plan = plan.then(Plan(warnings=cautions_of(a), fault=why_undefined(a)))
         return plan.then(_relabelled(a)).then(_launches(a, soc)) if plan.runs else plan
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        """[M, N] in the dtype of the scale (T-CG) or of the bias (MX), or else in BF16."""
-        a = judge(call).arguments
-        return {"out": Descriptor.of(a.half, a.shapes["out"])}
+        """[M, N] in the dtype of a 16-bit scale or bias, or else in BF16."""
+        a = judge(call)
+        return {"out": Descriptor.of(a.half, (a.m, a.n))}
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
-        return rebuild(evidence, nz=self.name == WEIGHT_NZ)
+        return rebuild(evidence, self.name)
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        return links.parts(judge(call).arguments)
+        return links.parts(judge(call))
 
     def misread(self, call: Call, data: Mapping[str, Bytes]) -> Iterable[Link]:
-        return links.misread_y_scale(data["yScale"]) if "yScale" in data else ()
+        for name in ("yScale", "x2Scale"):
+            if name in data and call.tensors[name].dtype in WORDS:
+                yield from links.misread_words(name, data[name])
 
     def rules(self) -> Iterable[Rule[Any]]:
-        return (*(step for step in ORDER[self.name] if isinstance(step, Check)), VIEW_IN_BOUNDS)
+        return (*rules_of(self.name), VIEW_IN_BOUNDS)
 
     def warnings(self) -> Mapping[str, str]:
         return (
@@ -102,7 +112,7 @@ def _relabelled(a: Arguments) -> Plan:
                 rewrites[name] = scale.replace(storage_shape=scale.shape)
                 originals[name] = scale.storage_shape
     y_scale = a.given.get("yScale")
-    if y_scale and y_scale.dtype is DType.INT64:
+    if a.mode.a8w4 and y_scale and y_scale.dtype is DType.INT64:
         # V5 relabels a view of its own, unless the tensor is already as it needs it.
         as_needed = y_scale.storage_shape == y_scale.shape and "yScale" not in a.gathered
         if a.nz or as_needed:
@@ -112,8 +122,9 @@ def _relabelled(a: Arguments) -> Plan:
 
 def _launches(a: Arguments, soc: Soc) -> Plan:
     """Strided inputs are gathered first, and a strided out is filled by a copy afterwards."""
-    plan, inputs = Plan(warnings=tuple(cautions(a))), []
-    for name in filter(a.given.__contains__, input_names(a.mx)):
+    names = tuple(name for name in input_names(a.mode) if name in a.given)
+    plan, inputs = Plan(), []
+    for name in names:
         if name in a.gathered:
             dense = Dense.of(a.op, name, a.gathered[name])
             plan = plan.then(dense.plan)
@@ -121,9 +132,18 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
         else:
             padded = a[name].nbytes if a.nz and name == "x2" else None
             inputs.append(Operand.flat(name, a[name], padded))
-    out = a["out"]
+    out = a["out"].replace(format=Format.ND, c0_axis=None)  # Only A8W4 and K-G look at the format.
     result = Dense("out", out) if out.dense else Dense(_RESULT, out.as_dense().replace(offset=0))
-    kernel = QuantMatmul(inputs=tuple(inputs), output=result.operand, op=a.op, fractal=a.nz)
+    kernel = KERNELS[a.mode.kernel](
+        inputs=tuple(inputs),
+        output=result.operand,
+        op=a.op,
+        mode=a.mode,
+        sizes=Sizes(a.m, a.k, a.n),
+        flags=a.flags,
+        fractal=a.nz,
+        parameters=names,
+    )
     plan = plan.then(Plan(launches=(kernel,)))
     if out.dense:
         return plan

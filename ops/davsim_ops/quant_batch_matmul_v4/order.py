@@ -1,116 +1,243 @@
-"""The order in which each entry checks and normalises. The first failure is upstream's verdict."""
+"""The order of each mode's rules and steps. The first failure is upstream's verdict."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import takewhile
 
-from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Descriptor, Violation
+from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Rule, Violation
+from davsim_ops.quant.checks import Unmodelled, required, walk
+from davsim_ops.quant.operands import HALVES
 
-from . import rules as r
 from .arguments import Arguments
-from .modes import E4M3, FP4, OTHER, V5, WEIGHT_NZ, in_family, name_other
-from .rules import Check
+from .modes import (
+    A8W4_MX,
+    A8W4_TCG,
+    E4M3,
+    FP4,
+    INT4_KG,
+    INT8_GB,
+    INT8_KC,
+    INT8_TC,
+    MODES,
+    MX_A4W4,
+    MX_A8W8,
+    OTHER,
+    SCALE_OF,
+    V5,
+    WEIGHT_NZ,
+    Mode,
+    a8w4_mode_of_scales,
+    in_a8w4_family,
+)
+from .others import why_not_modelled
+from .rules import a8w4, common, same_width
+from .rules.common import Check
 
-Step = Callable[[Arguments], Iterable[Violation] | None]
+Step = Check | Callable[[Arguments], Iterable[Violation] | None]
+Steps = tuple[Step, ...]
 
 
-class _Unmodelled(Exception):
-    """Ends the walk: nothing is known of the checks from here on."""
-
-
-def _only_a8w4(a: Arguments) -> None:
-    x1, x2 = (a[name].dtype if name in a.given else None for name in ("x1", "x2"))
-    if a.mode == OTHER:
-        name = name_other(a.given, a.group_m)
-        raise _Unmodelled(f"{x1} by {x2} is {name}; modes other than A8W4 are not modelled")
-    if not in_family(x1 or E4M3, x2 or FP4, a.nz):
-        raise _Unmodelled
+def _only_modelled(a: Arguments) -> None:
+    if a.mode_name == OTHER:
+        raise Unmodelled(why_not_modelled(a.given, a.groups.m))
+    x1, x2 = (a[name].dtype if name in a.given else None for name in SCALE_OF)
+    # With a tensor missing, only T-CG's scales or both operands show that the call is A8W4.
+    is_ambiguous = None in (x1, x2) and a8w4_mode_of_scales(a.given) is not A8W4_TCG
+    if a.mode_name is None and (is_ambiguous or not in_a8w4_family(x1 or E4M3, x2 or FP4, a.op)):
+        raise Unmodelled
 
 
 def _nd_scale(a: Arguments) -> None:
     if "x2Scale" in a.given and a["x2Scale"].format.startswith("FRACTAL"):
-        raise _Unmodelled(
+        raise Unmodelled(
             f"x2Scale is {a['x2Scale'].format}, and CANN versions disagree on a fractal scale; "
             "pass it in ND"
         )
 
 
-def _ungathered_x2(a: Arguments) -> None:
-    if "x2" in a.gathered:
-        raise _Unmodelled(
-            f"x2 has the strides {list(a.given['x2'].strides)}, so it needs a 4-bit gathering "
-            "copy, which upstream's documents exclude; pass it dense or transposed"
-        )
+def _no_4_bit_gather(a: Arguments) -> None:
+    for name in SCALE_OF:
+        if name in a.gathered and a[name].dtype.bits == 4:
+            raise Unmodelled(
+                f"{name} has the strides {list(a.given[name].strides)}, so it needs a 4-bit "
+                "gathering copy, which upstream's documents exclude; pass it dense or transposed"
+            )
+
+
+def _norm(*names: str) -> Step:
+    return lambda a: a.norm(*names)
+
+
+def _norm_scales(a: Arguments) -> Iterator[Violation]:
+    norm = a.mx_norm if a.mx else a.norm
+    return norm("x1Scale", "x2Scale")
+
+
+def _mx_norm_on_nz(a: Arguments) -> Iterable[Violation]:
+    return a.mx_norm("x2Scale", "x1Scale") if a.mx else ()
 
 
 def _settle(a: Arguments) -> None:
-    """What the rules from here on may rely on, now that the descriptors are final."""
+    """What the rules of A8W4 may rely on from here, now that the descriptors are final."""
     a.read_sizes()
-    if "mode" in a.known:
-        a.known.add("mx" if a.mx else "tcg")
     if a.is_matrix("x1") or a.is_matrix("x2"):
         a.known.add("K")
 
 
-_V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET = r.offsets(PARAM_NULLPTR)
-_X1_OFFSET, _X2_OFFSET, _Y_OFFSET = r.offsets(PARAM_INVALID)
-_FLAGS = (r.X1_NOT_TRANSPOSED, r.X2_TRANSPOSITION, r.GROUP_SIZE_K)
+def _take_for_granted(a: Arguments) -> None:
+    """Outside A8W4, the ranks that select a mode need no rule."""
+    a.read_sizes()
+    a.known |= {"x1.shape", "x2.shape", "x2.matrix", "K"}
+    if a.mode in (INT8_GB, INT4_KG):
+        a.known |= {"x1Scale.shape", "x2Scale.shape", "x2Offset.shape"}
+    if "out" in a.given and a["out"].dtype in HALVES:
+        a.known.add("out.half")
+
+
+def _shortcut(a: Arguments) -> None:
+    a.is_empty = a.m == 0 or a.n == 0
+
+
+_V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET = common.offsets(PARAM_NULLPTR)
+_X1_OFFSET, _X2_OFFSET, _Y_OFFSET = common.offsets(PARAM_INVALID)
+_V5_Y_SCALE = common.null("yscale-absent", "yScale", status=PARAM_NULLPTR, empty=True)
+_Y_SCALE = common.null("yscale-absent", "yScale", empty=True)
+_V5_START: Steps = (
+    required("x2"),
+    common.V5_X2_NOT_NZ,
+    required("x1", "x2Scale", "out"),
+    _only_modelled,
+)
+_NZ_START: Steps = (required("x1", "x2", "x2Scale", "out"), _only_modelled, _nd_scale)
+
 
 # fmt: off
-ORDER: dict[str, tuple[Check | Step, ...]] = {
-    V5: (
-        r.required("x2"), r.V5_X2_NOT_NZ, r.required("x1", "x2Scale", "out"), _only_a8w4,
-        _V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET, r.GROUP_SIZE_MN,
-        lambda a: a.norm("x1"),
-        lambda a: (a.mx_norm if a.mx else a.norm)("x1Scale", "x2Scale"),
-        lambda a: a.norm("bias", "yScale", "x2"), _ungathered_x2,
-        r.V5_SCALE_MODE, _settle, *_FLAGS,
-        r.X1_RANK, r.X2_RANK, r.BIAS_RANK, *r.SCALE_RANKS, r.YSCALE_RANK, r.YOFFSET_RANK,
-        r.OUT_RANK, r.X1_DTYPE, r.OUT_DTYPE, *r.TYPES, *r.SIZES, *r.SCALE_SHAPES,
+def _a8w4_order(scaling: a8w4.Scaling) -> dict[str, Steps]:
+    r = a8w4
+    flags = (common.X1_NOT_TRANSPOSED, r.X2_TRANSPOSITION, r.GROUP_SIZE_K)
+    on_v5 = (
+        *_V5_START, _V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET, r.GROUP_SIZE_MN,
+        _norm("x1"), _norm_scales, _norm("bias", "yScale", "x2"), _no_4_bit_gather,
+        r.V5_SCALE_MODE, _settle, *flags,
+        r.X1_RANK, r.X2_RANK, r.BIAS_RANK, *scaling.ranks, r.YSCALE_RANK, r.YOFFSET_RANK,
+        r.OUT_RANK, r.X1_DTYPE, r.OUT_DTYPE, *scaling.types, *r.FORMATS,
+        *r.SIZES, scaling.k_align, *scaling.shapes,
         r.YSCALE_SHAPE, r.BIAS_SHAPE, r.OUT_SHAPE, r.TILING_DIM_LIMIT,
-    ),
-    WEIGHT_NZ: (
-        r.required("x1", "x2", "x2Scale", "out"), _only_a8w4, _nd_scale,
+    )
+    on_nz = (
+        *_NZ_START,
         r.X1_DTYPE, _X2_OFFSET, _X1_OFFSET, _Y_OFFSET, r.NZ_X2_MATRIX, r.NZ_X2_FORMAT, r.OUT_DTYPE,
         Arguments.unpack_carrier, r.CARRIER_SCALE_STORAGE, Arguments.nz_swap,
-        r.NZ_STORAGE_SIZE, r.GROUP_SIZE_MN,
-        lambda a: a.norm("x1"),
-        lambda a: a.mx_norm("x2Scale", "x1Scale") if a.mx else None,
-        r.NZ_SCALE_MODE,
-        lambda a: a.norm("x1Scale", "x2Scale"), _settle, *_FLAGS,
-        r.X1_RANK, r.X2_RANK, r.BIAS_RANK, r.OUT_RANK, *r.SCALE_RANKS, r.YSCALE_RANK,
-        lambda a: a.norm("bias"),
-        *r.TYPES, *r.SIZES, r.NZ_N_ALIGN, *r.SCALE_SHAPES,
+        common.NZ_STORAGE_SIZE, r.GROUP_SIZE_MN,
+        _norm("x1"), _mx_norm_on_nz, r.NZ_SCALE_MODE, _norm("x1Scale", "x2Scale"), _settle, *flags,
+        r.X1_RANK, r.X2_RANK, r.BIAS_RANK, r.OUT_RANK, *scaling.ranks, r.YSCALE_RANK,
+        _norm("bias"), *scaling.types, *r.FORMATS,
+        *r.SIZES, scaling.k_align, r.NZ_N_ALIGN, *scaling.shapes,
         r.BIAS_SHAPE, r.OUT_SHAPE, r.YSCALE_SHAPE,
-        r.TILING_YSCALE_STORAGE, r.TILING_YOFFSET_STORAGE, r.TILING_DIM_LIMIT,
+        *scaling.nz_tiling, r.TILING_YOFFSET_STORAGE, r.TILING_DIM_LIMIT,
+    )
+    return {V5: on_v5, WEIGHT_NZ: on_nz}
+
+
+def _on_v5(*own: Step, early: Steps = ()) -> Steps:
+    """V5's order outside A8W4. `early` comes before the shortcut, and `own` last."""
+    return (
+        *_V5_START, _take_for_granted, _V5_Y_SCALE, _V5_X1_OFFSET, _V5_Y_OFFSET, *early, _shortcut,
+        _norm("x1"), _norm_scales, _norm("bias", "x2Offset", "x2"), _no_4_bit_gather,
+        same_width.OUT_RANK, *own,
+    )
+
+
+def _on_nz(*own: Step, early: Steps = (), ranks: Steps = ()) -> Steps:
+    """WeightNz's order outside A8W4. `ranks` comes between the two rounds of normalising."""
+    return (
+        *_NZ_START, _take_for_granted, _X1_OFFSET, _Y_OFFSET, *early,
+        same_width.NZ_X2_FORMAT, same_width.NZ_SIZE_NOT_ONE, Arguments.nz_swap,
+        common.NZ_STORAGE_SIZE, _shortcut,
+        _norm("x1"), _no_4_bit_gather, _mx_norm_on_nz, same_width.OUT_RANK, *ranks,
+        _norm("bias", "x2Scale", "x2Offset", "x1Scale"), *own,
+    )
+
+
+_INFER = (same_width.GROUP_SIZE_INFER, same_width.infer_groups)
+_LAST = (same_width.OUT_SHAPE, same_width.INPUT_FORMAT, common.positive("K", "K", "an empty K"))
+
+
+def _mx_order(on_nz: Steps, sizes: Steps) -> dict[str, Steps]:
+    """`on_nz` has the further rules on types that only WeightNz has."""
+    r = same_width
+    shapes = (
+        *r.MX_RANKS, r.MX_GROUP_SIZE, common.K_MATCH, *r.MX_SHAPES, *sizes, *r.BIAS, *_LAST,
+        r.TILING_DIM_LIMIT,
+    )
+    return {
+        V5: _on_v5(*_INFER, *r.MX_TYPES, *shapes, r.TILING_X1SCALE_SHAPE),
+        WEIGHT_NZ: _on_nz(
+            *_INFER, r.NZ_OPERAND_DTYPE, *r.MX_TYPES, *on_nz, *shapes,
+            r.TILING_GROUP_SIZE, r.TILING_X1SCALE_SHAPE, ranks=(r.NZ_MX_X2SCALE_RANK,),
+        ),
+    }
+
+
+def _per_line_order(types: Steps, ranks: Steps, shapes: Steps) -> dict[str, Steps]:
+    r = same_width
+    rest = (common.K_MATCH, *shapes, *r.BIAS, *_LAST, r.TILING_DIM_LIMIT)
+    return {
+        V5: _on_v5(*types, *ranks, r.NO_GROUP_SIZE, *rest),
+        WEIGHT_NZ: _on_nz(*types, *rest, early=(_Y_SCALE, r.NO_GROUP_SIZE, *ranks)),
+    }
+
+
+ORDER: dict[Mode, dict[str, Steps]] = {
+    A8W4_TCG: _a8w4_order(a8w4.TCG),
+    A8W4_MX: _a8w4_order(a8w4.MX),
+    MX_A8W8: _mx_order(on_nz=(), sizes=()),
+    MX_A4W4: _mx_order(
+        on_nz=(common.X1_NOT_TRANSPOSED,), sizes=(same_width.FP4_INNER_EVEN, same_width.FP4_K_MIN)
     ),
+    INT8_TC: _per_line_order(
+        same_width.TC_TYPES, (same_width.X2SCALE_VECTOR,), (same_width.PER_COLUMN,)
+    ),
+    INT8_KC: _per_line_order(
+        same_width.KC_TYPES,
+        (same_width.X1SCALE_VECTOR, same_width.X2SCALE_VECTOR),
+        (same_width.PER_ROW, same_width.PER_COLUMN),
+    ),
+    INT8_GB: {
+        V5: _on_v5(
+            *_INFER, same_width.OUT_HALF, same_width.X2_OFFSET_NULL, same_width.GB_GROUP_SIZE,
+            common.K_MATCH, *same_width.GB_SHAPES, *same_width.BIAS, *_LAST,
+            same_width.TILING_OUT_DTYPE, early=(same_width.FLOAT_BIAS,),
+        ),
+    },
+    INT4_KG: {
+        V5: _on_v5(
+            same_width.OUT_HALF, common.X1_NOT_TRANSPOSED, same_width.X2_TRANSPOSITION,
+            *same_width.KG_SHAPES, common.K_MATCH, *_LAST, same_width.TILING_OUT_FORMAT,
+        ),
+    },
 }
+"""For each mode and each entry that has it, the rules and the steps between them."""
 # fmt: on
 
 
-class Judgement(NamedTuple):
-    arguments: Arguments
-    """As normalised."""
-    violations: list[Violation]
-    """Each rule that fails and can be judged, in upstream's order."""
-    not_modelled: str | None
-    x2: Descriptor | None
-    """As it stands when upstream returns, which is at the first violation."""
+def rules_of(op: str) -> Iterator[Check]:
+    """Each rule of an entry, where a mode first meets it. It names its modes, if not all."""
+    modes = [mode for mode in MODES if op in mode.flags]
+    found: dict[tuple[str, str, int], tuple[Check, list[str]]] = {}
+    for mode in modes:
+        for step in ORDER[mode][op]:
+            if isinstance(step, Rule):
+                _, names = found.setdefault((step.id, step.requires, step.status), (step, []))
+                names.append(mode.name)
+    for rule, names in found.values():
+        if len(names) == len(modes):
+            yield rule
+        else:
+            yield replace(rule, requires=f"{', '.join(names)}: {rule.requires}")
 
 
-def judge(call: Call) -> Judgement:
+def judge(call: Call) -> Arguments:
+    """Normalise a call, and find each rule that it breaks."""
     a = Arguments(call)
-    known, found = a.known, list[Violation]()
-    x2 = a.given.get("x2")
-    try:
-        for step in ORDER[call.op]:
-            if not isinstance(step, Check):
-                found += step(a) or ()
-                x2 = x2 if found else a.tensors.get("x2")
-            elif step.needs <= known:
-                if not step.holds(a):
-                    found.append(step.violation(call.op, a))
-                elif step.gives:
-                    known.add(step.gives)
-    except _Unmodelled as stop:
-        return Judgement(a, found, str(stop) or None, x2)
-    return Judgement(a, found, None, x2)
+    return walk(takewhile(lambda _: not a.is_empty, ORDER[a.mode][call.op]), a)

@@ -1,10 +1,9 @@
-"""A matmul, from its dump. The contract fixes each layout, so only M, K and N have to be found."""
+"""A matmul, from its dump: each reading of its tensors becomes a call that can be run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import isqrt, prod
-from typing import NamedTuple
+from math import prod
 
 import numpy as np
 
@@ -13,16 +12,12 @@ from davsim import (
     CannotRebuild,
     Descriptor,
     Doubt,
-    DType,
     Evidence,
     Rebuilt,
     Shape,
     StoredTensor,
-    ceil_div,
-    nz_storage_shape,
     unpack,
 )
-from davsim_ops.quant.operands import GROUP, HALVES
 from davsim_ops.quant.views import (
     content_before,
     count,
@@ -36,172 +31,123 @@ from davsim_ops.quant.views import (
 )
 from davsim_ops.quant.weights import values_of
 
-from .arguments import C0, CARRIED, operand_shapes, swapped
-from .kernel import QuantMatmul
-from .modes import E8M0, FP4, WORDS, in_family
+from .arguments import swapped
+from .kernel import KERNELS
+from .modes import INT8_TC, WEIGHT_NZ, Flags
+from .readings import Reading, accepted, best, named, told_apart, with_sizes
 
-Named = Mapping[str, StoredTensor]
-"""The tensors of one level of a dump, L2 or L0, by parameter."""
-
-_OLD_ORDER = "the L0 file has x2Scale before x1Scale, as davsim once exported them"
+_FLAGS_FOR_SIZES = flags_for("x1", "out")
 
 
-class Sizes(NamedTuple):
-    m: int
-    k: int
-    n: int
-
-
-class Settled(NamedTuple):
-    """The kernel's own operands, and the sizes that they show."""
-
-    tensors: Named
-    sizes: Sizes
-    assumption: str | None = None
-
-
-def rebuild(evidence: Evidence, nz: bool) -> Rebuilt:
-    """The call that a dump shows, through the entry WeightNz if `nz`, or else V5."""
-    reader = _Reader(evidence, nz)
-    kernels = list(reader.kernel_readings())
+def rebuild(evidence: Evidence, op: str) -> Rebuilt:
+    """The call that a dump shows. Where it leaves the flags open, each way is an alternative."""
+    reader = _Reader(evidence, op)
+    kernels = reader.kernel_readings()
     if evidence.inputs:
-        readings = reader.from_arguments(kernels)
+        calls = reader.from_arguments(kernels)
     elif kernels:
-        readings = [reader.from_kernel(each) for each in kernels]
+        calls = [reader.from_kernel(each) for each in reader.narrowed(kernels)]
     else:
         raise CannotRebuild(
-            f"the L0 files of {QuantMatmul.name} must have its inputs and its output, in sizes "
+            f"the L0 files of {' or '.join(KERNELS)} must have its inputs and its output, in sizes "
             "that fit one M, K and N"
         )
-    return replace(readings[0], alternatives=readings[1:])
+    return replace(calls[0], alternatives=calls[1:])
 
 
 @dataclass(frozen=True)
 class _Reader:
     evidence: Evidence
-    nz: bool
+    op: str
 
-    def named(self, inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]) -> Named:
-        """Tell the operands apart by their dtypes, since a dump leaves the null ones out."""
-        if len(inputs) < 4 or len(outputs) != 1:
-            raise CannotRebuild(
-                f"the dump lists {len(inputs)} inputs and {len(outputs)} outputs; only the A8W4 "
-                "modes are modelled, and they have 4 or 5 inputs and 1 output"
-            )
-        x1, x2, *others = inputs
-        dtypes = ", ".join(str(each.dtype) for each in inputs)
-        unknown = CannotRebuild(f"only the A8W4 modes are modelled, and the inputs are {dtypes}")
-        if not (x1.dtype and x2.dtype and in_family(x1.dtype, x2.dtype, self.nz)):
-            raise unknown
-        roles: dict[tuple[DType, ...], list[str]] = {HALVES: ["x2Scale"], WORDS: ["yScale"]}
-        if any(each.dtype is E8M0 for each in others):
-            roles = {(E8M0,): ["x1Scale", "x2Scale"], HALVES: ["bias"]}
-        found = {"x1": x1, "x2": _as_fp4(x2)}
-        for each in others:
-            free = next((names for kinds, names in roles.items() if each.dtype in kinds), None)
-            if not free:
-                raise unknown
-            found[free.pop(0)] = each
-        if "x2Scale" not in found or not found.keys() & {"x1Scale", "yScale"}:
-            raise unknown
-        return found | {"out": outputs[0]}
+    def kernel_readings(self) -> list[Reading]:
+        """The ways to read the kernel's L0 files. These have the shapes that the kernel reads."""
+        readings = []
+        for name in KERNELS:
+            place = find_kernel(self.evidence, name)
+            if place is not None:
+                _, inputs, outputs = self.evidence.kernels[place]
+                try:
+                    readings += named(self.op, inputs, outputs, name)
+                except CannotRebuild:
+                    if not self.evidence.inputs:
+                        raise  # Otherwise the checker holds the kernel against the call.
+        sized = (each for reading in readings for each in with_sizes(reading))
+        # WeightNz dumps the whole storage of yScale.
+        fitting = [each for each in sized if set(each.misfits()) <= {"yScale"}]
+        return best(accepted(fitting), Reading.count_same_shapes)
 
-    def shapes(self, tensors: Named, sizes: Sizes) -> dict[str, Shape]:
-        every = operand_shapes(*sizes, nz=self.nz, mx="x1Scale" in tensors)
-        return {name: every[name] for name in tensors}
+    def narrowed(self, readings: Sequence[Reading]) -> list[Reading]:
+        """Those that agree with what the user gives, each with what it still assumes."""
+        return told_apart(best(readings, self.count_agreements))
 
-    def misfits(self, tensors: Named, sizes: Sizes) -> list[str]:
-        """The tensors whose storage has another size than their view."""
-        shapes = self.shapes(tensors, sizes)
-        if self.nz:
-            shapes["x2"] = nz_storage_shape(shapes["x2"], C0)
-        return [name for name, each in tensors.items() if count(each) != prod(shapes[name])]
+    def count_agreements(self, reading: Reading) -> int:
+        agreements = 0
+        for name, flag in zip(("x1", "x2"), reading.flags, strict=True):
+            shape, is_inverted = reading.shapes[name], False
+            if self.evidence.inputs and has_given_view(self.evidence, name):
+                view = _given_view(self.evidence, name, shape)
+                is_inverted = swapped(view)
+                agreements += (view.T if is_inverted else view).shape == shape
+            said = self.evidence.given.get(f"transpose{name.upper()}")
+            if said is not None:
+                agreements += (said.strip().lower() in ("true", "1")) == (flag != is_inverted)
+        return agreements
 
-    def kernel_readings(self) -> Iterator[Settled]:
-        """The ways to read the kernel's L0 files in which all sizes fit. There are at most two."""
-        place = find_kernel(self.evidence, QuantMatmul.name)
-        if place is None:
-            return
-        _, inputs, outputs = self.evidence.kernels[place]
-        try:
-            tensors = self.named(inputs, outputs)
-        except CannotRebuild:
-            if self.evidence.inputs:
-                return  # The checker holds the kernel against the call all the same.
-            raise
-        orders: list[tuple[Named, str | None]] = [(tensors, None)]
-        if "x1Scale" in tensors:
-            exchanged = {**tensors, "x1Scale": tensors["x2Scale"], "x2Scale": tensors["x1Scale"]}
-            if "bias" not in tensors:
-                orders.append((exchanged, _OLD_ORDER))
-            elif tensors["bias"] is inputs[-1]:
-                orders = [(exchanged, None)]
-        for order, assumption in orders:
-            x1, out = order["x1"].shape, order["out"].shape
-            for sizes in (_sizes(order, x1, out), _sizes(order, None, None)):
-                # WeightNz dumps the whole storage of yScale.
-                if set(self.misfits(order, sizes)) <= {"yScale"}:
-                    yield Settled(order, sizes, assumption)
-                    break
-
-    def from_kernel(self, kernel: Settled) -> Rebuilt:
+    def from_kernel(self, kernel: Reading) -> Rebuilt:
         """The call that has the kernel's dense operands as its arguments."""
-        shapes = self.shapes(kernel.tensors, kernel.sizes)
+        shapes = kernel.shapes
         views = {name: self.dense(kernel.tensors[name], name, shapes[name]) for name in shapes}
         filled = {name: each for name, each in kernel.tensors.items() if name != "out"}
-        call = self.call(views, inputs=[], outputs=[])
-        return replace(call, filled=filled, assumption=kernel.assumption)
+        return replace(_call(kernel, views, inputs=[], outputs=[]), filled=filled)
 
     def dense(self, stored: StoredTensor, name: str, shape: Shape) -> Descriptor:
         """A kernel's operand. What the user gives is about the arguments, and not about this."""
         return view_of(replace(self.evidence, given={}), stored, name, shape)
 
-    def call(
-        self, views: dict[str, Descriptor], inputs: Sequence[str | None], outputs: Sequence[str]
-    ) -> Rebuilt:
-        if "yScale" in views:  # The dump does not show that it was INT64, which may have rows.
-            flat = (views["yScale"].storage_numel,)
-            views = views | {"yScale": views["yScale"].replace(storage_shape=flat)}
-        k_major = self.nz and "x1Scale" not in views
-        attrs = {
-            "transposeX1": swapped(views["x1"]),
-            "transposeX2": k_major == swapped(views["x2"]),
-            "groupSize": GROUP,
-        }
-        return Rebuilt(tensors=views, attrs=attrs, inputs=inputs, outputs=outputs)
-
-    def from_arguments(self, kernels: Sequence[Settled]) -> list[Rebuilt]:
+    def from_arguments(self, kernels: Sequence[Reading]) -> list[Rebuilt]:
         """The call of the L2 files. Only the kernel's files can show a slice or strides."""
-        passed = self.named(self.evidence.inputs, self.evidence.outputs)
-        alike = [each for each in kernels if each.tensors.keys() == passed.keys()]
-        if not alike:
-            return [self.without_kernel(passed)]
-        kernel = max(alike, key=lambda each: _count_same_addresses(each.tensors, passed))
-        shapes, views, filled = self.shapes(passed, kernel.sizes), {}, {}
-        names = [name for name in passed if name != "out"]
+        every = named(self.op, self.evidence.inputs, self.evidence.outputs, None)
+
+        def partner(kernel: Reading) -> Reading | None:
+            alike = (each for each in every if each.mode is kernel.mode)
+            return next((each for each in alike if _is_call_of(each, kernel)), None)
+
+        paired = [each for each in kernels if partner(each)]
+        if not paired:
+            return self.without_kernel(every)
+        paired = best(paired, lambda each: _count_same_addresses(each, partner(each) or each))
+        return [
+            call
+            for kernel in self.narrowed(paired)
+            for call in self.with_kernel(partner(kernel) or kernel, kernel)
+        ]
+
+    def with_kernel(self, call: Reading, kernel: Reading) -> list[Rebuilt]:
+        passed, shapes, views, filled = call.tensors, call.shapes | kernel.shapes, {}, {}
+        names, note = [name for name in passed if name != "out"], kernel.note
         for name in names:
+            is_read_in_place = self.op == WEIGHT_NZ and name in ("x2", "yScale")
+            if is_read_in_place or has_given_view(self.evidence, name):
+                views[name] = view_of(self.evidence, passed[name], name, shapes[name])
+                continue
             read = kernel.tensors[name]
-            if has_given_view(self.evidence, name) or (self.nz and name in ("x2", "yScale")):
-                view: Descriptor | None = view_of(self.evidence, passed[name], name, shapes[name])
-            else:
-                view = view_read_by_kernel(self.evidence, name, shapes[name], passed[name], read)
+            view = view_read_by_kernel(self.evidence, name, shapes[name], passed[name], read)
             if view is None:
                 view, filled[name] = self.dense(read, name, shapes[name]), read
-                self.evidence.assumptions.append(
-                    f"{name} is what the kernel read; to check how it was gathered, "
-                    + flags_for(name)
-                )
+                unchecked = f"{name} is what the kernel read; to check how it was gathered, "
+                note = _joined(note, unchecked + flags_for(name))
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
         inputs = [None if name in filled else name for name in names]
-        call = replace(self.call(views, inputs, ["out"]), filled=filled)
-        return self.with_each_out(call, passed["out"], kernel.tensors["out"])
+        rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=note)
+        return self.with_each_out(rebuilt, passed["out"], kernel.tensors["out"])
 
     def with_each_out(
         self, call: Rebuilt, out: StoredTensor, result: StoredTensor
     ) -> list[Rebuilt]:
         """If the result was copied into out, try the usual strides, and else judge the kernel."""
-        is_last = self.evidence.kernels[-1].name.startswith(QuantMatmul.name)
+        is_last = self.evidence.kernels[-1].name.startswith(tuple(KERNELS))
         moved = out.address and result.address and out.address != result.address
         if is_last and not moved:
             return [call]
@@ -213,7 +159,7 @@ class _Reader:
             replace(
                 copied,
                 tensors={**call.tensors, "out": view},
-                assumption=f"out has the strides {list(view.strides)}",
+                assumption=_joined(call.assumption, f"out has the strides {list(view.strides)}"),
             )
             for view in strided_views(call.tensors["out"])
         ]
@@ -223,57 +169,90 @@ class _Reader:
             replace(call, doubts={"out": Doubt(reason, explanation=lambda *_: True)}),
         ]
 
-    def without_kernel(self, passed: Named) -> Rebuilt:
-        x1, out = (given_shape(self.evidence, name) for name in ("x1", "out"))
-        sizes = _sizes(passed, x1, out)
-        unknown = [n for n in self.misfits(passed, sizes) if not has_given_view(self.evidence, n)]
-        if unknown:
-            counts = ", ".join(f"{name} {count(each):,}" for name, each in passed.items())
-            if x1 is None:
-                unknown = ["x1", "out"]
-            raise CannotRebuild(
-                f"the element counts ({counts}) fit no one M, K and N, so a tensor may be a slice: "
-                f'{flags_for(*unknown)}, or set "dump_level" to "all"'
-            )
-        shapes = self.shapes(passed, sizes)
+    def without_kernel(self, every: Sequence[Reading]) -> list[Rebuilt]:
+        """A caller states the shape of a storage as it likes, so shapes only rank the readings."""
+        sized = [each for reading in every for each in with_sizes(self.with_given_counts(reading))]
+        fitting = [each for each in sized if not self.unknown_views(each)]
+        if not fitting:
+            raise self.slice_error(sized)
+        ranked = sorted(accepted(fitting), key=Reading.count_same_shapes, reverse=True)
+        readings = self.narrowed(ranked)
+        calls = [self.from_counts(each) for each in readings]
+        if _may_fit_by_chance(readings[0]) and not has_given_view(self.evidence, "x1"):
+            reason = f"nothing confirms M, K and N, so a tensor may be a slice: {_FLAGS_FOR_SIZES}"
+            calls += [replace(each, doubts={"out": Doubt(reason)}) for each in calls]
+        return calls
+
+    def with_given_counts(self, reading: Reading) -> Reading:
+        counts = dict(reading.counts)
+        for name in counts:
+            shape = given_shape(self.evidence, name)
+            if shape is not None and not (name == "x2" and self.op == WEIGHT_NZ):
+                counts[name] = prod(shape)
+        return replace(reading, counts=counts)
+
+    def unknown_views(self, reading: Reading) -> list[str]:
+        return [name for name in reading.misfits() if not has_given_view(self.evidence, name)]
+
+    def slice_error(self, readings: Sequence[Reading]) -> CannotRebuild:
+        nearest = min(readings, key=lambda each: len(self.unknown_views(each)))
+        flags = _FLAGS_FOR_SIZES
+        if all(given_shape(self.evidence, name) for name in ("x1", "out")):
+            flags = flags_for(*self.unknown_views(nearest))
+        counts = ", ".join(f"{name} {count(each):,}" for name, each in nearest.tensors.items())
+        return CannotRebuild(
+            f"the element counts ({counts}) fit no one M, K and N, so a tensor may be a slice: "
+            f'{flags}, or set "dump_level" to "all"'
+        )
+
+    def from_counts(self, reading: Reading) -> Rebuilt:
+        passed, shapes = reading.tensors, reading.shapes
         views = {name: view_of(self.evidence, passed[name], name, shapes[name]) for name in passed}
-        call = self.call(views, [name for name in passed if name != "out"], ["out"])
+        call = _call(reading, views, [name for name in passed if name != "out"], ["out"])
         if has_given_view(self.evidence, "out"):
             return call
         reason = f"the output is the result transposed, as a view may be; {flags_for('out')}"
-        return replace(
-            call, doubts={"out": Doubt(reason, explanation=partial(_transposed, views["out"]))}
-        )
+        doubt = Doubt(reason, explanation=partial(_transposed, views["out"]))
+        return replace(call, doubts={"out": doubt})
 
 
-def _as_fp4(x2: StoredTensor) -> StoredTensor:
-    """A weight in FLOAT words, as the call relabels it."""
-    if x2.dtype is not DType.FLOAT or not x2.shape:
-        return x2
-    return replace(x2, dtype=FP4, shape=(*x2.shape[:-1], x2.shape[-1] * CARRIED))
+def _call(
+    reading: Reading,
+    views: dict[str, Descriptor],
+    inputs: Sequence[str | None],
+    outputs: Sequence[str],
+) -> Rebuilt:
+    if "yScale" in views:  # The dump does not show that it was INT64, which may have rows.
+        flat = (views["yScale"].storage_numel,)
+        views = views | {"yScale": views["yScale"].replace(storage_shape=flat)}
+    attrs = reading.attrs(Flags(swapped(views["x1"]), swapped(views["x2"])))
+    return Rebuilt(
+        tensors=views, attrs=attrs, inputs=inputs, outputs=outputs, assumption=reading.note
+    )
 
 
-def _sizes(tensors: Named, x1: Shape | None, out: Shape | None) -> Sizes:
-    """M, K and N: from the shapes of x1 and out where they are matrices, or else from counts."""
-    counts = {name: max(1, count(each)) for name, each in tensors.items()}
-    m = k = n = 0
-    if out and len(out) == 2:
-        m, n = out
-    if x1 and len(x1) == 2:
-        m, k = x1
-    if m <= 0:
-        if "x1Scale" in counts:
-            n = isqrt(counts["out"] * counts["x2Scale"] // counts["x1Scale"])
-        else:
-            n = counts["yScale"]
-        m = max(1, counts["out"] // max(1, n))
-    k = max(1, k or counts["x1"] // m)
-    groups = 2 * ceil_div(k, 2 * GROUP) if "x1Scale" in counts else ceil_div(k, GROUP)
-    return Sizes(m, k, max(1, n or counts["x2Scale"] // groups))
+def _given_view(evidence: Evidence, name: str, shape: Shape) -> Descriptor:
+    stored = evidence.inputs[("x1", "x2").index(name)]
+    return view_of(evidence, stored, name, shape)
 
 
-def _count_same_addresses(read: Named, passed: Named) -> int:
-    return sum(each.address == passed[name].address for name, each in read.items())
+def _joined(first: str | None, second: str) -> str:
+    return f"{first}; {second}" if first else second
+
+
+def _is_call_of(call: Reading, kernel: Reading) -> bool:
+    """Whether the call has the kernel's operands. It may also have a yScale that is dropped."""
+    return call.tensors.keys() - {"yScale"} == kernel.tensors.keys() - {"yScale"}
+
+
+def _count_same_addresses(kernel: Reading, call: Reading) -> int:
+    return sum(each.address == call.tensors[name].address for name, each in kernel.tensors.items())
+
+
+def _may_fit_by_chance(reading: Reading) -> bool:
+    """With one scale and no bias, three flat storages are all that gives the three sizes."""
+    has_one_scale = reading.mode is INT8_TC and reading.counts["x2Scale"] == 1
+    return has_one_scale and "bias" not in reading.tensors and not reading.count_same_shapes()
 
 
 def _transposed(out: Descriptor, expected: Bytes, actual: Bytes) -> bool:

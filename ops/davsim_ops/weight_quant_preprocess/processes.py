@@ -88,7 +88,7 @@ class ToFractal(Process):
             return rewritten.replace(refusal=refusal)
         tiled = dense.as_nz(self.format).replace(offset=request.out_weight.offset)
         moved = plan_trans_data(WEIGHT.source, dense, WEIGHT.target, tiled, soc)
-        found = quirks.of_fractal(request, dense)
+        found = quirks.of_fractal(request, dense, "N" if self.c0_axis == -1 else "K")
         # TransData's own warning on odd rows is among these quirks.
         return rewritten.then(
             moved.replace(quirks=found, warnings=(), c0_axes={WEIGHT.target: self.c0_axis})

@@ -65,15 +65,16 @@ def of_plain_copy(request: Request, role: Role) -> Quirks:
     )
 
 
-def of_fractal(request: Request, dense: Descriptor) -> Quirks:
+def of_fractal(request: Request, dense: Descriptor, axis: str) -> Quirks:
+    """`axis` names the dim that C0 runs along, which is the last of `dense`."""
     weight, out, columns = request.weight, request.out_weight, dense.shape[-1]
     grouped = weight.rank == 3
     return (
         *_when(
             columns % 2,
             "packed-dim-odd",
-            f"K = {columns} is odd, so rows are read {columns // 2} bytes apart and scrambled",
-            f"pad K to {columns + 1}",
+            f"{axis} = {columns} is odd, so rows are read {columns // 2} bytes apart and scrambled",
+            f"pad {axis} to {columns + 1}",
         ),
         *_when(
             weight.offset % 2 or out.offset % 2,

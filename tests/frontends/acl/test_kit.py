@@ -91,7 +91,8 @@ def test_the_kits_case_file_is_the_same_call(kit):
 def test_conformance_cases_get_their_recorded_status(home, tmp_path):
     folder = ROOT / "tests/conformance"
     lines = (folder / "weight_quant_preprocess.jsonl").read_text().splitlines()[::10]
-    lines += (folder / "quant_matmul_numeric.jsonl").read_text().splitlines()
+    for path in sorted(folder.glob("quant_matmul*_numeric.jsonl")):
+        lines += path.read_text().splitlines()
     lines += (folder / "weight_quant_matmul_numeric.jsonl").read_text().splitlines()
     lines += (folder / "weight_quant_matmul.jsonl").read_text().splitlines()[300::30]
     cases = [json.loads(line) for line in lines]

@@ -1,10 +1,10 @@
 """`npu_quant_matmul`, and `npu_trans_quant_param`, which makes its `y_scale`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from davsim import DType, Format
+from davsim import DType, Format, Shape, Tensor
 from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 from davsim_ops.trans_quant_param import TRANS_QUANT_PARAM_V3
 
@@ -28,15 +28,36 @@ def _packed_group_sizes(sizes: Sequence[int] | None) -> int:
     return (m << _GROUP_BITS | n) << _GROUP_BITS | k
 
 
-def _require_same_transposition(**pair: torch.Tensor) -> None:
-    if any(tensor.dim() < 2 or tensor.shape[:2] == (1, 1) for tensor in pair.values()):
+def _require_same_transposition(pair: Mapping[str, torch.Tensor], is_mx: bool) -> None:
+    """`pair` is an operand and then its scale, by name. An MX scale ends in a pair of groups."""
+    operand, scale = pair.values()
+    dims = (operand.dim() - 2, max(0, scale.dim() - (3 if is_mx else 2)))
+    tested = list(zip(pair.items(), dims, strict=True))
+    if operand.dim() < 2 or any(t.shape[dim : dim + 2] == (1, 1) for (_, t), dim in tested):
         return
-    turned = [name for name, tensor in pair.items() if transposed(tensor, 0)]
+    turned = [name for (name, tensor), dim in tested if transposed(tensor, dim)]
     require(
         len(turned) != 1,
-        f"in MX mode {' and '.join(pair)} must both be transposed on dims 0 and 1, or neither; "
-        f"only {''.join(turned)} is",
+        f"{' and '.join(pair)} must both be transposed, or neither; only {''.join(turned)} is",
     )
+
+
+def _require_scales_like_operands(
+    x1: torch.Tensor, x2: torch.Tensor, x1_scale: torch.Tensor, x2_scale: torch.Tensor, is_mx: bool
+) -> None:
+    have_one_rank = (x1_scale.dim(), x2_scale.dim()) == (x1.dim(), x2.dim())
+    is_carrier = x2.dtype == torch.float32
+    if min(x1_scale.dim(), x2_scale.dim()) >= 2 and (is_mx or have_one_rank) and not is_carrier:
+        _require_same_transposition({"x1": x1, "pertoken_scale": x1_scale}, is_mx)
+        _require_same_transposition({"x2": x2, "scale": x2_scale}, is_mx)
+
+
+def _result_shape(x2: torch.Tensor, views: Mapping[str, Tensor]) -> Shape:
+    """The views count 4-bit values, but not those in a float32 carrier."""
+    rows, columns = views["x1"].shape[:-1], views["x2"].shape[-1:]
+    if x2.dtype == torch.float32 and not transposed(x2, x2.dim() - 2):
+        columns = tuple(size * VALUES_PER_WORD for size in columns)
+    return (*rows, *columns)
 
 
 def quant_matmul(
@@ -55,6 +76,11 @@ def quant_matmul(
     group_sizes: Sequence[int] | None = None,
     y_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    dtype = DType.INT8 if output_dtype is None else named_dtype("output_dtype", output_dtype)
+    is_int8 = x1.dtype == x2.dtype == torch.int8 and x1_dtype is None
+    is_static_int8 = is_int8 and pertoken_scale is None
+    if is_static_int8 and scale.dtype == torch.float32 and dtype not in (DType.BF16, DType.INT32):
+        scale = trans_quant_param(scale, offset)
     arguments = {
         "x1": ("x1", x1, x1_dtype),
         "x2": ("x2", x2, x2_dtype),
@@ -70,17 +96,11 @@ def quant_matmul(
         if tensor is not None
     }
     group_size = _packed_group_sizes(group_sizes)
-    if pertoken_scale is not None and x2.itemsize == 1:
-        scales = {tensors[name].dtype for name in ("x1Scale", "x2Scale")}
-        if scales == {DType.FLOAT8_E8M0}:
-            _require_same_transposition(x1=x1, pertoken_scale=pertoken_scale)
-            _require_same_transposition(x2=x2, scale=scale)
+    if pertoken_scale is not None:
+        is_mx = tensors["x1Scale"].dtype is DType.FLOAT8_E8M0
+        _require_scales_like_operands(x1, x2, pertoken_scale, scale, is_mx)
 
-    columns = tensors["x2"].shape[-1:]
-    if x2.dtype == torch.float32 and not transposed(x2, x2.dim() - 2):
-        columns = tuple(size * VALUES_PER_WORD for size in columns)
-    dtype = DType.INT8 if output_dtype is None else named_dtype("output_dtype", output_dtype)
-    out = empty((*x1.shape[:-1], *columns), carrier_of(dtype))
+    out = empty(_result_shape(x2, tensors), carrier_of(dtype))
     tensors["out"] = acl_tensor("the output", out, dtype)
     # Upstream passes empty tensors here, not null pointers.
     tensors["x1Offset"] = tensors["yOffset"] = acl_tensor("offset", empty((0,), torch.float32))
