@@ -1,6 +1,6 @@
 """A call's arguments as upstream's checks see them, and the steps that normalise them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
@@ -60,6 +60,7 @@ class Arguments(WorkingCall):
         self.gathered: dict[str, Descriptor] = {}
         """The views that upstream copies into dense tensors first."""
         self.m = self.k = self.k2 = self.n = 0
+        self._shapes: dict[object, Mapping[str, Shape]] = {}
         self.is_empty = False
         """Whether upstream took its shortcut for an empty output, and checked nothing more."""
         self.x2_as_left = call.tensors.get("x2")
@@ -109,8 +110,14 @@ class Arguments(WorkingCall):
         return next((dtype for dtype in dtypes if dtype in HALVES), DType.BF16)
 
     @property
-    def shapes(self) -> dict[str, Shape]:
-        """The shape that each tensor must have."""
+    def shapes(self) -> Mapping[str, Shape]:
+        """The shape that each tensor must have. Every rule on a shape asks, so it is kept."""
+        state = (self.m, self.k, self.k2, self.n, self.groups, self.flags)
+        if state not in self._shapes:
+            self._shapes[state] = self._wanted_shapes()
+        return self._shapes[state]
+
+    def _wanted_shapes(self) -> dict[str, Shape]:
         shapes = self.mode.shapes(Sizes(self.m, self.k, self.n), self.flags)
         if self.k != self.k2:
             of_x2 = self.mode.shapes(Sizes(self.m, self.k2, self.n), self.flags)

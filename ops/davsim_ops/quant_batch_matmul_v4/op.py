@@ -11,6 +11,7 @@ from davsim import (
     DType,
     Evidence,
     Format,
+    Kernel,
     Link,
     Op,
     Operand,
@@ -23,7 +24,7 @@ from davsim import (
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.quant.checks import VERSION_DEPENDENT
-from davsim_ops.view_copy import route_copy
+from davsim_ops.quant.outputs import writing
 
 from . import links
 from .arguments import Arguments
@@ -36,7 +37,6 @@ from .order import judge, rules_of
 from .rebuild import rebuild
 
 _INPUTS = "x1 x2 x1Scale x2Scale yScale x1Offset x2Offset yOffset bias"
-_RESULT = "result"
 
 
 class QuantMatmulOp(Op):
@@ -132,25 +132,21 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
         else:
             padded = a[name].nbytes if a.nz and name == "x2" else None
             inputs.append(Operand.flat(name, a[name], padded))
-    out = a["out"].replace(format=Format.ND, c0_axis=None)  # Only A8W4 and K-G look at the format.
-    result = Dense("out", out) if out.dense else Dense(_RESULT, out.as_dense().replace(offset=0))
-    kernel = KERNELS[a.mode.kernel](
-        inputs=tuple(inputs),
-        output=result.operand,
-        op=a.op,
-        mode=a.mode,
-        sizes=Sizes(a.m, a.k, a.n),
-        flags=a.flags,
-        fractal=a.nz,
-        parameters=names,
-    )
-    plan = plan.then(Plan(launches=(kernel,)))
-    if out.dense:
-        return plan
-    copy = route_copy(_RESULT, result.tensor, "out", out, soc)
-    if copy.refusal:  # The entry reports success whatever becomes of this step.
-        return plan.then(Plan(fault=f"out cannot be written: {copy.refusal.finding.message}"))
-    return plan.then(copy.replace(workspace={_RESULT: result.tensor}))
+
+    def kernel(output: Operand) -> Kernel:
+        return KERNELS[a.mode.kernel](
+            inputs=tuple(inputs),
+            output=output,
+            op=a.op,
+            mode=a.mode,
+            sizes=Sizes(a.m, a.k, a.n),
+            flags=a.flags,
+            fractal=a.nz,
+            parameters=names,
+        )
+
+    out = a["out"].replace(format=Format.ND, c0_axis=None)  # Most modes never look at its format.
+    return plan.then(writing("out", out, kernel, soc))
 
 
 QUANT_MATMUL_V5 = QuantMatmulOp(V5, "aclnnop/aclnn_quant_matmul_v5.h")

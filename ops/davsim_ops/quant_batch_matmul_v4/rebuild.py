@@ -18,14 +18,13 @@ from davsim import (
     StoredTensor,
     unpack,
 )
+from davsim_ops.quant.outputs import with_each_out
 from davsim_ops.quant.views import (
-    content_before,
     count,
     find_kernel,
     flags_for,
     given_shape,
     has_given_view,
-    strided_views,
     view_of,
     view_read_by_kernel,
 )
@@ -140,34 +139,9 @@ class _Reader:
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
         inputs = [None if name in filled else name for name in names]
-        rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=note)
-        return self.with_each_out(rebuilt, passed["out"], kernel.tensors["out"])
-
-    def with_each_out(
-        self, call: Rebuilt, out: StoredTensor, result: StoredTensor
-    ) -> list[Rebuilt]:
-        """If the result was copied into out, try the usual strides, and else judge the kernel."""
-        is_last = self.evidence.kernels[-1].name.startswith(tuple(KERNELS))
-        moved = out.address and result.address and out.address != result.address
-        if is_last and not moved:
-            return [call]
-        before = content_before(self.evidence, out)
-        copied = replace(call, filled={**call.filled, "out": before}) if before else call
-        if has_given_view(self.evidence, "out"):
-            return [copied]
-        readings = [
-            replace(
-                copied,
-                tensors={**call.tensors, "out": view},
-                assumption=_joined(call.assumption, f"out has the strides {list(view.strides)}"),
-            )
-            for view in strided_views(call.tensors["out"])
-        ]
-        reason = f"the result was copied into out through unknown strides; {flags_for('out')}"
-        return [
-            *readings,
-            replace(call, doubts={"out": Doubt(reason, explanation=lambda *_: True)}),
-        ]
+        rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=None)
+        calls = with_each_out(self.evidence, rebuilt, kernel.mode.kernel, kernel.tensors["out"])
+        return [replace(each, assumption=_joined(note, each.assumption)) for each in calls]
 
     def without_kernel(self, every: Sequence[Reading]) -> list[Rebuilt]:
         """A caller states the shape of a storage as it likes, so shapes only rank the readings."""
@@ -236,8 +210,8 @@ def _given_view(evidence: Evidence, name: str, shape: Shape) -> Descriptor:
     return view_of(evidence, stored, name, shape)
 
 
-def _joined(first: str | None, second: str) -> str:
-    return f"{first}; {second}" if first else second
+def _joined(*notes: str | None) -> str | None:
+    return "; ".join(filter(None, notes)) or None
 
 
 def _is_call_of(call: Reading, kernel: Reading) -> bool:

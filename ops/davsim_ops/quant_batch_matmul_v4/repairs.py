@@ -73,8 +73,10 @@ def _dtype(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
 
 def _companion_shape(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
     for name, shape in a.shapes.items():
-        rules = (f"{name.lower()}-shape", f"{name.lower()}-rank")
-        if name not in SCALE_OF and any(rule.endswith(rules) for rule in broken):
+        own = {rule for rule in broken if name.lower() in rule}
+        # A shape can also break a rule on the groups, which are inferred from it.
+        is_shared = len(own) > 1 or _is_about(broken, "group-size")
+        if name not in SCALE_OF and is_shared and _is_about(own, "-shape", "-rank"):
             dense = call.tensors[name].as_dense(shape).replace(offset=0)
             yield Repair(fixes.reshape(a, name), _with_tensor(call, name, dense))
 
@@ -103,7 +105,9 @@ def _carrier(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
 
 
 def _flag(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
-    if _is_about(broken, "transpos", "k-match", "-shape"):
+    # In A8W4 a wrong flag always breaks a rule of its own.
+    signs = ("transpos",) if a.mode.a8w4 else ("transpos", "k-match", "-shape")
+    if _is_about(broken, *signs):
         for name, is_set in a.given_flags.items():
             flag = f"transpose{name.upper()}"
             fix = f"set {flag} to {fixes.word(not is_set)}"
