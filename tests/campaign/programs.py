@@ -30,6 +30,14 @@ def plan_of(case):
     return call, op.prepare(call, davsim.Soc.named(case.soc))
 
 
+def _with_fresh_out(case):
+    """No dump shows what a grouped matmul's out held before, in the rows that no group covers."""
+    if not davsim.find_op(case.op).steering:
+        return case
+    fresh = davsim.TensorSpec(case.descriptors["out[0]"])
+    return replace(case, tensors={**case.tensors, "out[0]": fresh})
+
+
 @cache
 def cases_by_op():
     """The small cases that run, in groups that launch the same kernels."""
@@ -39,6 +47,7 @@ def cases_by_op():
             call, plan = plan_of(case)
             size = sum(each.nbytes for each in call.tensors.values())
             if plan.runs and plan.launches and 0 < size <= MOST_BYTES:
+                case = _with_fresh_out(case)
                 kernels = tuple(each.name for each in plan.launches)
                 found[case.op][plan.flow, plan.mode, kernels, path].append(case)
     return found

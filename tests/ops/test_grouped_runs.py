@@ -10,6 +10,7 @@ import davsim
 from davsim import Descriptor, Device, Fault
 from davsim_ops.grouped_matmul import grouped_matmul
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
+from support.dump_files import Entry, dump_bytes
 from support.experts import E4M3, E8M0, FP4, GROUP_LIST, NZ, Moe, grouped_case, list_of
 from support.layer import overwrite_outputs
 
@@ -184,6 +185,24 @@ def test_a_strided_out_is_found_from_its_copy_or_given(tmp_path):
     assert "out[0].shape" in verified(tmp_path).reason
     assert verified(tmp_path, **{"out[0].strides": "80,1"}).verdict == "match"
     assert verified(tmp_path, **{"out.strides": "80,1"}).verdict == "match"
+
+
+def test_an_input_without_an_address_is_not_taken_for_a_gathered_one(tmp_path):
+    """Only the scale of x is gathered here, so x must be what the kernel read."""
+    moe = Moe.random()
+    with dumping(tmp_path) as device:
+        wide = device.tensor(moe.x_scales.repeat(2).ravel(), E8M0)
+        view = wide.descriptor.replace(shape=moe.paired_x_shape, strides=(8, 4, 2))
+        assert_near(moe.call(device, x_scale=wide.view(view)), moe.formula())
+    assert verified(tmp_path).verdict == "match"
+    path = min(tmp_path.rglob("*Grouped*_L2.*"), key=lambda path: path.suffix)
+    entries = [
+        Entry(each.payload().tobytes(), each.dtype.name, each.shape, each.format.number, address=0)
+        for each in davsim.open_file(path).tensors
+    ]
+    entries[1] = entries[1].but(data=b"\x01" + entries[1].data[1:])
+    path.write_bytes(dump_bytes(inputs=entries, op_name=NZ, time=int(path.suffix[1:])))
+    assert verified(tmp_path).verdict == "mismatch"
 
 
 MOE = Moe.random()

@@ -56,6 +56,7 @@ Named = Mapping[str, StoredTensor]
 
 _X, _OUT, _WEIGHT = (item_name(each, 0) for each in (X, OUT, WEIGHT))
 _NEVER_GATHERED = (WEIGHT, WEIGHT_SCALE)
+_L2_ORDER = (GROUP_LIST, X, WEIGHT, BIAS, WEIGHT_SCALE, X_SCALE, OUT)
 _TYPE = "groupListType"
 _NEAR = 2.0**-6
 """Values so near each other are alike. It only tells a result from unrelated bytes."""
@@ -66,6 +67,8 @@ def rebuild(evidence: Evidence) -> Rebuilt:
     evidence = replace(evidence, given={_by_item(k): v for k, v in evidence.given.items()})
     kernel = _kernel_tensors(evidence)
     passed = _named(evidence.inputs, evidence.outputs) if evidence.inputs else None
+    if passed:
+        _require_l2_order(passed)
     if passed and kernel and passed.keys() == kernel.keys():
         call = _from_both(evidence, passed, kernel)
         calls = with_each_out(evidence, call, GroupedMatmul.name, kernel[_OUT])
@@ -118,6 +121,12 @@ def _named(inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]) -> N
         item = item_name(parameter, parameters[:place].count(parameter))
         named[GROUP_LIST if parameter == GROUP_LIST else item] = stored
     return named | {_OUT: outputs[0]}
+
+
+def _require_l2_order(passed: Named) -> None:
+    found = [split_item(name)[0] for name in passed]
+    if found != sorted(found, key=_L2_ORDER.index):
+        raise CannotRebuild(f"the L2 file's tensors are not in the order {', '.join(_L2_ORDER)}")
 
 
 def _wanted(tensors: Named, x: Sequence[int] | None) -> dict[str, Descriptor]:

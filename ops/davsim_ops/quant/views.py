@@ -91,7 +91,10 @@ def view_read_by_kernel(
             if np.array_equal(np.ascontiguousarray(codes).reshape(-1).view(np.uint8), wanted):
                 return view
     # With no address to show a copy, a tensor of the right size was read where it lies.
-    was_copied = len(evidence.kernels) > 1 or (passed.address and read.address)
+    was_copied = len(evidence.kernels) > 1
+    if read.address:
+        written = (each.address for kernel in evidence.kernels for each in kernel.outputs)
+        was_copied = bool(passed.address) or any(not at or at == read.address for at in written)
     return None if was_copied or count(passed) != dense.numel else dense
 
 
