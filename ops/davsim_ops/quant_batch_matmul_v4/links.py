@@ -30,6 +30,7 @@ _SMALLEST_FLOAT_WORD = 1 << 23
 _UNUSED_BITS = np.uint64(0xFFFF_801F_0000_0000)
 """Those of a word that hold neither the scale, nor the offset, nor the marker."""
 _PACK_IT = "make it from FLOAT factors with aclnnTransQuantParamV2, or npu_trans_quant_param"
+FIXES = {"yscale-not-packed": _PACK_IT, "yscale-zero": "for no scaling, pack factors of 1"}
 
 
 def parts(a: Arguments) -> dict[str, Part]:
@@ -92,5 +93,5 @@ def misread_words(name: str, data: Bytes) -> Iterator[Link]:
         yield Link("yscale-not-packed", message, _PACK_IT, proven=bool(is_zero.all()))
     elif is_zero.any():
         message = f"{name} is 0 in {np.count_nonzero(is_zero):,} of {words.size:,} columns"
-        hint = "for no scaling, pack factors of 1"
+        hint = FIXES["yscale-zero"]
         yield Link("yscale-zero", message, hint, proven=bool(is_zero.all()))

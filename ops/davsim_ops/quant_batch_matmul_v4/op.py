@@ -100,6 +100,10 @@ class QuantMatmulOp(Op):
             | links.MEANINGS
         )
 
+    def fixes(self) -> Mapping[str, str]:
+        of_data = {rule: fix for rule, (_, fix) in DATA_WARNINGS.items()}
+        return of_data | links.FIXES | {"nz-block-order": "cast the dense weight to NZ again"}
+
 
 def _relabelled(a: Arguments) -> Plan:
     """What an accepted call changes in the caller's descriptors, apart from x2's view."""
