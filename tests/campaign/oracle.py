@@ -91,6 +91,12 @@ EXEMPTIONS = [
         ANY,
     ),
     Exemption(
+        "A quantiser rounds, so a nearby input has the same outputs, and no L0 file shows it.",
+        (VERIFY,),
+        lambda c: c.part == "call input" and "flip" in c.kind and "DynamicMxQuant" in c.where,
+        ANY,
+    ),
+    Exemption(
         "A call that works in place may list its output among its inputs.",
         (VERIFY,),
         lambda c: (c.kind, c.part) == ("repeat payload", "call input") and "Inplace" in c.where,
