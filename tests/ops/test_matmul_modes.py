@@ -379,3 +379,18 @@ def test_x1_and_its_scale_come_from_one_call_and_the_weight_from_another(
     wanted = ["parts-of-different-calls"] if is_mixed_up else []
     assert rules(list(davsim.check_file(tmp_path / "trace"))[-1].links) == wanted
     assert rules(davsim.verify(tmp_path / "dump").calls[-1].links) == wanted
+
+
+def test_mx_a4w4_follows_its_weight_too(tmp_path):
+    def quantised():
+        tensors = {"x": device.tensor(bfloat16(rng.lognormal(0, 4, (16, 256))))}
+        tensors |= dict.fromkeys(DYNAMIC_MX_QUANT.outputs, "auto")
+        attrs = {"dstType": davsim.DType.FLOAT4_E2M1.number}
+        return device.call(DYNAMIC_MX_QUANT, tensors, attrs).outputs.values()
+
+    rng = np.random.default_rng(0)
+    with davsim.Device(trace=tmp_path / "trace") as device:
+        (x, x_scale), (w, _), (_, scale) = quantised(), quantised(), quantised()
+        quant_matmul(x, w, scale, x1_scale=x_scale, transpose_x2=True)
+    (link,) = list(davsim.check_file(tmp_path / "trace"))[-1].links
+    assert link.message.startswith("x2 is the weight of") and "x2Scale is" in link.message

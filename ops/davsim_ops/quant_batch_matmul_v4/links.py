@@ -39,8 +39,7 @@ def parts(a: Arguments) -> dict[str, Part]:
         return {}
     found = {"x2": _weight(a), "x2Scale": _weight_scale(a)}
     if a.mode is MX_A4W4:
-        # A quantiser calls any FP4 tensor a weight, and one call can follow only one of those.
-        found = _activation(a, WEIGHT_PART, SCALE_PART)
+        found |= _activation(a, WEIGHT_PART, SCALE_PART)  # A quantiser calls any FP4 a weight.
     elif a.mx:
         found |= _activation(a, ACTIVATION_PART, ACTIVATION_SCALE_PART)
     elif a.mode is A8W4_TCG:
@@ -49,9 +48,10 @@ def parts(a: Arguments) -> dict[str, Part]:
 
 
 def _activation(a: Arguments, kind: str, scale_kind: str) -> dict[str, Part]:
+    """An item of their own keeps x1 and its scale apart from the weight and its scale."""
     kinds = {"x1": kind, "x1Scale": scale_kind}
     return {
-        name: Part(each, view=Descriptor.of(a[name].dtype, a.shapes[name]))
+        name: Part(each, view=Descriptor.of(a[name].dtype, a.shapes[name]), item=0)
         for name, each in kinds.items()
     }
 
