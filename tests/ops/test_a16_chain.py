@@ -136,6 +136,13 @@ def test_what_both_accept_with_a_warning(case, rule, status):
     assert rule in rules(result.warnings)
 
 
+def test_copying_the_padding_of_a_fractal_weight_is_no_quirk():
+    padded = fractal("INT8", 120, 144)
+    assert check(case_of(padded, tensor(F16, 144))).exit_status == 0
+    oversized = padded | {"storage_shape": [6, 8, 16, 32]}
+    assert "whole-storage-copy" in rules(check(case_of(oversized, tensor(F16, 144))).warnings)
+
+
 def test_the_choices_reach_the_matmul():
     case = case_of(INT8, CHANNEL)
     assert (check(case).consumer.op, check(case_of(INT4, CHANNEL)).consumer.op) == (V2, NZ)

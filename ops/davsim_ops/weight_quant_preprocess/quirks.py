@@ -1,6 +1,6 @@
 """Calls that upstream accepts, and for which it writes bytes that nobody wants."""
 
-from davsim import Descriptor, Finding
+from davsim import Descriptor, Finding, nz_storage_shape
 
 from .request import NAME, SCALE, WEIGHT, Request, Role
 
@@ -48,10 +48,19 @@ def of_packed_copy(request: Request) -> Quirks:
     ) + of_dense_copy(request, WEIGHT)
 
 
+def _is_padded_fractal(tensor: Descriptor) -> bool:
+    """Whether all that the storage holds beyond the view is the padding of its fractals."""
+    if not tensor.format.is_nz or tensor.rank < 2:
+        return False
+    c0 = tensor.format.c0(tensor.dtype)
+    needed = (nz_storage_shape(tensor.shape, c0), nz_storage_shape(tensor.T.shape, c0))
+    return tensor.storage_shape in needed
+
+
 def of_plain_copy(request: Request, role: Role) -> Quirks:
     x = request[role.source]
     return _when(
-        x.contiguous and x.storage_numel > x.numel,
+        x.contiguous and x.storage_numel > x.numel and not _is_padded_fractal(x),
         "whole-storage-copy",
         f"all {x.storage_numel} elements of {role.source}'s storage are copied, not the view's "
         f"{x.numel}, so {role.target} is overwritten outside its view",
