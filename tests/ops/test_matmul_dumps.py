@@ -144,6 +144,20 @@ def test_a_view_is_found_or_asked_for(tmp_path, case, levels):
         assert verified(tmp_path).verdict == "mismatch"
 
 
+@pytest.mark.parametrize("kernel", ["Contiguous", "Slice"])
+def test_a_gather_through_odd_strides_names_the_flag_that_settles_it(tmp_path, kernel):
+    with dumping(tmp_path) as device:
+        LAYER.call(device, x1=view(device, np.tile(LAYER.x.ravel(), 3), (4, 64), (171, 3)))
+    for path in list(tmp_path.rglob("*.Contiguous*")):
+        data = path.read_bytes().replace(b"Contiguous", kernel.rjust(10, "_").encode())
+        path.with_name(path.name.replace("Contiguous", kernel)).write_bytes(data)
+        if kernel != "Contiguous":
+            path.unlink()
+    call = verified(tmp_path)
+    assert call.verdict == "skipped" and "--given x1.shape" in call.reason
+    assert verified(tmp_path, x1_shape="4,64", x1_strides="171,3").verdict == "match"
+
+
 def test_another_mode_is_skipped_by_name(tmp_path):
     with dumping(tmp_path, "L2") as device:
         LAYER.call(device)

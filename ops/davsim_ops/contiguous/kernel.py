@@ -38,6 +38,7 @@ class Gather(Mover):
     """Reads a view of whole-byte elements in row-major order."""
 
     name = "Contiguous"
+    stands_for = ("Slice", "AsStrided")
 
     @property
     def _layout(self) -> Layout:

@@ -55,4 +55,5 @@ def with_each_out(
         for view in strided_views(call.tensors[name])
     ]
     reason = f"the result was copied into {name} through unknown strides; {flags_for(name)}"
-    return [*readings, replace(call, doubts={name: Doubt(reason, explanation=lambda *_: True)})]
+    doubts = {name: Doubt(reason, explanation=lambda *_: True)}
+    return [*readings, replace(call, doubts=doubts, unchecked=(*call.unchecked, reason))]

@@ -134,12 +134,16 @@ class _Reader:
             view = view_read_by_kernel(self.evidence, name, shapes[name], passed[name], read)
             if view is None:
                 view, filled[name] = self.dense(read, name, shapes[name]), read
-                unchecked = f"{name} is what the kernel read; to check how it was gathered, "
-                note = _joined(note, unchecked + flags_for(name))
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
         inputs = [None if name in filled else name for name in names]
-        rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=None)
+        unchecked = [
+            f"{name} is what the kernel read; to check how it was gathered, {flags_for(name)}"
+            for name in filled
+        ]
+        rebuilt = _call(kernel, views, inputs, ["out"])
+        rebuilt = replace(rebuilt, filled=filled, unchecked=unchecked, assumption=None)
+        note = _joined(note, *unchecked)
         calls = with_each_out(self.evidence, rebuilt, kernel.mode.kernel, kernel.tensors["out"])
         return [replace(each, assumption=_joined(note, each.assumption)) for each in calls]
 

@@ -336,6 +336,8 @@ def _check_reading(
 ) -> CheckedCall:
     checked = check_call(rebuilt.expected(run), rebuilt.dumped, options)
     checked = _allowing_for_lost_files(checked, rebuilt.dumped, run.launches)
+    if len(checked.kernels) < len(rebuilt.dumped.kernels):
+        checked = checked.replace(gaps=(*map(Gap, rebuilt.rebuilt.unchecked), *checked.gaps))
     if guessed:
         tiling = [each.unjudged("the kernel may have another tiling") for each in checked.tiling]
         return checked.replace(tiling=tuple(tiling))

@@ -74,9 +74,14 @@ def why_unusable(kernel: DumpedCall) -> str | None:
     return None
 
 
+def _can_be_named(name: str | None, launch: Launch) -> bool:
+    others = launch.kernel.stands_for if launch.kernel else ()
+    return any(names_kernel(name, each) for each in (launch.name, *others))
+
+
 def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch]:
     """The launches that a dumped kernel can be, by its name and its output. Likeliest first."""
-    named = [each for each in launches if names_kernel(dumped.name, each.name) and each.outputs]
+    named = [each for each in launches if _can_be_named(dumped.name, each) and each.outputs]
     outputs = dumped.sides()[1]
     if not outputs:
         return []

@@ -24,7 +24,9 @@ def check_lines(result: CheckResult, brief: bool = False) -> Lines:
     yield from heading_lines(_verdict(result), result)
     if brief and result.exit_status is ExitStatus.FINE and result.unmet is not None:
         return
-    if result.launched is False:
+    if result.launched is False and not result.rule:
+        yield "  the output is empty, so upstream returns 0 and launches nothing"
+    elif result.launched is False:
         yield from wrap("upstream returns 0, but its tiling refuses: nothing writes the output", 2)
     if result.log:
         yield from _log_lines(result.log, result.id)

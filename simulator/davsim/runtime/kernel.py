@@ -63,6 +63,8 @@ class Kernel(ABC):
     """One planned launch: a value, with no memory."""
 
     name: ClassVar[str]
+    stands_for: ClassVar[tuple[str, ...]] = ()
+    """The kernels among which a device picks for this work, by their names in a dump."""
     skips_in_place: ClassVar[bool] = False
     """Whether the host leaves the launch out when source and destination are one address."""
     output_is_input: ClassVar[bool] = False

@@ -89,6 +89,8 @@ class Rebuilt:
     """Other readings that the dump leaves open. The first that it does not contradict counts."""
     assumption: str | None = None
     """What sets this reading apart from the others."""
+    unchecked: Sequence[str] = ()
+    """Why some dumped kernels have no launch in this reading, with the flag that settles it."""
     reservation: Doubt | None = None
     """For an alternative that leaves a part of the first reading's reference result unwritten.
     It counts only if the `explanation` holds of that result. If the two differ in nothing else, the
