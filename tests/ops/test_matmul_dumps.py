@@ -11,6 +11,7 @@ import davsim
 from davsim import Descriptor, DType, Format
 from davsim_ops.inplace_copy import inplace_copy
 from davsim_ops.trans_quant_param import trans_quant_param
+from support.dump_files import varint
 from support.layer import FORMS, Layer, overwrite_outputs
 
 LEVELS = ["L2 and L0", "L2", "L0"]
@@ -179,6 +180,22 @@ def test_no_conformance_case_is_a_mismatch_in_its_own_dump(tmp_path, name):
                 davsim.export_dump(trace, dump)
                 verdicts.append(verified(dump).verdict)
     assert set(verdicts) <= {"match", "skipped"} and verdicts.count("match") > 0.9 * len(verdicts)
+
+
+def test_an_input_that_neither_the_call_had_nor_a_kernel_gathered_is_no_match(tmp_path):
+    scale, offset = np.float32([0.5, 2, 3, 4]), np.float32([5, 6, 7, 8])
+    with dumping(tmp_path) as device:
+        passed = [device.tensor(scale), device.tensor(offset)]
+        trans_quant_param(*passed)
+    assert verified(tmp_path).verdict == "match"
+    (path,) = (each for each in tmp_path.rglob("*_L2.*") if scale.tobytes() in each.read_bytes())
+    data = path.read_bytes()
+    header, payloads = data[:-32], data[-16:] + data[-32:-16]
+    first, second = (varint(each.address) for each in davsim.open_file(path).tensors)
+    header = second.join(part.replace(second, first) for part in header.split(first))
+    path.write_bytes(header + payloads)
+    call = verified(tmp_path)
+    assert call.verdict == "skipped" and "no kernel wrote them" in call.reason
 
 
 SCALES = np.random.default_rng(0).uniform(0.5, 2, (3, 8)).astype(np.float32)

@@ -315,6 +315,23 @@ def test_accepted_but_wrong(case, rule, has_result):
     assert (rules(result.warnings), result.fault is None) == ([rule], has_result)
 
 
+def test_a_square_activation_scale_that_is_transposed_alone_is_wrong_in_a8w4_too():
+    def warnings(strides):
+        tensors = {
+            "x1": tensor("FLOAT8_E4M3FN", 2, 128),
+            "x2": tensor(FP4, 192, 128, format="C0_32", storage_shape=[4, 12, 16, 32]),
+            "x1Scale": tensor(E8M0, 2, 2, 2, strides=strides),
+            "x2Scale": tensor(E8M0, 192, 2, 2),
+            "out": tensor("FLOAT16", 2, 192),
+        }
+        result = check(
+            {"op": NZ, "tensors": tensors, "attrs": {"transposeX2": True, "groupSize": 32}}
+        )
+        return result.status, result.exit_status, "scale-transposed" in rules(result.warnings)
+
+    assert (warnings([4, 2, 1]), warnings([2, 4, 1])) == ((0, 0, False), (0, 1, True))
+
+
 def test_a_waived_scale_with_all_its_codes_is_harmless():
     assert check(mode_case("MX_A8W8", k=64, x2Scale=tensor(E8M0, 1, 256, 2))).exit_status == 0
 

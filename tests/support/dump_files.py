@@ -47,25 +47,25 @@ def to_nz(data, rows, strip_bytes):
     return matrix.reshape(len(matrix), -1, strip_bytes).transpose(1, 0, 2).tobytes()
 
 
-def _varint(number):
+def varint(number):
     number %= 2**64
     low = bytes([number & 0x7F | 0x80 * (number > 0x7F)])
-    return low + (_varint(number >> 7) if number > 0x7F else b"")
+    return low + (varint(number >> 7) if number > 0x7F else b"")
 
 
 def _message(fields):
     encoded = b""
     for number, value in fields:
         if isinstance(value, bytes):
-            encoded += _varint(number << 3 | 2) + _varint(len(value)) + value
+            encoded += varint(number << 3 | 2) + varint(len(value)) + value
         elif value:
-            encoded += _varint(number << 3) + _varint(value)
+            encoded += varint(number << 3) + varint(value)
     return encoded
 
 
 def _entry(entry, numbers):
     shape, original = (
-        _message([(1, b"".join(map(_varint, dims)))]) for dims in (entry.shape, entry.original)
+        _message([(1, b"".join(map(varint, dims)))]) for dims in (entry.shape, entry.original)
     )
     size = len(entry.data) if entry.size is None else entry.size
     dtype = DUMP_DTYPES.get(entry.dtype, entry.dtype)

@@ -20,7 +20,7 @@ def _is_square(a: Arguments, name: str) -> bool:
 
 def _scale_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
     for operand, scale in SCALE_OF.items():
-        if not a.mode.scales_turn or (a.mode.a8w4 and operand == "x1"):
+        if not a.mode.scales_turn:
             continue
         if _is_square(a, scale) and (operand in a.exchanged) != (scale in a.exchanged):
             one, other = (operand, scale) if operand in a.exchanged else (scale, operand)
