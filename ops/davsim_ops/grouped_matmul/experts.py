@@ -10,9 +10,8 @@ import numpy as np
 from davsim import Array, Bytes, DType, Variant, unpack
 from davsim_ops.quant.mistakes import MISTAKES, variants
 from davsim_ops.quant.operands import GROUP
-from davsim_ops.quant.product import Activations, Product
+from davsim_ops.quant.product import Activations, Product, mx_bias_error
 from davsim_ops.quant.weights import PackedWeight, ScaledWeight, Scales, ScaleTable, values_of
-from davsim_ops.quant_batch_matmul_v4.numerics import mx_bias_error
 
 from .arguments import E4M3, E8M0
 from .groups import MEANING, Group, GroupList

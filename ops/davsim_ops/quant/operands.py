@@ -26,6 +26,6 @@ def restrided(tensor: Descriptor, transposed: bool, mx_scale: bool = False) -> D
 def swapped(tensor: Descriptor) -> bool:
     """Whether upstream takes the view for a dense array with its last two axes exchanged."""
     shape = tensor.shape
-    if not 2 <= len(shape) <= 6 or shape[-2:] == (1, 1):
+    if not 2 <= len(shape) <= 6 or tensor.strides[-2] != 1 or shape[-2:] == (1, 1):
         return False
     return tensor.strides == swap_last(row_major(swap_last(shape)))

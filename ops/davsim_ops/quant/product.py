@@ -14,6 +14,8 @@ from .weights import Columns, ScaledWeight, Scales, Weight, cuts, values_of
 FP32_ROUNDING = 2.0**-24
 """The largest relative error of one FP32 operation."""
 
+_MX_SHIFT = 64
+"""MX A8W4 works on the weights and the bias divided by this, and multiplies at the end."""
 _TILE_N = 256
 _X_BLOCK_ELEMENTS = 1 << 22
 
@@ -108,3 +110,10 @@ class BlockedProduct(Generic[_Weight]):
 
 Product = BlockedProduct[ScaledWeight]
 """The product with a weight that is dequantised by one table."""
+
+
+def mx_bias_error(bias: Array, dtype: DType) -> Array:
+    """What the MX kernel loses of a bias, which it divides in the output's dtype."""
+    with np.errstate(invalid="ignore"):
+        kept = values_of(encode(bias / _MX_SHIFT, dtype), dtype) * _MX_SHIFT
+        return np.asarray(np.abs(kept - bias))

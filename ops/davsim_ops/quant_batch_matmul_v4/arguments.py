@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
 from davsim_ops.quant.checks import WorkingCall
-from davsim_ops.quant.operands import HALVES, exchange_mx
+from davsim_ops.quant.operands import HALVES, exchange_mx, swapped
 
 from .modes import (
     A8W4_TCG,
@@ -22,14 +22,6 @@ from .modes import (
 
 CARRIED = 8
 """The FP4 values in one FLOAT word."""
-
-
-def swapped(tensor: Descriptor) -> bool:
-    """Whether upstream takes the view for a dense array with its last two axes exchanged."""
-    shape = tensor.shape
-    if not 2 <= len(shape) <= 6 or tensor.strides[-2] != 1 or shape[-2:] == (1, 1):
-        return False
-    return tensor.strides == swap_last(row_major(swap_last(shape)))
 
 
 def _mx_swapped(tensor: Descriptor) -> bool:

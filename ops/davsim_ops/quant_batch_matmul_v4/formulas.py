@@ -16,7 +16,7 @@ from davsim_ops.quant.integers import (
 )
 from davsim_ops.quant.mistakes import MISTAKES, AnyProduct, Changes, Mistake, variants
 from davsim_ops.quant.operands import GROUP, HALVES
-from davsim_ops.quant.product import Activations, BlockedProduct, Product
+from davsim_ops.quant.product import Activations, BlockedProduct, Product, mx_bias_error
 from davsim_ops.quant.weights import PackedWeight, ScaledWeight, Scales, ScaleTable, values_of
 
 from .modes import (
@@ -39,7 +39,6 @@ from .modes import (
 from .numerics import (
     FP8_LARGEST,
     Y_SCALE_DROPPED,
-    mx_bias_error,
     saturated,
     unrounded_weights,
     weight_table,

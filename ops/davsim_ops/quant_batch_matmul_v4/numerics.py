@@ -12,8 +12,6 @@ from .modes import E4M3, E8M0, FP4
 FP8_LIMIT = 464
 """The largest magnitude that still rounds to FLOAT8_E4M3FN's 448."""
 FP8_LARGEST = 448
-_MX_SHIFT = 64
-"""The MX kernel works on the weights and the bias divided by this, and multiplies at the end."""
 Y_SCALE_DROPPED = np.uint64(0x1FFF)
 """The fixpipe reads a sign, 8 exponent bits and 10 fraction bits of each word."""
 
@@ -53,10 +51,3 @@ def saturated(table: WeightTable, scale_codes: Array, dtype: DType) -> Array:
     """The values on a device whose cast to FP8 saturates, and turns NaN into 0."""
     signs = np.sign(unrounded_weights(scale_codes, dtype))
     return np.where(table.overflows, signs * FP8_LARGEST, np.nan_to_num(table.values))
-
-
-def mx_bias_error(bias: Array, dtype: DType) -> Array:
-    """What the MX kernel loses of a bias, which it divides in the output's dtype."""
-    with np.errstate(invalid="ignore"):
-        kept = values_of(encode(bias / _MX_SHIFT, dtype), dtype) * _MX_SHIFT
-        return np.asarray(np.abs(kept - bias))

@@ -18,6 +18,7 @@ from davsim import (
     StoredTensor,
     unpack,
 )
+from davsim_ops.quant.operands import swapped
 from davsim_ops.quant.outputs import with_each_out
 from davsim_ops.quant.views import (
     count,
@@ -30,7 +31,6 @@ from davsim_ops.quant.views import (
 )
 from davsim_ops.quant.weights import values_of
 
-from .arguments import swapped
 from .kernel import KERNELS
 from .modes import INT8_TC, WEIGHT_NZ, Flags
 from .readings import Reading, accepted, best, named, told_apart, with_sizes
