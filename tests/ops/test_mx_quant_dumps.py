@@ -104,7 +104,7 @@ def test_a_slice(verify):
     call = verify(x, y, scale)
     assert call.verdict == "skipped" and "x.strides" in call.reason
     assert verify(x, y, scale, **{"x.strides": "200,1"}).verdict == "match"
-    assert verify(x, y, scale, read).verdict != "mismatch"
+    assert verify(x, y, scale, read).verdict == "skipped"
     assert verify(x, y.flipped(), scale, read).verdict == "mismatch"
 
 

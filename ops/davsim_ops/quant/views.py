@@ -94,9 +94,7 @@ def view_read_by_kernel(
     was_copied = len(evidence.kernels) > 1
     if read.address:
         written = (each.address for kernel in evidence.kernels for each in kernel.outputs)
-        was_copied = any(not at or at == read.address for at in written)
-    if passed.address and read.address and not was_copied:
-        raise CannotRebuild(f"the kernel read other bytes than {name}, and no kernel wrote them")
+        was_copied = bool(passed.address) or any(not at or at == read.address for at in written)
     return None if was_copied or count(passed) != dense.numel else dense
 
 

@@ -336,6 +336,7 @@ def _check_reading(
 ) -> CheckedCall:
     checked = check_call(rebuilt.expected(run), rebuilt.dumped, options)
     checked = _allowing_for_lost_files(checked, rebuilt.dumped, run.launches)
+    checked = checked.replace(gaps=(*checked.gaps, *_inputs_from_nowhere(rebuilt)))
     if len(checked.kernels) < len(rebuilt.dumped.kernels):
         checked = checked.replace(gaps=(*map(Gap, rebuilt.rebuilt.unchecked), *checked.gaps))
     if guessed:
@@ -344,6 +345,18 @@ def _check_reading(
     if checked.tiling and options.soc is None:
         return checked.replace(tiling=on_any_soc(checked.tiling, run.outcome))
     return checked
+
+
+def _inputs_from_nowhere(rebuilt: RebuiltCall) -> list[Gap]:
+    """Where a kernel's input stands in for the call's own, some kernel must have gathered it."""
+    written = {each.address for kernel in rebuilt.dumped.kernels for each in kernel.sides()[1]}
+    if None not in rebuilt.rebuilt.inputs or not all(written):
+        return []
+    return [
+        Gap(f"the kernel read other bytes than {name}, and no kernel wrote them")
+        for name, stored in rebuilt.rebuilt.filled.items()
+        if stored.address and stored.address not in written
+    ]
 
 
 def _allowing_for_lost_files(
