@@ -153,7 +153,7 @@ def _cause(result: Comparison, call: PairedCall) -> str:
         return "wrong outputs, even for the other inputs that it was fed"
     if tensors and not call.inputs_differ:
         return f"wrong {listed(map(with_faults, tensors))}"
-    return next(iter(call.differences), "the tiling differs")
+    return next(iter(call.differences), "the tiling differs").removeprefix(f"{call.path}: ")
 
 
 def _fed(tensor: TensorComparison) -> str:
