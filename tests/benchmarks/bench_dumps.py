@@ -14,14 +14,19 @@ from support.dump_files import tcg, write_call
 from support.layer import Layer, overwrite_outputs
 
 MIB = 1 << 20
+LARGEST_MEMCPY = 400_000
 
 
 def write_tree(folder, k, n, size):
     """Non-transposed T-CG calls with their L0 files, on two devices. Returns one call's bytes."""
     inputs, outputs = tcg(k, n)
     kernels = [("TransData", inputs[:1], outputs[:1])]
-    call_bytes = sum(len(each.data) for each in (*inputs, *outputs, inputs[0], outputs[0]))
-    for call in range(-(-size // call_bytes)):
+    if len(inputs[1].data) > LARGEST_MEMCPY:
+        kernels.append(("TensorMove", inputs[1:], outputs[1:]))
+    at_l0 = [each for _, read, written in kernels for each in (*read, *written)]
+    call_bytes = sum(len(each.data) for each in (*inputs, *outputs, *at_l0))
+    calls = -(-size // call_bytes)
+    for call in range(calls + calls % 2 if calls > 1 else 1):  # Replicas must have the same calls.
         write_call(folder / str(call % 2), inputs, outputs, kernels, n=call)
     return call_bytes
 

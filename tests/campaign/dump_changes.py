@@ -124,11 +124,11 @@ def _last_place(files, call):
     out = call[-1].payloads[0]
     if not (out.is_reference and out.live):
         return
-    code = out.data[out.live[0] - 1 : out.live[0] + 1]
-    near = bytes([code[0] ^ 1, code[1]])
+    code = out.data[out.live[0] + 1 - out.width : out.live[0] + 1]
+    near, width = bytes([code[0] ^ 1, *code[1:]]), out.width
 
     def nudged(payload):
-        codes = [payload.data[at : at + 2] for at in range(0, len(payload.data), 2)]
+        codes = [payload.data[at : at + width] for at in range(0, len(payload.data), width)]
         data = b"".join(near if each == code else each for each in codes)
         return payload.but(data=data) if payload.is_reference else payload
 

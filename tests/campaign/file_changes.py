@@ -40,7 +40,7 @@ def of_tensors(side, payloads):
         for at in payload.live:
             yield Change("flip", "tensor", WRONG, side | {path: payload.spoiled(at).data}, path)
         if payload.is_reference:
-            low = payload.live[0] - 1
+            low = payload.live[0] + 1 - payload.width
             data = payload.with_byte(low, payload.data[low] ^ 1).data
             yield Change("last place", "tensor", HARMLESS, side | {path: data}, path)
     for one, other in combinations(payloads, 2):

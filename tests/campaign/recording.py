@@ -33,6 +33,11 @@ class Payload(Entry):
     def with_byte(self, at, value):
         return self.but(data=self.data[:at] + bytes([value]) + self.data[at + 1 :])
 
+    @property
+    def width(self):
+        """The bytes of one reference value."""
+        return 4 if self.dtype == DTYPE_CODES["FLOAT"] else 2
+
     def spoiled(self, at):
         """With one wrong bit. A reference value gets the other sign, or becomes NaN."""
         if not self.is_reference:

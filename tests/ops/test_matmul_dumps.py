@@ -8,10 +8,11 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import davsim
+from campaign.recording import DTYPE_CODES as CODES
 from davsim import Descriptor, DType, Format
 from davsim_ops.inplace_copy import inplace_copy
 from davsim_ops.trans_quant_param import trans_quant_param
-from support.dump_files import varint
+from support.dump_files import Entry, dump_bytes, varint, write_call
 from support.layer import FORMS, Layer, overwrite_outputs
 
 LEVELS = ["L2 and L0", "L2", "L0"]
@@ -196,6 +197,34 @@ def test_an_input_that_neither_the_call_had_nor_a_kernel_gathered_is_no_match(tm
     path.write_bytes(header + payloads)
     call = verified(tmp_path)
     assert call.verdict == "skipped" and "no kernel wrote them" in call.reason
+
+
+def test_the_copy_into_out_explains_no_other_input_of_the_kernel(tmp_path):
+    with dumping(tmp_path) as device:
+        LAYER.call(device, out=VIEWS["columns of out"][1](device))
+    path = min(tmp_path.rglob("*_L0.QuantBatch*"))
+    x1, *others = (
+        Entry(
+            t.payload().tobytes(), CODES[t.dtype.name], t.shape, t.format.number, t.original_shape
+        )
+        for t in davsim.open_file(path).tensors
+    )
+    origin = davsim.open_file(path).origin
+
+    def verdict_with(x1):
+        entries = [each.but(address=0) for each in (x1, *others)]
+        path.write_bytes(dump_bytes(entries, (), origin.op_name, origin.time))
+        return verified(tmp_path).verdict
+
+    assert verdict_with(x1) == "match"
+    assert verdict_with(x1.flipped()) != "match"
+
+
+def test_a_dump_with_a_fractal_tag_on_a_plain_storage_equals_itself(tmp_path):
+    write_call(
+        tmp_path, *[[Entry(bytes(range(120)), "FLOAT8_E4M3FN", (3, 40), 50)]] * 2, op="aclnnAbs"
+    )
+    assert davsim.compare_files(tmp_path, tmp_path).verdict == "equal"
 
 
 SCALES = np.random.default_rng(0).uniform(0.5, 2, (3, 8)).astype(np.float32)

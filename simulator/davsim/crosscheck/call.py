@@ -347,16 +347,23 @@ def _check_reading(
     return checked
 
 
-def _inputs_from_nowhere(rebuilt: RebuiltCall) -> list[Gap]:
+def _inputs_from_nowhere(call: RebuiltCall) -> list[Gap]:
     """Where a kernel's input stands in for the call's own, some kernel must have gathered it."""
-    written = {each.address for kernel in rebuilt.dumped.kernels for each in kernel.sides()[1]}
-    if None not in rebuilt.rebuilt.inputs or not all(written):
+    rebuilt = call.rebuilt
+    if None not in rebuilt.inputs:
         return []
+    written = [each for kernel in call.dumped.kernels for each in kernel.sides()[1]]
     return [
         Gap(f"the kernel read other bytes than {name}, and no kernel wrote them")
-        for name, stored in rebuilt.rebuilt.filled.items()
-        if stored.address and stored.address not in written
+        for name, read in rebuilt.filled.items()
+        if name not in rebuilt.outputs and not any(_is_same(each, read) for each in written)
     ]
+
+
+def _is_same(written: StoredTensor, read: StoredTensor) -> bool:
+    if written.address and read.address:
+        return written.address == read.address
+    return written.sha256() == read.sha256()
 
 
 def _allowing_for_lost_files(

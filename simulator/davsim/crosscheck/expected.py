@@ -212,6 +212,10 @@ def _described(stored: StoredTensor, partner: StoredTensor | None, said: Descrip
         shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
     tensor = stored.descriptor(dtype, shape, format)
     if unsaid and stored.format is not None and tensor.nbytes > stored.size:
+        # A fractal tag on a storage that has no fractals.
+        as_stated = tensor.replace(storage_shape=tensor.shape, c0_axis=None)
+        if as_stated.nbytes <= stored.size:
+            return as_stated
         return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format)
     if format is None and partner and _is_storage_of(partner, tensor):
         tensor = partner.descriptor(tensor.dtype, tensor.shape)  # Values against a device's NZ.
