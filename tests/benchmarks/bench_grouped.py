@@ -27,14 +27,13 @@ x_scale = device.tensor(exponents(M * P * 2), "e8m0", (M, P, 2))
 
 
 def layer(*counts):
-    """A stack in which only the experts that have rows take memory."""
+    """A stack in which every expert is loaded, with the same bytes."""
     e = len(counts)
     weight = device.empty(Descriptor.of("fp4", (e, N, K)).as_nz(Format.FRACTAL_NZ_C0_32).T)
     scale = device.empty(Descriptor.of("e8m0", (e, P, N, 2), (2 * P * N, 2, 2 * P, 1)))
-    for expert in np.flatnonzero(counts).tolist():
-        weight.allocation.host_write(
-            expert * K * N // 2, rng.integers(0, 256, K * N // 2, np.uint8)
-        )
+    codes = rng.integers(0, 256, K * N // 2, np.uint8)
+    for expert in range(e):
+        weight.allocation.host_write(expert * codes.size, codes)
         scale.allocation.host_write(expert * 2 * P * N, exponents(2 * P * N))
     group_list = device.tensor(np.array(counts, np.int64))
     return partial(grouped_matmul, x, weight, scale, x_scale=x_scale, group_list=group_list)
