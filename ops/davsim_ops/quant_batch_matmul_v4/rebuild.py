@@ -26,6 +26,7 @@ from davsim_ops.quant.views import (
     flags_for,
     given_shape,
     has_given_view,
+    unchecked_gather,
     view_of,
     view_read_by_kernel,
 )
@@ -137,10 +138,7 @@ class _Reader:
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
         inputs = [None if name in filled else name for name in names]
-        unchecked = [
-            f"{name} is what the kernel read; to check how it was gathered, {flags_for(name)}"
-            for name in filled
-        ]
+        unchecked = [unchecked_gather(name) for name in filled]
         rebuilt = _call(kernel, views, inputs, ["out"])
         rebuilt = replace(rebuilt, filled=filled, unchecked=unchecked, assumption=None)
         note = _joined(note, *unchecked)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from davsim import CannotRebuild, Evidence, Op, Part, Rebuilt, StoredTensor
-from davsim_ops.quant.views import count, find_kernel, flags_for
+from davsim_ops.quant.views import count, find_kernel, flags_for, unchecked_gather
 
 from .arguments import BIAS, CARRIERS, GROUP_SIZE, OFFSET, SCALE, WEIGHT, Arguments, X, Y
 from .kernel import WeightQuantMatmul
@@ -93,11 +93,7 @@ def _why_none(op: Op, evidence: Evidence, kernel: Sequence[StoredTensor]) -> str
 def _rebuilt(reading: Reading, left_open: Sequence[Callable[[Arguments], str]]) -> Rebuilt:
     a, passed, filled = reading
     assumed = [say(a) for say in left_open]
-    assumed += (
-        f"{name} is what the kernel read; to check how it was gathered, {flags_for(name)}"
-        for name in filled
-        if passed
-    )
+    assumed += (unchecked_gather(name) for name in filled if passed)
     return Rebuilt(
         tensors=a.given,
         attrs={GROUP_SIZE: a.group},
