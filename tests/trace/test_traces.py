@@ -158,6 +158,20 @@ def test_unknown_keys_and_windows_line_ends_are_ignored(trace):
     assert replay(trace).result.equal
 
 
+def test_a_label_is_kept_and_changes_nothing_else(trace, tmp_path):
+    with Device(trace=tmp_path / "labelled") as device:
+        device.label = "\u5c42 3 \udcff"
+        tcg(device)
+    assert read_trace(tmp_path / "labelled").calls[0].record.label == "\u5c42 3 \\udcff"
+    records = records_of(tmp_path / "labelled")
+    for record in records:
+        record.pop("label", None)
+    assert records == records_of(trace)  # The seals too, so older readers open it.
+    assert davsim("compare", trace, tmp_path / "labelled").status == 0
+    assert replay(tmp_path / "labelled", output=tmp_path / "again")
+    assert records_of(tmp_path / "again") == records_of(tmp_path / "labelled")
+
+
 def test_a_later_version_is_refused_by_name(trace):
     text = (trace / "trace.jsonl").read_text()
     (trace / "trace.jsonl").write_text(text.replace('"version":1', '"version":2'))

@@ -208,7 +208,7 @@ class _Player(Observer):
                 tensor.allocation.host_write(tensor.start, self.replaced[call.index, name])
         paused = self.until is not None and self.until < call.ending.step
         self.launches_left = self.until - record.step if paused and self.until else None
-        self.device.strict = record.strict
+        self.device.strict, self.device.label = record.strict, record.label
         self.sink.records.clear()
         outcome = None
         with suppress(_Paused):

@@ -70,9 +70,25 @@ class Device:
         self.observers = list(observers)
         self._lock = RLock()
         self._closed = self._cut_off = False
+        self._label: str | None = None
         if trace is not None:
             writer = TraceWriter(Path(trace), digest_only)
             self.observers.append(Recorder(writer, self.soc, digest_only))
+
+    @property
+    def label(self) -> str | None:
+        """Text that the trace keeps with each call from now on, such as a layer's name.
+
+        Set it to None for no label. Labels never make two traces differ.
+        """
+        return self._label
+
+    @label.setter
+    def label(self, text: str | None) -> None:
+        if text is None:
+            self._label = None
+        else:  # A file name may hold bytes that are no UTF-8, and JSON cannot.
+            self._label = str(text).encode(errors="backslashreplace").decode()
 
     def allocate(self, size: int) -> Allocation:
         with self._lock:
@@ -166,7 +182,7 @@ class Device:
                 elif plan.runs:
                     placed[name] = make(name, descriptor) if make else self.empty(descriptor)
             try:
-                return self._carry_out(Outcome(op, call, plan, placed, self.strict))
+                return self._carry_out(Outcome(op, call, plan, placed, self.strict, self.label))
             except BaseException:
                 self._cut_off = True  # Half a call cannot be replayed.
                 raise

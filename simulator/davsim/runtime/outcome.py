@@ -22,6 +22,8 @@ class Outcome:
     tensors: Mapping[str, Tensor]
     """The arguments that have memory. Those of a call that did not run may have none."""
     strict: bool = False
+    label: str | None = None
+    """The device's label at the time of the call."""
 
     @property
     def outputs(self) -> dict[str, Tensor]:

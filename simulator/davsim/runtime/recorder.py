@@ -79,6 +79,7 @@ class Recorder(Observer):
                 mode=plan.mode,
                 quirks=plan.quirks,
                 warnings=plan.warnings,
+                label=outcome.label,
             )
         )
 

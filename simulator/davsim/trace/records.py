@@ -105,6 +105,8 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
     mode: str | None = None
     quirks: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
+    label: str | None = None
+    """The program's own name for the call. It is not sealed, and never compared."""
 
     @property
     def states(self) -> dict[str, TensorState]:
@@ -172,8 +174,10 @@ _AnyRecord = TypeVar("_AnyRecord", bound=_Record)
 def sealed(record: _AnyRecord, step: int) -> _AnyRecord:
     """The record with its step and a checksum, which exposes an edited, lost or moved line."""
     bare = msgspec.structs.replace(record, step=step, seal="")
+    if isinstance(bare, CallRecord):  # A reader that knows no labels must get the same seal.
+        bare = msgspec.structs.replace(bare, label=None)
     seal = hashlib.sha256(msgspec.json.encode(bare, order="sorted")).hexdigest()[:16]
-    return msgspec.structs.replace(bare, seal=seal)
+    return msgspec.structs.replace(record, step=step, seal=seal)
 
 
 def digest(data: Bytes) -> str:
