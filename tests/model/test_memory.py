@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from davsim import NEVER_WRITTEN, Fault, InputError, Ranges
 from davsim.model import GlobalMemory
+from davsim.model.ranges import ChangingRanges
 
 masks = st.lists(st.booleans(), min_size=24, max_size=24).map(np.array)
 
@@ -21,6 +22,20 @@ def test_ranges_behave_like_a_mask(mask, other, a, b):
     assert ranges.spliced(start, stop, Ranges.from_mask(other[start:stop])) == Ranges.from_mask(
         mask
     )
+
+
+@pytest.mark.parametrize("order", [np.sort, lambda at: np.sort(at)[::-1], np.asarray])
+def test_changing_ranges_behave_like_a_mask_over_many_pages(order):
+    rng, size = np.random.default_rng(0), 6000
+    ranges, mask = ChangingRanges(), np.zeros(size, bool)
+    for step, start in enumerate(order(rng.integers(0, size, 1500)).tolist()):
+        stop = min(size, start + int(rng.integers(0, 900 if step % 100 == 99 else 6)))
+        mask[start:stop] = rng.random(stop - start) < 0.5
+        ranges.splice(start, stop, Ranges.from_mask(mask[start:stop]))
+        low, high = sorted(rng.integers(0, size, 2).tolist())
+        assert ranges.within(low, high) == Ranges.from_mask(mask[low:high])
+    assert len(ranges.within(0, size).edges) > 1000
+    assert ranges.within(0, size) == Ranges.from_mask(mask)
 
 
 def test_even_gaps_are_one_run():
@@ -41,6 +56,26 @@ def test_fresh_memory_reads_as_the_pattern_until_written():
     assert not block.read(0, 6).flags.writeable
 
 
+def test_the_pattern_is_filled_in_once_and_the_bytes_stay_never_written():
+    block = GlobalMemory(1024).allocate(4)
+    block.read(0, 2)
+    block.check(0, 4)[:] = 1  # Behind the allocation's back, to see what a read fills in.
+    assert block.read(0, 4).tolist() == [1, 1, NEVER_WRITTEN, NEVER_WRITTEN]
+    assert block.is_blank(0, 4) and block.blank == block.unwritten == Ranges.span(0, 4)
+
+
+def test_host_writes_are_taken_once():
+    block = GlobalMemory(1024).allocate(8)
+    before = block.unwritten
+    block.host_view(2, 6)
+    assert list(block.take_host_writes(4, 8)) == [(0, 2)]
+    assert (list(block.host_written), list(block.unwritten_in(1, 7))) == (
+        [(2, 4)],
+        [(0, 1), (5, 6)],
+    )
+    assert before == Ranges.span(0, 8)
+
+
 def test_faults_name_the_range():
     memory = GlobalMemory(1024)
     block = memory.allocate(8)
@@ -59,7 +94,9 @@ def test_capacity_comes_back_when_memory_is_freed_or_forgotten():
     with pytest.raises(InputError, match="1 bytes wanted, and 0 of 128 are left"):
         memory.allocate(1)
     memory.free(first)
-    del second
+    assert memory.used == 64
+    del first, second
+    assert memory.used == 0
     assert memory.allocate(128).address % 64 == 0
 
 

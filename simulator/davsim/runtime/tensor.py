@@ -62,7 +62,7 @@ class Tensor:
     @property
     def unwritten(self) -> Ranges:
         """The storage bytes that were never written."""
-        return self.allocation.unwritten.within(self.start, self.stop)
+        return self.allocation.unwritten_in(self.start, self.stop)
 
     @property
     def T(self) -> "Tensor":
