@@ -104,6 +104,7 @@ def test_any_strides_invert(dims):
     index, real = layout.indices(np.arange(140))
     assert set(np.flatnonzero(real)) == addressed
     np.testing.assert_array_equal(layout.elements(index[real]), np.flatnonzero(real))
+    assert layout.overlaps_itself == (len(addressed) < np.prod(shape))
 
 
 def test_a_square_nz_tensor_must_say_where_c0_runs():

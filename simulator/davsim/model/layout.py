@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -128,7 +129,11 @@ class Layout:
         """Whether two indices share a storage element."""
         if any(axis.size > 1 and not axis.stride for axis in self.axes):
             return True
-        return not self.nested and np.unique(self._every_element()).size < prod(self.shape)
+        if self.nested:
+            return False
+        elements = self._every_element().reshape(-1)
+        elements.sort()  # np.unique takes a hundred times longer.
+        return bool((elements[1:] == elements[:-1]).any())
 
     @property
     def _steps(self) -> list[tuple[int, int, int, int]]:
@@ -162,10 +167,15 @@ class Layout:
         return as_strided(codes[self.offset :], counts, [s * codes.itemsize for s in strides])
 
     def _search(self, wanted: Array) -> tuple[Array, Array]:
-        addressed, first = np.unique(self._every_element(), return_index=True)
+        addressed, first = self._listing
         place = np.minimum(np.searchsorted(addressed, wanted), addressed.size - 1)
         index = np.stack(np.unravel_index(first[place], self.shape), -1)
         return index, np.asarray(addressed[place] == wanted)
+
+    @cached_property
+    def _listing(self) -> tuple[Array, Array]:
+        """The storage elements in rising order, and the first flat index that gives each."""
+        return np.unique(self._every_element(), return_index=True)
 
     def _every_element(self) -> Array:
         """Where strides interleave there is no formula, and only listing the view helps."""
