@@ -16,6 +16,7 @@ Columns = slice | Array
 
 TILE_K = 256
 """With 256 columns, a tile stays in the cache. It also decides which of two NaNs a sum keeps."""
+_COUNTED_AT_ONCE = 1 << 18  # NumPy widens each code to 8 bytes to count it.
 _BYTE = np.arange(256)
 _CODES_OF_BYTE = np.stack([_BYTE & 15, _BYTE >> 4], axis=1)
 
@@ -151,9 +152,11 @@ class Scales:
 
     def distinct(self) -> Array:
         """The codes that occur, in rising order."""
-        occurs = np.zeros(1 << 8 * self.stored.itemsize, bool)
-        occurs[self.stored] = True
-        return np.flatnonzero(occurs)
+        codes = self.stored.ravel(order="K")
+        counts = np.zeros(1 << 8 * codes.itemsize, np.intp)
+        for part in cuts(codes.size, _COUNTED_AT_ONCE):
+            counts += np.bincount(codes[part], minlength=counts.size)
+        return np.flatnonzero(counts)
 
 
 @dataclass(frozen=True)
@@ -225,13 +228,15 @@ class ScaledWeight(Weight):
     ) -> Iterator[tuple[slice, Array]]:
         """Count what the table marks. The rest of a group in which K ends counts as code 0."""
         pairs = self.packed.pairs(columns)
+        # A compact copy stays in the cache while it is read across its rows.
+        scales = self.scales.by_line[columns].copy(order="K")
         # The mode "wrap" is quicker than checking bounds.
-        groups = self.table.starts.take(self.scales.by_line[columns], axis=0, mode="wrap")
+        groups = self.table.starts.take(scales, axis=0, mode="wrap")
         index = groups.reshape(len(groups), -1)[:, : pairs.shape[1]]
         index += pairs
         if counts is not None:
             counts += self.table.count_marks(groups)
         for k in cuts(depth, TILE_K):
-            tile = index[:, k.start // 2 : ceil_div(k.stop, 2)]
+            tile = index[:, k.start // 2 : ceil_div(k.stop, 2)].astype(np.intp)
             entries = self.table.entries.take(tile, mode="wrap")
             yield k, entries.view(np.float64)[:, : k.stop - k.start].T

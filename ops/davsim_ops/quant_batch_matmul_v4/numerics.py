@@ -1,5 +1,6 @@
 """The value that the cube multiplies by, for each scale and each of the 16 FP4 codes."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,20 @@ def weight_table(scale_codes: Array, dtype: DType) -> WeightTable:
     exact = unrounded_weights(scale_codes, dtype)
     if dtype is E8M0:
         return WeightTable(exact, *np.zeros((2, *exact.shape), bool))
-    product = values_of(encode(exact, dtype), dtype)
-    values = values_of(encode(product, E4M3), E4M3)
-    return WeightTable(values, np.abs(product) > FP8_LIMIT, (values == 0) & (exact != 0))
+    products = encode(exact, dtype)
+    values, overflows = (table.take(products) for table in _casts_to_fp8(dtype))
+    return WeightTable(values, overflows, (values == 0) & (exact != 0))
+
+
+@cache
+def _casts_to_fp8(dtype: DType) -> tuple[Array, Array]:
+    """For each code of a 16-bit dtype: its value once rounded to FP8, and whether it overflows."""
+    values = values_of(np.arange(1 << 16), dtype)
+    return values_of(encode(values, E4M3), E4M3), np.abs(values) > FP8_LIMIT
 
 
 def y_scale_factors(words: Array) -> Array:
+    """The factor that the fixpipe reads from each 64-bit word of yScale."""
     return values_of((words & ~Y_SCALE_DROPPED).astype(np.uint32), DType.FLOAT)
 
 

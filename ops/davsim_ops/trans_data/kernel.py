@@ -7,18 +7,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from davsim import FRACTAL_ROWS, Array, Bytes, Mover, Provenance, align, map_blocks
+from davsim import (
+    FRACTAL_ROWS,
+    Array,
+    Bytes,
+    Mover,
+    Provenance,
+    align,
+    ceil_div,
+    map_blocks,
+    thread_count,
+)
 
 
 class Block(NamedTuple):
-    """A part of a matrix that stays in the L2 cache while it is transposed."""
+    """The size of the part of a matrix that one NumPy call transposes."""
 
     row_bytes: int
     rows: int
 
 
-# NumPy's inner loop follows the destination, so each block is long in that direction.
-_TO_NZ, _TO_ND = Block(1024, 400), Block(4096, 128)
+_TO_ND = Block(4096, 128)
+"""NumPy's inner loop follows the destination, so this block is long in that direction."""
+_NARROWEST_BYTES, _WIDEST_BYTES, _BLOCK_BYTES = 1024, 16 << 10, 576 << 10
+
+
+def _block_to_nz(row_bytes: int) -> Block:
+    """Choose a wide block: the fewer rows are read at once, the better the cache keeps up.
+
+    Each thread gets columns of its own. Otherwise two would wait for the same fresh page.
+    """
+    bands = align(ceil_div(row_bytes, _WIDEST_BYTES), thread_count())
+    width = max(_NARROWEST_BYTES, ceil_div(row_bytes, bands))
+    return Block(width, _BLOCK_BYTES // width)
 
 
 @dataclass(frozen=True)
@@ -44,18 +65,17 @@ class Strips:
         return self.batches * self.strips * self.padded_rows * self.strip_bytes
 
     def shaped(self, nz: Bytes) -> Bytes:
+        """View an NZ storage as [batch, strip, row, byte]."""
         return nz.reshape(self.batches, self.strips, self.padded_rows, self.strip_bytes)
 
     def pieces(self, nd: Bytes, nz: Bytes, block: Block) -> list[tuple[Array, Array]]:
         """Matching (ND, NZ) views that cover all the data. An item is one row of one strip."""
         whole, rest = divmod(self.row_bytes, self.strip_bytes)
-        matrices, strips = (
-            nd.reshape(self.batches, self.rows, -1),
-            self.shaped(nz)[:, :, : self.rows],
-        )
+        matrices = nd.reshape(self.batches, self.rows, -1)
+        strips = self.shaped(nz)[:, :, : self.rows]
         pieces = []
         for first, count, width in ((0, whole, self.strip_bytes), (whole, 1, rest)):
-            if not count * width:
+            if count == 0 or width == 0:
                 continue
             columns = matrices[..., first * self.strip_bytes :][..., : count * width]
             plain = columns.view(f"V{width}").swapaxes(1, 2)
@@ -64,7 +84,7 @@ class Strips:
         return pieces
 
     def _cuts(self, strips: int, block: Block) -> list[tuple[slice, ...]]:
-        strip_step = max(1, block.row_bytes // self.strip_bytes)
+        strip_step = ceil_div(block.row_bytes, self.strip_bytes)
         batch_step = max(1, block.row_bytes * block.rows // (self.rows * self.row_bytes))
         axes = ((self.batches, batch_step), (strips, strip_step), (self.rows, block.rows))
         cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in axes)
@@ -98,7 +118,7 @@ class NdToNz(_TransData):
         strips[:, :, matrix.rows :] = 0
         if matrix.row_bytes % matrix.strip_bytes:
             strips[:, -1] = 0
-        pieces = matrix.pieces(inputs[0], output, _TO_NZ)
+        pieces = matrix.pieces(inputs[0], output, _block_to_nz(matrix.row_bytes))
         map_blocks(lambda piece: np.copyto(piece[1], piece[0]), pieces, output.size)
 
     def provenance(self, at: Array) -> Provenance:
