@@ -21,7 +21,7 @@ def follow(entry: DataFlowEntry, request: Request, plan: Plan, soc: Soc, choices
     """Judge the outputs in `request`: as they are, or for a refused call as they should be."""
     if entry.consumer:
         return entry.consumer(request, plan, soc, choices)
-    consumer = f"the consumer of {entry.flow.name}"
+    consumer = f"the consumer of {entry.name}"
     reason = f"{consumer} is not modelled, so nothing says that it takes these outputs"
     return Chain(consumer, warnings=(Finding(consumer, NOT_MODELLED, reason),), not_modelled=reason)
 

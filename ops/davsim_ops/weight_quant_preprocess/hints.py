@@ -43,7 +43,8 @@ def nearest(r: Request, entries: Iterable[DataFlowEntry]) -> tuple[DataFlowEntry
         for condition in entry.judge:
             if not condition.holds(r):
                 missed.append(condition)
-                if (cost := cost + condition.cost) >= least:
+                cost += condition.cost
+                if cost >= least:
                     break
         if cost < least:
             least, best = cost, (entry, missed)
@@ -57,13 +58,13 @@ def _fix(rule: str, r: Request, as_needed: Request, entries: Sequence[DataFlowEn
             if role.target not in as_needed:
                 return f"pass null for {role.target}"
             return f"describe {role.target} as {as_needed[role.target]}"
-    return " and ".join(_meet(each, r) for each in nearest(r, entries)[1])
+    return " and ".join(_how_to_meet(each, r) for each in nearest(r, entries)[1])
 
 
-def _meet(condition: Condition, r: Request) -> str:
+def _how_to_meet(condition: Condition, r: Request) -> str:
     if condition is PER_GROUP and r.weight.rank == 2:
-        free = r.x_dtype.bits == 16 and 0 < r.k_group_size < r.k
-        size = r.k_group_size if free else GROUP
+        size_is_free = r.x_dtype.bits == 16 and 0 < r.k_group_size < r.k
+        size = r.k_group_size if size_is_free else GROUP
         if r.k > size:
             return f"pass weightScale as {[ceil_div(r.k, size), r.n]}, in groups of {size}"
     return f"make {condition.subject} {condition.needed}"
@@ -79,25 +80,27 @@ def _failures(r: Request, entry: DataFlowEntry, refused: str) -> Iterator[Findin
 
 
 def _container(r: Request) -> Iterator[Cause]:
-    """The scale knows N, or else K: the weight's other extent is the packed one."""
+    """Find 4-bit data in a wider dtype: N or K is then too small for the scale."""
     weight, scale = r.weight, r.scale
     if weight.dtype not in CONTAINERS or weight.rank < 2 or not scale.rank:
         return
-    mx = scale.dtype is DType.FLOAT8_E8M0 and scale.rank > 2
-    factor, n = CONTAINERS[weight.dtype], scale.shape[-1 - mx]
-    rows = scale.shape[-2 - mx] if scale.rank > 1 else 0
+    shape, groups_per_row = scale.shape, 1
+    if scale.dtype is DType.FLOAT8_E8M0 and scale.rank > 2:  # MX keeps its groups in pairs.
+        shape, groups_per_row = scale.shape[:-1], 2
+    factor, n = CONTAINERS[weight.dtype], shape[-1]
+    rows = shape[-2] if len(shape) > 1 else 0
     integers = weight.dtype is DType.INT32 and r.x_dtype.bits == 16
     held = DType.INT4 if integers else DType.FLOAT4_E2M1
     if r.n * factor == n:
         yield container_cause(WEIGHT.source, weight, -1, _NO_FLOW, held)
-    elif rows == ceil_div(r.k * factor, (r.k_group_size or GROUP) * (1 + mx)):
+    elif rows == ceil_div(r.k * factor, (r.k_group_size or GROUP) * groups_per_row):
         yield container_cause(WEIGHT.source, weight, -2, _NO_FLOW, held)
 
 
 def _scale_dtype(r: Request, entries: Sequence[DataFlowEntry]) -> Iterator[Cause]:
     entry, missed = nearest(r, entries)
     if [each.subject for each in missed] == [SCALE_DTYPE]:
-        text = f"the nearest flow, {entry.flow.name}, takes a {missed[0].needed} weightScale"
+        text = f"the nearest flow, {entry.name}, takes a {missed[0].needed} weightScale"
         yield Cause("scale-dtype-wrong", text, _NO_FLOW)
 
 
@@ -122,7 +125,8 @@ def _groups(r: Request) -> Iterator[Cause]:
 
 
 def _label(r: Request, as_needed: Request) -> Iterator[Cause]:
-    if WEIGHT.target not in r or not (needed := as_needed.out_weight).format.is_nz:
+    needed = as_needed.out_weight
+    if WEIGHT.target not in r or not needed.format.is_nz:
         return
     found = f"outWeight is labelled {r.out_weight.format}"
     if len(r.out_weight.storage_shape) <= r.weight.rank:
@@ -140,7 +144,8 @@ def _transposition(call: Call, rule: str, accepts: Callable[[Call], bool]) -> It
             continue
         other = restrided(tensor, tensor.strides != row_major(tensor.shape), mx)
         trial = {**call.tensors, role.source: other}
-        if (out := trial[role.target]).rank == other.rank:
+        out = trial[role.target]
+        if out.rank == other.rank:
             trial[role.target] = out.replace(strides=other.strides)
         if accepts(Call(call.op, trial, call.attrs)):
             text = f"the call passes once {role.source} has the strides {list(other.strides)}"
@@ -148,7 +153,7 @@ def _transposition(call: Call, rule: str, accepts: Callable[[Call], bool]) -> It
             return
 
 
-def explained(
+def all_violations(
     call: Call,
     refusal: Finding,
     entry: DataFlowEntry | None,
@@ -156,7 +161,10 @@ def explained(
     as_needed: Request,
     accepts: Callable[[Call], bool],
 ) -> tuple[Finding, ...]:
-    """`as_needed` is the call with the outputs that it should have."""
+    """List every check that a refused call fails, each with its fix and its likely causes.
+
+    `as_needed` is the call with the outputs that it should have.
+    """
     r = Request.of(call)
     complete = all(name in r for role in (WEIGHT, SCALE) for name in role[1:])
     others = _failures(r, entry, refusal.rule) if entry and complete else ()

@@ -32,11 +32,12 @@ from davsim_ops.weight_quant_batch_matmul_v2 import WEIGHT_QUANT_MATMUL_V2
 from .chain import FINDINGS, follow, follow_near_miss
 from .consumers import a16, gmm
 from .consumers.choices import Choices
-from .hints import explained, nearest
+from .hints import all_violations, nearest
 from .links import parts
+from .plugins import installed_entries
 from .quirks import MEANINGS
 from .rebuild import rebuild
-from .registry import ND_MX_SCALE, REGISTRY, DataFlowEntry
+from .registry import ND_MX_SCALE, DataFlowEntry
 from .request import BIAS, NAME, ROLES, SCALE, WEIGHT, Request, finding
 from .rules import NCL_RANK, NOT_NULL, Check, strided_copy_dtype
 
@@ -53,14 +54,14 @@ _NEWER_CANN = finding(
 
 
 def entry_for(call: Call, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | None:
-    """The entry that takes a call. Its outputs need not be described yet."""
+    """Find the entry that takes a call, if any. Its outputs need not be described yet."""
     return _entry(Request.of(call), arch)
 
 
 def _entry(request: Request, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry | None:
     if WEIGHT.source not in request or SCALE.source not in request:
         return None
-    for entry in REGISTRY[arch]:
+    for entry in installed_entries(arch):
         for condition in entry.judge:
             if not condition.holds(request):
                 break
@@ -71,7 +72,7 @@ def _entry(request: Request, arch: NpuArch = NpuArch.DAV_3510) -> DataFlowEntry 
 
 
 def _needed_outputs(request: Request) -> dict[str, Descriptor]:
-    """Each is like its input, unless a process converts it."""
+    """Describe the outputs. Each is like its input, unless a process converts it."""
     entry = _entry(request)
     made = {process.role: process for process in entry.processes} if entry else {}
     return {
@@ -91,8 +92,9 @@ def _as_needed(request: Request) -> Request:
 def _version_notes(request: Request, entry: DataFlowEntry, refused: bool) -> tuple[Finding, ...]:
     if entry is ND_MX_SCALE:
         return (_OLDER_CANN,)
-    if refused and entry.judge is ND_MX_SCALE.judge:
-        return () if first_violation(NAME, ND_MX_SCALE.checks, request) else (_NEWER_CANN,)
+    is_refused_mx = refused and entry.judge is ND_MX_SCALE.judge
+    if is_refused_mx and not first_violation(NAME, ND_MX_SCALE.checks, request):
+        return (_NEWER_CANN,)
     return ()
 
 
@@ -100,7 +102,7 @@ def _flow_supported(entries: Iterable[DataFlowEntry]) -> Check:
     def miss(request: Request) -> str:
         entry, missed = nearest(request, entries)
         differences = "; ".join(condition.miss(request) for condition in missed)
-        return f"no data flow matches. The nearest is {entry.flow.name}, for which {differences}"
+        return f"no data flow matches. The nearest is {entry.name}, for which {differences}"
 
     return Check(
         "flow-supported",
@@ -124,13 +126,16 @@ class WeightQuantPreprocess(Op):
 
     def plan(self, call: Call, soc: Soc) -> Plan:
         request = Request.of(call)
-        if refusal := first_violation(NAME, NOT_NULL, request):
+        refusal = first_violation(NAME, NOT_NULL, request)
+        if refusal:
             return Plan(refusal=refusal)
-        if (entry := _entry(request, soc.arch)) is None:
-            return Plan(refusal=_flow_supported(REGISTRY[soc.arch]).violation(NAME, request))
+        entry = _entry(request, soc.arch)
+        if entry is None:
+            supported = _flow_supported(installed_entries(soc.arch))
+            return Plan(refusal=supported.violation(NAME, request))
         refusal = first_violation(NAME, entry.checks, request)
         notes = _version_notes(request, entry, refused=bool(refusal))
-        plan = Plan(flow=entry.flow.name, refusal=refusal, warnings=notes)
+        plan = Plan(flow=entry.name, refusal=refusal, warnings=notes)
         for process in entry.processes:
             if not plan.refusal and process.role.source in request:
                 plan = plan.then(process.plan(request, soc))
@@ -143,17 +148,20 @@ class WeightQuantPreprocess(Op):
         if not plan.refusal:
             return ()
         request = Request.of(call)
-        return explained(
+        return all_violations(
             call,
             plan.refusal.finding,
             _entry(request, soc.arch),
-            REGISTRY[soc.arch],
+            installed_entries(soc.arch),
             _as_needed(request),
             lambda trial: not self.prepare(trial, soc).refusal,
         )
 
     def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
-        """`choices` are the fields of `Choices`. A refused call is followed as it should be."""
+        """Judge the matmul that reads the outputs. `choices` are the fields of `Choices`.
+
+        For a refused call it is given the outputs that the call should have had.
+        """
         chosen = Choices(**respell(choices, Choices.__annotations__, "choice of the matmul"))
         request = Request.of(call)
         entry = _entry(request, soc.arch)
@@ -169,7 +177,7 @@ class WeightQuantPreprocess(Op):
         return rebuild(self, evidence)
 
     def rules(self) -> Iterable[Rule[Any]]:
-        entries = REGISTRY[NpuArch.DAV_3510]
+        entries = installed_entries()
         checks = (check for entry in entries for check in entry.checks)
         every = (*NOT_NULL, _flow_supported(entries), *checks, NCL_RANK, strided_copy_dtype(BIAS))
         return {rule.id: rule for rule in every}.values()

@@ -21,8 +21,10 @@ def _when(condition: object, rule: str, message: str, hint: str) -> Quirks:
     return (Finding(NAME, rule, message, hint, hazard=True),) if condition else ()
 
 
-def _moving_strides(tensor: Descriptor) -> list[int]:
-    return [stride for size, stride in zip(tensor.shape, tensor.strides, strict=True) if size != 1]
+def _moving_strides(tensor: Descriptor, start: int = 0) -> list[int]:
+    """The strides of the dims from `start` on, without those of size 1."""
+    dims = zip(tensor.shape[start:], tensor.strides[start:], strict=True)
+    return [stride for size, stride in dims if size != 1]
 
 
 def of_dense_copy(request: Request, role: Role) -> Quirks:
@@ -75,18 +77,25 @@ def of_plain_copy(request: Request, role: Role) -> Quirks:
 
 
 def of_fractal(request: Request, dense: Descriptor, axis: str) -> Quirks:
-    """`axis` names the dim that C0 runs along, which is the last of `dense`."""
+    """Find the quirks of a conversion to NZ. `axis` is the dim of C0, the last of `dense`."""
     weight, out, columns = request.weight, request.out_weight, dense.shape[-1]
-    grouped = weight.rank == 3
+    grouped, is_packed = weight.rank == 3, weight.dtype.bits == 4
+    in_memory_order = weight if axis == "N" else weight.T
     return (
         *_when(
-            columns % 2,
+            _moving_strides(in_memory_order, -2) != _moving_strides(dense, -2),
+            "strides-ignored",
+            f"weight has strides {list(weight.strides)}, and is read as dense along {axis}",
+            f"store it densely, with a stride of 1 along {axis}",
+        ),
+        *_when(
+            is_packed and columns % 2,
             "packed-dim-odd",
             f"{axis} = {columns} is odd, so rows are read {columns // 2} bytes apart and scrambled",
             f"pad {axis} to {columns + 1}",
         ),
         *_when(
-            weight.offset % 2 or out.offset % 2,
+            is_packed and (weight.offset % 2 or out.offset % 2),
             "half-byte-offset",
             f"the offsets of weight and outWeight are {weight.offset} and {out.offset}, and an "
             "odd one is rounded down",

@@ -56,18 +56,28 @@ class QuantDataFlow(IntEnum):
     MM_A16INT8_PERGROUP = 13
     MM_A16FP8HIF8_PERCHANNEL = 14
     MM_A8F4_TCG = 15
+    """T-CG. Upstream's examples call it F8F4."""
 
 
 @dataclass(frozen=True)
 class DataFlowEntry:
-    """One data flow: which calls it takes, what it checks and does, and who reads its outputs."""
+    """One data flow: which calls it takes, what it checks and does, and who reads its outputs.
 
-    flow: QuantDataFlow
+    Another package adds one through the entry-point group `davsim.flows`.
+    """
+
+    flow: QuantDataFlow | str
+    """Text names a flow that davsim does not have. Several entries may share a flow."""
     judge: Judge
     checks: Checks
     processes: tuple[Process, ...]
     consumer: Callable[[Request, Plan, Soc, Choices], Chain] | None = None
     """Holds the outputs against the op that reads them. With None, `check` cannot pass a call."""
+
+    @property
+    def name(self) -> str:
+        """The flow's name."""
+        return self.flow if isinstance(self.flow, str) else self.flow.name
 
 
 _ANY, _F16 = (), (DType.FLOAT16, DType.BF16)
@@ -76,7 +86,14 @@ _FP4, _INT4, _INT8 = (DType.FLOAT4_E2M1,), (DType.INT4,), (DType.INT8,)
 
 IS_MM_MX_A8W4 = make_judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0)
 IS_GMM_MX_A8W4 = make_judge(_E4M3, _FP4, _E8M0, x_scale=DType.FLOAT8_E8M0, rank=3)
-# Upstream's IsMMA8F4TcgTransDataFlow and IsMMA8F4TcgNonTransDataFlow.
+
+# Upstream's names for the parts of T-CG, which its examples call F8F4:
+#   IsMMA8F4TcgTransDataFlow      IS_MM_A8F4_TCG_TRANS
+#   IsMMA8F4TcgNonTransDataFlow   IS_MM_A8F4_TCG_NON_TRANS
+#   INPUT_4BIT_BASE_CHECKS        FOUR_BIT
+#   CheckOutWeightNz              the rule out-weight-nz-storage of fractal(...)
+#   ProcessWeightDirectCopy       Copy(WEIGHT)
+#   ProcessWeightNd2Nz            ToFractal(WEIGHT, ...)
 IS_MM_A8F4_TCG_TRANS = make_judge(_E4M3, _FP4, _F16, PER_GROUP, TRANSPOSED)
 IS_MM_A8F4_TCG_NON_TRANS = make_judge(_E4M3, _FP4, _F16, PER_GROUP, ROW_MAJOR)
 
@@ -153,8 +170,8 @@ REGISTRY: dict[NpuArch, tuple[DataFlowEntry, ...]] = {
                (ToFractal(WEIGHT, *_NZ32_N), *_SCALE_OFFSET_BIAS), tcg_matmul),
     ),
 }
-"""The data flows of each architecture, in the order in which their judges are asked."""
+"""The built-in data flows of each architecture, in the order in which their judges are asked."""
 # fmt: on
 
 ND_MX_SCALE = DataFlowEntry(QuantDataFlow.MM_MX_A8W4, IS_MM_MX_A8W4, *_MX_WITH_ND_SCALE, mx_matmul)
-"""Entry 1-ND: the first entry as older CANN has it, and as today's MX callers need it."""
+"""The MX flow with an ND scale, as older CANN has it and as today's MX callers need it."""

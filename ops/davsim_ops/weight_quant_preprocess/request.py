@@ -19,9 +19,13 @@ class Role(NamedTuple):
 
 
 WEIGHT = Role("weight", "weight", "outWeight")
+"""For a check or a process: weight, which goes to outWeight."""
 SCALE = Role("scale", "weightScale", "outWeightScale")
+"""For a check or a process: weightScale, which goes to outWeightScale."""
 OFFSET = Role("offset", "weightOffsetOptional", "outWeightOffsetOptional")
+"""For a check or a process: weightOffsetOptional, which goes to outWeightOffsetOptional."""
 BIAS = Role("bias", "biasOptional", "outBiasOptional")
+"""For a check or a process: biasOptional, which goes to outBiasOptional."""
 ROLES = (WEIGHT, SCALE, OFFSET, BIAS)
 
 MX_GROUP_PAIR = 64
@@ -29,6 +33,11 @@ MX_GROUP_PAIR = 64
 
 
 class Request(msgspec.Struct, frozen=True):
+    """The descriptors and attributes of one call, as a flow's checks and processes get them.
+
+    `request[name]` is a tensor by its aclnn name, and `name in request` says that it is not null.
+    """
+
     tensors: Mapping[str, Descriptor]
     x_dtype: DType
     x_scale_dtype: DType

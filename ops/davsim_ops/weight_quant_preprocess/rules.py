@@ -129,9 +129,11 @@ def _like_input(role: Role, aspect: str) -> Check:
     )
 
 
-def same(role: Role) -> Checks:
-    """The output is described like its input."""
-    paired = Check(
+def paired(role: Role) -> Checks:
+    """Make the check that an optional input comes with its output. A required one needs none."""
+    if role not in (OFFSET, BIAS):
+        return ()
+    check = Check(
         f"out-{role.id}-paired",
         f"{role.source} and {role.target} are both null, or neither is",
         lambda r: (role.source in r) == (role.target in r),
@@ -141,16 +143,28 @@ def same(role: Role) -> Checks:
         ),
         PARAM_NULLPTR,
     )
-    optional = [paired] if role in (OFFSET, BIAS) else []
+    return (check,)
+
+
+def absent(role: Role) -> Checks:
+    """Make the checks that an optional input and its output are both null."""
+    return (_absent(role.id, role.source), _absent(f"out-{role.id}", role.target))
+
+
+def same(role: Role) -> Checks:
+    """Make the checks that an output has its input's shape, contiguity, format, dtype and storage.
+
+    They pass if both are null.
+    """
     return (
-        *optional,
+        *paired(role),
         _not_empty(f"out-{role.id}", role.target),
         *(_like_input(role, aspect) for aspect in _ASPECTS),
     )
 
 
-def fractal(format: Format, c0_axis: int) -> Checks:
-    """outWeight is the weight in this NZ format, with C0 along this axis."""
+def fractal(format: Format, c0_axis: int = -1) -> Checks:
+    """Make the checks that outWeight is the weight in an NZ format, with C0 along N (-1) or K."""
     return (
         _not_empty("out-weight", WEIGHT.target),
         _like_input(WEIGHT, "shape"),
@@ -195,6 +209,7 @@ BASE = (
     _not_empty("weight", WEIGHT.source, lambda r: "skip the call for an empty weight"),
     _format_nd(WEIGHT),
 )
+"""The checks that the weight is not empty, and is ND or NCL."""
 
 IS_TRANSPOSED = _equal(
     "weight-transposed",
@@ -247,8 +262,12 @@ FOUR_BIT = (
     ),
     *PACKED,
 )
+"""`BASE`, and the checks that a 4-bit weight is dense and fills whole bytes.
 
-NO_OFFSET = (_absent("offset", OFFSET.source), _absent("out-offset", OFFSET.target))
+Upstream calls them INPUT_4BIT_BASE_CHECKS.
+"""
+
+NO_OFFSET = absent(OFFSET)
 
 GROUP_SIZE_32 = _equal(
     "group-size-32",

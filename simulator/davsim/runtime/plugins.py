@@ -2,8 +2,9 @@
 
 import re
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 
+from davsim._entry_points import installed
 from davsim.model import InputError, name_key
 from davsim.model.errors import spelling_hint
 
@@ -20,7 +21,7 @@ class OpNotModelled(MissingPlugin):
 
 @cache
 def _entries() -> dict[str, EntryPoint]:
-    return {entry.name: entry for entry in entry_points(group="davsim.ops")}
+    return installed("davsim.ops", key=_key)
 
 
 def op_names() -> list[str]:
@@ -34,8 +35,11 @@ def _key(name: str) -> str:
 
 @cache
 def find_op(name: str) -> Op:
-    """The op of this name, in any letter case and with or without `aclnn`."""
-    entry = _entries().get(name) or {_key(e.name): e for e in _entries().values()}.get(_key(name))
+    """Find the op of this name, in any letter case and with or without `aclnn`.
+
+    Raises `InputError` if no working plugin provides it.
+    """
+    entry = _entry_named(name)
     if entry is None:
         raise _missing(name.strip()[:200])
     try:
@@ -44,7 +48,18 @@ def find_op(name: str) -> Op:
         raise MissingPlugin(f"the plugin for {entry.name} fails to load: {error!r}") from error
     if not isinstance(op, Op):
         raise MissingPlugin(f"the plugin for {entry.name} names {entry.value}, which is not an Op")
+    # Traces and kits record `op.name`, so another op would replay this one's calls.
+    namesake = _entry_named(op.name)
+    if namesake is not None and namesake.value != entry.value:
+        raise MissingPlugin(
+            f"the plugin for {entry.name} calls its op {op.name}, which is the name of "
+            f"{namesake.value}"
+        )
     return op
+
+
+def _entry_named(name: str) -> EntryPoint | None:
+    return next((each for each in _entries().values() if _key(each.name) == _key(name)), None)
 
 
 def _missing(name: str) -> MissingPlugin:

@@ -94,7 +94,8 @@ def _compiler() -> list[str]:
     except ValueError as error:
         raise InputError(f"CXX cannot be read as a command: {error}") from None
     for program, *flags in candidates:
-        if path := shutil.which(program):
+        path = shutil.which(program)
+        if path:
             return [path, *flags]
     sought = f"CXX is {chosen!r}" if chosen else f"none of {', '.join(_COMPILERS)} is on PATH"
     raise InputError(f"no C++ compiler was found ({sought}): install g++, or set CXX to one")
@@ -104,7 +105,8 @@ def _interpreter_header() -> str:
     """How the shim finds davsim and its plugins. The child runs isolated from `PYTHONPATH`."""
     specs = map(find_spec, ("davsim", "davsim_ops", "numpy", "msgspec"))
     folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
-    providers = [entry.dist for entry in entry_points(group="davsim.ops")]
+    groups = ("davsim.ops", "davsim.flows")
+    providers = [entry.dist for group in groups for entry in entry_points(group=group)]
     folders += sorted({Path(str(each.locate_file(""))) for each in providers if each})
     if site.ENABLE_USER_SITE:
         folders.append(Path(site.getusersitepackages()))
@@ -126,7 +128,8 @@ def _build(draft: Path, home: Path, compiler: list[str], sources: dict[str, str]
         for name, text in sources.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text)
-    (libraries := draft / "lib64").mkdir()
+    libraries = draft / "lib64"
+    libraries.mkdir()
     command = [
         *compiler,
         *_FLAGS,

@@ -31,7 +31,7 @@ _ARGUMENTS = {a16.WEIGHT: WEIGHT, a16.SCALE: SCALE, a16.OFFSET: OFFSET, a16.BIAS
 
 
 def a16_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain:
-    """For a flow with a scale per tensor or per channel, which ignores kGroupSize."""
+    """The consumer of a flow with 16-bit x and a scale per tensor or per channel."""
     chain = _matmul(request, plan, soc, choices, group_size=0)
     if not request.k_group_size or choices.matmul_group_size is not None:
         return chain
@@ -41,7 +41,7 @@ def a16_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chai
 
 
 def a16_group_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain:
-    """For a flow with a scale per group, MX included."""
+    """The consumer of a flow with 16-bit x and a scale per group, MX included."""
     group_size = request.k_group_size or a16.usual_group(request.k, request.out_scale)
     return _matmul(request, plan, soc, choices, group_size)
 

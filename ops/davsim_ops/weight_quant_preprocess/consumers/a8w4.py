@@ -1,8 +1,6 @@
 """Derives the QuantBatchMatmulV4 call that would read the outputs, and judges it."""
 
-from typing import Literal
-
-from davsim import Call, Chain, Descriptor, DType, Finding, Plan, Shape, Soc, ceil_div
+from davsim import Call, Chain, Descriptor, DType, Finding, Plan, Soc, ceil_div
 from davsim_ops.quant.operands import GROUP, HALVES
 from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 
@@ -15,10 +13,12 @@ _ARGUMENTS = {"x2": WEIGHT, "x2Scale": SCALE, "x2Offset": OFFSET, "bias": BIAS}
 
 
 def mx_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain:
+    """The consumer of an MX flow: the quantised matmul with E8M0 scales on x and the weight."""
     return _matmul(request, plan, soc, choices, mx=True)
 
 
 def tcg_matmul(request: Request, plan: Plan, soc: Soc, choices: Choices) -> Chain:
+    """The consumer of a T-CG flow: the quantised matmul with a scale per group, and a yScale."""
     return _matmul(request, plan, soc, choices, mx=False)
 
 
@@ -35,11 +35,9 @@ def _matmul(request: Request, plan: Plan, soc: Soc, choices: Choices, mx: bool) 
         hint = "pass the matmul weightScale itself, or set ndMxScale"
         warnings.append(Finding(op.name, NOT_MODELLED, message, hint))
     group_size = choices.matmul_group_size
-    attrs = {
-        "transposeX1": False,
-        "transposeX2": choices.transpose_x2,
-        "groupSize": request.k_group_size or GROUP if group_size is None else group_size,
-    }
+    if group_size is None:
+        group_size = request.k_group_size or GROUP
+    attrs = {"transposeX1": False, "transposeX2": choices.transpose_x2, "groupSize": group_size}
     tensors |= _free_arguments(request, mx, choices)
     call = Call(op.name, {n: tensors[n] for n in op.inputs + op.outputs if n in tensors}, attrs)
     return judged(op, call, soc, warnings)
@@ -50,12 +48,14 @@ def _free_arguments(request: Request, mx: bool, choices: Choices) -> dict[str, D
     like = request.tensors.get(BIAS.source if mx else SCALE.source)
     half = like.dtype if like and like.dtype in HALVES else DType.BF16
     tensors = {
-        "x1": Descriptor.of(DType.FLOAT8_E4M3FN, (m, k)),
+        "x1": Descriptor.of(request.x_dtype, (m, k)),
         "out": Descriptor.of(choices.out_dtype or half, (m, n)),
     }
     if mx:
         tensors["x1Scale"] = Descriptor.of(DType.FLOAT8_E8M0, (m, ceil_div(k, MX_GROUP_PAIR), 2))
-    default: Shape | Literal["none"] = "none" if mx else (1, n)
-    if (y_scale := default if choices.y_scale is None else choices.y_scale) != "none":
+    y_scale = choices.y_scale
+    if y_scale is None:
+        y_scale = "none" if mx else (1, n)
+    if y_scale != "none":
         tensors["yScale"] = Descriptor.of(DType.UINT64, y_scale)
     return tensors

@@ -1,5 +1,6 @@
 """Checks a weight of which only the extents are known."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from davsim import (
@@ -14,15 +15,17 @@ from davsim import (
     TensorSpec,
     ceil_div,
     check_case,
-    respell,
 )
 from davsim_ops.quant.operands import GROUP, HALVES, restrided
 
-from ..judges import WEIGHT_DTYPE, dtypes_of
+from ..judges import SCALE_DTYPE, WEIGHT_DTYPE, dtypes_of
+from ..plugins import flow_named, installed_entries
 from ..registry import REGISTRY, QuantDataFlow
-from ..request import NAME, SCALE, WEIGHT
+from ..request import NAME, SCALE, WEIGHT, usual_x_scale_dtype
+from .forms import ALIGNED, forms_of, stacked, with_outputs
 
 _E8M0 = DType.FLOAT8_E8M0
+_InputsAndAttrs = tuple[dict[str, Descriptor], dict[str, Any]]
 
 
 def weight_case(
@@ -44,49 +47,75 @@ def weight_case(
             f'K, N and the group size cannot be negative, and the layout is "nz" or "nd": '
             f"found {k}, {n}, {group_size} and {layout!r}"
         )
-    dtype, named = DType.parse(scale_dtype), _flow_named(flow)
-    if named is None or "A8" in named.name:
-        if named is not None:
-            dtype, experts = _of_a8w4_flow(named, dtype, experts)
-        weight, scale = _a8w4_tensors(k, n, layout, dtype, group_size, experts)
-        x, x_scale = DType.FLOAT8_E4M3FN, dtype if dtype is _E8M0 else DType.UNDEFINED
-    elif experts is not None:
-        raise InputError(f"{named.name} has no experts")
+    dtype, name = DType.parse(scale_dtype), _name_of(flow)
+    if name is None or name in QuantDataFlow.__members__:
+        built_in = None if name is None else QuantDataFlow[name]
+        inputs, attrs = _built_in_call(k, n, layout, dtype, group_size, experts, built_in)
     else:
-        weight, scale = _a16_tensors(k, n, layout, dtype, group_size, named)
-        x, x_scale = dtype if dtype in HALVES else DType.BF16, DType.UNDEFINED
-        group_size = group_size if _has_groups(named) else 0
+        inputs, attrs = _plugin_call(k, n, layout, dtype, group_size, experts, name)
+    specs = {name: TensorSpec(each) for name, each in inputs.items()}
     return Case(
         id=f"{k}x{n}",
         op=NAME,
-        tensors={
-            WEIGHT.source: TensorSpec(weight),
-            SCALE.source: TensorSpec(scale),
-            WEIGHT.target: AUTO,
-            SCALE.target: AUTO,
-        },
-        attrs={"xDtype": x, "xScaleDtype": x_scale, "kGroupSize": group_size},
+        tensors={**specs, WEIGHT.target: AUTO, SCALE.target: AUTO},
+        attrs=attrs,
     )
 
 
+def _built_in_call(
+    k: int,
+    n: int,
+    layout: str,
+    dtype: DType,
+    group_size: int,
+    experts: int | None,
+    flow: QuantDataFlow | None,
+) -> _InputsAndAttrs:
+    if flow is None or "A8" in flow.name:
+        if flow is not None:
+            dtype, experts = _of_a8w4_flow(flow, dtype, experts)
+        weight, scale = _a8w4_tensors(k, n, layout, dtype, group_size, experts)
+        x = DType.FLOAT8_E4M3FN
+    elif experts is not None:
+        raise InputError(f"{flow.name} has no experts")
+    else:
+        weight, scale = _a16_tensors(k, n, layout, dtype, group_size, flow)
+        x = dtype if dtype in HALVES else DType.BF16
+        group_size = group_size if _has_groups(flow) else 0
+    attrs = {"xDtype": x, "xScaleDtype": usual_x_scale_dtype(x, dtype), "kGroupSize": group_size}
+    return {WEIGHT.source: weight, SCALE.source: scale}, attrs
+
+
+def _plugin_call(
+    k: int, n: int, layout: str, dtype: DType, group_size: int, experts: int | None, flow: str
+) -> _InputsAndAttrs:
+    """A plugin's flow is known only by the calls that it takes. BF16 stands for any scale."""
+    entries = [entry for entry in installed_entries() if entry.name == flow]
+    for entry in entries:
+        for form in forms_of(entry):
+            call = with_outputs(form.inputs(*ALIGNED), form.attrs)
+            is_nz = call.tensors[WEIGHT.target].format.is_nz
+            fits = is_nz == (layout == "nz") and form.stacked == (experts is not None)
+            takes_dtype = dtype in dtypes_of(entry.judge, SCALE_DTYPE)
+            if fits and (form.scale_dtype is dtype or (dtype is DType.BF16 and not takes_dtype)):
+                sized = replace(form, group_size=group_size or form.group_size)
+                return sized.inputs(k, n, experts or 0), sized.attrs
+    stack = "no experts" if experts is None else "experts"
+    raise InputError(f"{flow} has no call with the layout {layout}, this scale dtype and {stack}")
+
+
 def implied_choices(flow: QuantDataFlow | str | None, group_size: int) -> dict[str, Any]:
-    """The matmul gets the group size of a flow with groups, even if K holds only one of them."""
-    named = _flow_named(flow)
-    if named and _has_groups(named) and group_size:
+    """Give the matmul the group size of a flow with groups, even if K holds only one of them."""
+    built_in = QuantDataFlow.__members__.get(_name_of(flow) or "")
+    if built_in and _has_groups(built_in) and group_size:
         return {"matmul_group_size": group_size}
     return {}
 
 
-def _flow_named(flow: QuantDataFlow | str | None) -> QuantDataFlow | None:
-    if not isinstance(flow, str):
-        return flow
-    flows = {
-        spelling: each
-        for each in QuantDataFlow
-        for spelling in (each.name, each.name.removeprefix("MM_"))
-    }
-    (name,) = respell({flow: None}, flows, "flow")
-    return flows[name]
+def _name_of(flow: QuantDataFlow | str | None) -> str | None:
+    if flow is None:
+        return None
+    return flow_named(flow) if isinstance(flow, str) else flow.name
 
 
 def _has_groups(flow: QuantDataFlow) -> bool:
@@ -101,7 +130,8 @@ def _of_a8w4_flow(
     if dtype is not DType.BF16 and is_mx != (dtype is _E8M0):
         raise InputError(f"{flow.name} has no {dtype} scale")
     if is_grouped != (experts is not None):
-        raise InputError(f"{flow.name} {'needs a number of' if is_grouped else 'has no'} experts")
+        problem = "needs a number of experts" if is_grouped else "has no experts"
+        raise InputError(f"{flow.name} {problem}")
     return _E8M0 if is_mx else dtype, experts
 
 
@@ -121,7 +151,7 @@ def _a8w4_tensors(
         raise InputError(
             f"a stack has 0 or more experts and FLOAT8_E8M0 scales: found {experts} and {dtype}"
         )
-    return _stacked(weight, experts), _stacked(scale, experts)
+    return stacked(weight, experts), stacked(scale, experts)
 
 
 def _a16_tensors(
@@ -139,10 +169,6 @@ def _a16_tensors(
     if layout == "nz":
         return weight, scale
     return restrided(weight, False), restrided(scale, False) if scale.rank == 2 else scale
-
-
-def _stacked(matrix: Descriptor, experts: int) -> Descriptor:
-    return Descriptor.of(matrix.dtype, (experts, *matrix.shape), (matrix.numel, *matrix.strides))
 
 
 def check_weight(
