@@ -1,0 +1,116 @@
+"""One refused call for each rule. A good call is spoilt in many ways, and the op is asked."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from davsim import Call, Descriptor, DType, Format, Soc, row_major
+from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, WEIGHT_QUANT_PREPROCESS, DataFlowEntry
+from davsim_ops.weight_quant_preprocess.request import ROLES, Request
+from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, clean_plan, with_outputs
+
+from . import variations as vary
+
+_K, _N = ALIGNED
+_EXTENTS = (
+    *((_K + more, _N) for more in (1, 2, 8, 16, 32, 64)),
+    *((_K, _N + more) for more in (1, 2, 8, 16, 32, 64)),
+    *((0, _N), (_K, 0), (1, _N), (_K, 1), (2, 2)),
+    *((1 << 24, 128), (_K, 1 << 24)),  # For a rule with a limit. A refused call needs no memory.
+)
+_ATTRIBUTES = (("xDtype", DType.INT64), ("kGroupSize", 48), ("kGroupSize", 0))
+_DTYPES = (DType.INT16, DType.FLOAT8_E8M0)
+_FORMATS = (Format.NCHW, Format.NCL, Format.FRACTAL_NZ, Format.ND)
+_OPTIONAL: tuple[tuple[vary.Change, ...], ...] = (
+    (vary.offset,),
+    (vary.bias,),
+    (vary.bias, vary.bias_with_gaps),
+)
+
+
+def refused_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> dict[str, Call]:
+    """Find a call for each rule that refuses one, among the calls for this entry or for none.
+
+    A card gives only a status, so one broken rule can hide behind another. The call that breaks
+    the fewest rules is therefore kept.
+    """
+    best: dict[str, tuple[int, Call]] = {}
+    soc = Soc.named()
+    # A kernel's tiling can refuse too, but the status that the op then gives is only inferred.
+    own_rules = {rule.id for rule in WEIGHT_QUANT_PREPROCESS.rules()}
+    for form in {form.transposed: form for form in forms}.values():
+        for call in _spoilt_calls(entry, form):
+            plan = WEIGHT_QUANT_PREPROCESS.prepare(call, soc)
+            if plan.rule is None or plan.rule not in own_rules:
+                continue
+            if plan.flow not in (None, entry.name):
+                continue
+            if plan.rule in best and best[plan.rule][0] == 1:
+                continue
+            broken = _count_broken(call, entry) if plan.flow else 1
+            if plan.rule not in best or broken < best[plan.rule][0]:
+                best[plan.rule] = (broken, call)
+    return {rule: call for rule, (_, call) in best.items()}
+
+
+def _count_broken(call: Call, entry: DataFlowEntry) -> int:
+    request, count = Request.of(call), 0
+    for check in entry.checks:
+        try:
+            count += not check.holds(request)
+        except LookupError:  # A check may rely on an earlier one, which has failed.
+            continue
+    return max(count, 1)
+
+
+def _spoilt_calls(entry: DataFlowEntry, form: Form) -> Iterator[Call]:
+    good = vary.varied(form, *ALIGNED)
+    for name, value in _ATTRIBUTES:
+        yield replace(good, attrs={**good.attrs, name: value})
+    yield from (vary.varied(form, k, n) for k, n in _EXTENTS)
+    yield from _with_one_spoilt(good, list(good.tensors))
+    for changes in _OPTIONAL:
+        call = vary.varied(form, *ALIGNED, changes)
+        optional = [name for role in (OFFSET, BIAS) for name in (role.source, role.target)]
+        given = [name for name in optional if name in call.tensors]
+        if clean_plan(entry, call):
+            yield from _with_one_spoilt(call, given)
+        else:
+            yield call
+            yield from (_without(call, name) for name in given)
+
+
+def _with_one_spoilt(call: Call, names: Sequence[str]) -> Iterator[Call]:
+    """Leave each of these tensors out, or change it. The outputs follow a changed input."""
+    inputs = {
+        role.source: call.tensors[role.source] for role in ROLES if role.source in call.tensors
+    }
+    for name in names:
+        yield _without(call, name)
+        for fields in _wrong_fields(call.tensors[name]):
+            spoilt = call.tensors[name].replace(**fields)
+            if name in inputs:
+                yield with_outputs(inputs | {name: spoilt}, call.attrs)
+            else:
+                yield replace(call, tensors={**call.tensors, name: spoilt})
+
+
+def _without(call: Call, name: str) -> Call:
+    return replace(call, tensors={key: each for key, each in call.tensors.items() if key != name})
+
+
+def _wrong_fields(tensor: Descriptor) -> Iterator[dict[str, Any]]:
+    shape, strides, storage = tensor.shape, tensor.strides, tensor.storage_shape
+    yield from ({"dtype": dtype} for dtype in _DTYPES)
+    yield from ({"format": format} for format in _FORMATS)
+    yield {"offset": 1}
+    yield {"storage_shape": (1, *storage)}
+    yield {"storage_shape": (*storage[:-1], storage[-1] + 2)}
+    yield {"strides": row_major(shape)}
+    yield {"strides": row_major(shape[::-1])[::-1]}
+    yield {"strides": tuple(2 * stride for stride in strides)}
+    yield {"shape": (1, *shape), "strides": (tensor.numel, *strides)}
+    yield {"shape": (*shape, 1), "strides": (*strides, 1)}
+    yield {"shape": (shape[0] + 1, *shape[1:])}
+    yield {"shape": (*shape[:-1], shape[-1] + 2)}
+    yield {"shape": (*shape[:-1], 0)}
