@@ -148,7 +148,9 @@ def _idle_bytes(files, call):
 
         new = [each.but(payloads=tuple(map(flipped, each.payloads))) for each in call]
         state = _with(files, call, *new)
-        yield Change("flip idle byte everywhere", "call", HARMLESS, state, call[0].path)
+        is_read = any(each.address == out.address for each in call[0].payloads)
+        facts = frozenset({"in place"} if is_read else ())
+        yield Change("flip idle byte everywhere", "call", HARMLESS, state, call[0].path, facts)
 
 
 def _of_file(files, call, file):

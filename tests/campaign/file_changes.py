@@ -78,7 +78,7 @@ def of_kit(side, payloads):
                 edits += [{"status": 0, "run_status": 0}]
             else:
                 edits += [{"status": 161002}, {"run_status": 507035}, {"run_status": None}]
-            for edit in edits:
+            for edit in (each for each in edits if saved | each != saved):
                 state = side | {path: json.dumps(saved | edit).encode()}
                 yield Change("change status", "status", WRONG, state, f"{path} {edit}")
         elif path.startswith("inputs/") and path.split("/")[1].encode() in side["kit.jsonl"]:

@@ -35,6 +35,12 @@ class Exemption(NamedTuple):
 
 VERIFY, TRACE, MANIFEST, DUMPS = "verify DUMP", "compare TRACE", "compare MANIFEST", "compare DUMP"
 
+
+def _is_judged_alone(change):
+    """Whether both dumps pass `verify`, and the change is in no input of the call."""
+    return "verified" in change.facts and change.part == "call" and "in place" not in change.facts
+
+
 EXEMPTIONS = [
     Exemption(
         "A dump alone does not say which calls the program made, or on how many devices.",
@@ -114,9 +120,9 @@ EXEMPTIONS = [
         ANY,
     ),
     Exemption(
-        "With no model on either side, nothing says which bytes are arbitrary, or only close.",
+        "Where the model cannot run a call, nothing says which bytes are arbitrary, or only close.",
         (DUMPS, "compare FOLDER"),
-        lambda c: c.kind.startswith(("flip idle byte", "last place")),
+        lambda c: c.kind.startswith(("flip idle byte", "last place")) and not _is_judged_alone(c),
         ANY,
     ),
 ]

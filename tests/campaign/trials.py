@@ -52,6 +52,7 @@ def dumps(bench, program, mode, layout):
     bench.judge(f"compare TRACE DUMP ({mode})", AS_IT_IS, full, exported)
     is_verified = bench.judge("verify DUMP", MAY_BE_SKIPPED, golden) == 0
     facts = frozenset({"replica"} if layout == "replicas" else ())
+    facts |= {"verified"} if is_verified else set()
     for change in [AS_IT_IS, *bench.some(dump_changes.changes(files, facts))]:
         dump = _lay(folder, files, change)
         status = bench.judge(f"compare TRACE DUMP ({mode})", change, full, dump)

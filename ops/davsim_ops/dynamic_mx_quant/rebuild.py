@@ -22,7 +22,6 @@ from davsim_ops.quant.views import (
     given_shape,
     has_given_view,
     strided_views,
-    unchecked_gather,
     view_of,
     view_read_by_kernel,
 )
@@ -160,7 +159,6 @@ def _calls(evidence: Evidence, shape: Shape, read: StoredTensor | None) -> list[
         return [call(dense)]
     if view := view_read_by_kernel(evidence, X, shape, passed, read):
         return [call(view)]
-    evidence.assumptions.append(unchecked_gather(X))
     return [replace(call(view_of(evidence, read, X, shape)), inputs=[None], filled={X: read})]
 
 

@@ -29,7 +29,6 @@ from davsim_ops.quant.views import (
     flags_for,
     given_shape,
     has_given_view,
-    unchecked_gather,
     view_of,
     view_read_by_kernel,
 )
@@ -193,7 +192,6 @@ def _from_both(evidence: Evidence, passed: Named, kernel: Named) -> Rebuilt:
             view = view_read_by_kernel(evidence, name, wanted[name].shape, stored, kernel[name])
         if view is None:
             filled[name] = kernel[name]
-            evidence.assumptions.append(unchecked_gather(name))
         views[name] = view or dense[name]
     inputs = [None if name in filled else name for name in list(passed)[:-1]]
     return Rebuilt(tensors=views, inputs=inputs, outputs=[_OUT], filled=filled)

@@ -43,11 +43,6 @@ def flags_for(*names: str) -> str:
     return f"add {flags}, and {' or '.join(f'{name}.strides' for name in names)} if not row-major"
 
 
-def unchecked_gather(name: str) -> str:
-    """Say that a kernel's input stands in for the call's own, and how to check it."""
-    return f"{name} is what the kernel read; to check how it was gathered, {flags_for(name)}"
-
-
 def view_of(evidence: Evidence, stored: StoredTensor, name: str, shape: Shape) -> Descriptor:
     """Parameter `name` as the user gave it, or else as a row-major view with `shape`."""
     given = {f"{name}.shape": ",".join(map(str, shape)), **evidence.given}

@@ -26,7 +26,6 @@ from davsim_ops.quant.views import (
     flags_for,
     given_shape,
     has_given_view,
-    unchecked_gather,
     view_of,
     view_read_by_kernel,
 )
@@ -125,7 +124,7 @@ class _Reader:
 
     def with_kernel(self, call: Reading, kernel: Reading) -> list[Rebuilt]:
         passed, shapes, views, filled = call.tensors, call.shapes | kernel.shapes, {}, {}
-        names, note = [name for name in passed if name != "out"], kernel.note
+        names = [name for name in passed if name != "out"]
         for name in names:
             is_read_in_place = self.op == WEIGHT_NZ and name in ("x2", "yScale")
             if is_read_in_place or has_given_view(self.evidence, name):
@@ -138,12 +137,9 @@ class _Reader:
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
         inputs = [None if name in filled else name for name in names]
-        unchecked = [unchecked_gather(name) for name in filled]
-        rebuilt = _call(kernel, views, inputs, ["out"])
-        rebuilt = replace(rebuilt, filled=filled, unchecked=unchecked, assumption=None)
-        note = _joined(note, *unchecked)
+        rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=None)
         calls = with_each_out(self.evidence, rebuilt, kernel.mode.kernel, kernel.tensors["out"])
-        return [replace(each, assumption=_joined(note, each.assumption)) for each in calls]
+        return [replace(each, assumption=_joined(kernel.note, each.assumption)) for each in calls]
 
     def without_kernel(self, every: Sequence[Reading]) -> list[Rebuilt]:
         """A caller states the shape of a storage as it likes, so shapes only rank the readings."""

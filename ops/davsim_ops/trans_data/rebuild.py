@@ -3,7 +3,15 @@
 from dataclasses import replace
 from math import prod
 
-from davsim import FRACTAL_ROWS, CannotRebuild, Descriptor, Evidence, Format, Rebuilt
+from davsim import (
+    FRACTAL_ROWS,
+    CannotRebuild,
+    Descriptor,
+    Evidence,
+    Format,
+    Rebuilt,
+    nz_storage_shape,
+)
 
 _NZ_FORMATS = [Format.FRACTAL_NZ, *(format for format in Format if format.named_c0)]
 
@@ -38,7 +46,25 @@ def rebuild_conversion(evidence: Evidence, source: str, target: str) -> Rebuilt:
             .as_dense(shape)
             .replace(storage_shape=tensors[tiled].storage_shape, c0_axis=-1)
         )
-    return replace(rebuilt, tensors=tensors)
+    unchecked = _false_storage(target, tensors[source], tensors[target])
+    return replace(rebuilt, tensors=tensors, unchecked=unchecked)
+
+
+def _false_storage(name: str, src: Descriptor, dst: Descriptor) -> list[str]:
+    """Give a reason if an NZ output's storage is not the one that is written.
+
+    Tiling looks only at its last dim, so the dump does not show who is at fault.
+    """
+    if src.format.private or not dst.format.is_nz or not dst.storage_numel:
+        return []
+    stated = (1, 1, 1, 1, *dst.storage_shape)
+    written = nz_storage_shape(src.storage_shape, stated[-1])
+    if stated[-4:] == written[-4:] and prod(stated) == prod(written):
+        return []
+    return [
+        f"{name} has the storage {list(dst.storage_shape)}, and {list(written)} is written: either "
+        "the caller passed it so, which is accepted but wrong, or the header is wrong"
+    ]
 
 
 def _format_by_shape(tiled: Descriptor, plain: Descriptor) -> Format | None:

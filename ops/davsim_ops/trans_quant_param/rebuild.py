@@ -12,7 +12,6 @@ from davsim_ops.quant.views import (
     flags_for,
     given_shape,
     has_given_view,
-    unchecked_gather,
     view_of,
     view_read_by_kernel,
 )
@@ -62,7 +61,6 @@ def _call(evidence: Evidence) -> Rebuilt:
         else:
             tensors[name] = view_of(evidence, read[place], name, shapes[name])
             filled[name] = read[place]
-            evidence.assumptions.append(unchecked_gather(name))
     doubts = {}
     if not read and not has_given_view(evidence, "scale"):
         reason = f"the words are in another order, as from a transposed scale; {flags_for('scale')}"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from davsim import CannotRebuild, Evidence, Op, Part, Rebuilt, StoredTensor
-from davsim_ops.quant.views import count, find_kernel, flags_for, unchecked_gather
+from davsim_ops.quant.views import count, find_kernel, flags_for
 
 from .arguments import BIAS, CARRIERS, GROUP_SIZE, OFFSET, SCALE, WEIGHT, Arguments, X, Y
 from .kernel import WeightQuantMatmul
@@ -92,15 +92,13 @@ def _why_none(op: Op, evidence: Evidence, kernel: Sequence[StoredTensor]) -> str
 
 def _rebuilt(reading: Reading, left_open: Sequence[Callable[[Arguments], str]]) -> Rebuilt:
     a, passed, filled = reading
-    assumed = [say(a) for say in left_open]
-    assumed += (unchecked_gather(name) for name in filled if passed)
     return Rebuilt(
         tensors=a.given,
         attrs={GROUP_SIZE: a.group},
         inputs=[None if name in filled else name for name in passed if name != Y],
         outputs=[Y] if passed else [],
         filled=filled,
-        assumption="; ".join(assumed) or None,
+        assumption="; ".join(say(a) for say in left_open) or None,
         parts=_certain_parts(a, left_open),
     )
 

@@ -336,34 +336,13 @@ def _check_reading(
 ) -> CheckedCall:
     checked = check_call(rebuilt.expected(run), rebuilt.dumped, options)
     checked = _allowing_for_lost_files(checked, rebuilt.dumped, run.launches)
-    checked = checked.replace(gaps=(*checked.gaps, *_inputs_from_nowhere(rebuilt)))
-    if len(checked.kernels) < len(rebuilt.dumped.kernels):
-        checked = checked.replace(gaps=(*map(Gap, rebuilt.rebuilt.unchecked), *checked.gaps))
+    checked = checked.replace(gaps=(*map(Gap, rebuilt.unchecked(run)), *checked.gaps))
     if guessed:
         tiling = [each.unjudged("the kernel may have another tiling") for each in checked.tiling]
         return checked.replace(tiling=tuple(tiling))
     if checked.tiling and options.soc is None:
         return checked.replace(tiling=on_any_soc(checked.tiling, run.outcome))
     return checked
-
-
-def _inputs_from_nowhere(call: RebuiltCall) -> list[Gap]:
-    """Where a kernel's input stands in for the call's own, some kernel must have gathered it."""
-    rebuilt = call.rebuilt
-    if None not in rebuilt.inputs:
-        return []
-    written = [each for kernel in call.dumped.kernels for each in kernel.sides()[1]]
-    return [
-        Gap(f"the kernel read other bytes than {name}, and no kernel wrote them")
-        for name, read in rebuilt.filled.items()
-        if name not in rebuilt.outputs and not any(_is_same(each, read) for each in written)
-    ]
-
-
-def _is_same(written: StoredTensor, read: StoredTensor) -> bool:
-    if written.address and read.address:
-        return written.address == read.address
-    return written.sha256() == read.sha256()
 
 
 def _allowing_for_lost_files(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from davsim.compare import Expected, TensorComparison
+from davsim.compare.labels import contradiction
 from davsim.files import DumpedCall, StoredTensor
 from davsim.model import Descriptor, DType
 
@@ -80,7 +81,7 @@ def _can_be_named(name: str | None, launch: Launch) -> bool:
 
 
 def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch]:
-    """The launches that a dumped kernel can be, by its name and its output. Likeliest first."""
+    """The launches that a dumped kernel can be, by its name and its output, in their order."""
     named = [each for each in launches if _can_be_named(dumped.name, each) and each.outputs]
     outputs = dumped.sides()[1]
     if not outputs:
@@ -89,8 +90,8 @@ def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch
     if dumped.name and len(named) == 1 and output.size > named[0].shown.nbytes:
         return named  # A dump may have a view's whole storage.
     sized = [each for each in named if each.shown.nbytes in (output.size, output.used_size)]
-    shaped = [each for each in sized if each.shown.storage_shape == output.shape]
-    return shaped or sized
+    described = [each for each in sized if contradiction(each.shown, output) is None]
+    return described or sized
 
 
 def _first_that_agrees(
@@ -202,7 +203,8 @@ def _against_arguments(
         return None
     name = plain_name(dumped.name or "")
     result = KernelComparison(kernel=name, path=dumped.label, inputs=read, outputs=written)
-    return result if len(read) == len(dumped.sources) or result.verdict == "different" else None
+    reads_each_once = len({each.name for each in read}) == len(dumped.sources)
+    return result if reads_each_once or result.verdict == "different" else None
 
 
 def _at_same_address(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -189,12 +190,17 @@ def _keys(name: str) -> list[str]:
 def _by_name(
     reference: Reference, tensors: dict[str, StoredTensor]
 ) -> Iterator[tuple[str, StoredTensor]]:
-    names = {name_key(name): name for name in reference.sizes}
+    names: dict[str, list[str]] = defaultdict(list)
+    for name in reference.sizes:
+        names[name_key(name)].append(name)
     for name, stored in tensors.items():
+        alike = next((names[key] for key in _keys(name) if key in names), [])
         if name in reference.sizes:
             yield name, stored
-        elif found := next(filter(None, map(names.get, _keys(name))), None):
-            yield found, stored
+        elif len(alike) == 1:
+            yield alike[0], stored
+        elif alike:
+            raise InputError(f"{stored.label} could be any of {listed(alike)}: use NAME=FILE")
 
 
 def _by_size(reference: Reference, stored: StoredTensor) -> str:

@@ -86,6 +86,26 @@ class RebuiltCall:
             raise CannotRebuild(f"the model does not run this call: {outcome.plan.why_not}")
         return log.run(outcome)
 
+    def unchecked(self, run: ModelRun) -> list[str]:
+        """List what this reading takes from the dump, and so cannot hold against it."""
+        return [*self._replaced_inputs(), *self.rebuilt.unchecked, *_false_tags(run)]
+
+    def _replaced_inputs(self) -> Iterator[str]:
+        """Give a reason for each input of the call that a kernel's input stands in for."""
+        if None not in self.rebuilt.inputs:
+            return
+        written = [each for kernel in self.dumped.kernels for each in kernel.sides()[1]]
+        for name, read in self.rebuilt.filled.items():
+            if self.op.writes(name):
+                continue
+            if any(_is_same(each, read) for each in written):
+                yield (
+                    f"{name} is what the kernel read; to check how it was gathered, add --given "
+                    f"{name}.shape=..., and {name}.strides if not row-major"
+                )
+            else:
+                yield f"the kernel read other bytes than {name}, and no kernel wrote them"
+
     def may_replace(self, first: ModelRun) -> bool:
         """Whether this reading may take the place of one that the dump contradicts."""
         doubt = self.rebuilt.reservation
@@ -118,6 +138,26 @@ class RebuiltCall:
             if doubt.before:  # Another kernel wrote it than the one that the model launches.
                 outputs[name] = replace(outputs[name], writers=None)
         return replace(call, outputs=outputs, doubts=self.rebuilt.doubts)
+
+
+def _is_same(written: StoredTensor, read: StoredTensor) -> bool:
+    if written.address and read.address:
+        return written.address == read.address
+    return written.sha256() == read.sha256()
+
+
+def _false_tags(run: ModelRun) -> Iterator[str]:
+    """Give a reason for each computed output that is tagged as tiled, and is written row by row.
+
+    Some ops accept such a tag, so the dump does not show who is at fault.
+    """
+    for name, tensor in run.outcome.outputs.items():
+        tag = tensor.descriptor.format
+        if tag.private and name in run.bounds and name not in run.outcome.plan.c0_axes:
+            yield (
+                f"{name} is tagged {tag}, and its bytes are written as ND: either the caller "
+                "passed it so, which is accepted but wrong, or the header is wrong"
+            )
 
 
 def _result_of(run: ModelRun) -> Expected:

@@ -17,12 +17,13 @@ from .call import check_alone, check_call
 from .causes.calls import paired_in_traces, with_causes
 from .causes.inputs import Causes, Ran
 from .causes.pairing import repeated_shards
-from .expected import ExpectedCall, from_files, from_trace, is_dumped
+from .expected import ExpectedCall, from_trace, is_dumped
 from .history import History
 from .names import names_kernel, op_named, op_of
 from .pair_calls import Pairing, pair_calls
 from .rebuilt import Options, lack_of
 from .tiling import key_among
+from .two_dumps import check_two_dumps
 from .verdict import (
     INPUT_DIFFERS,
     CheckedCall,
@@ -91,7 +92,7 @@ def _checked(
     call: ExpectedCall, dumped: DumpedCall, number: int, options: Options, advice: str | None
 ) -> CheckedCall:
     if call.source:
-        checked = _both_ways(call.source, dumped, call.title, options)
+        checked = check_two_dumps(call.source, dumped, call.title, options)
     else:
         checked = check_call(call, dumped, options)
     other_data = [each.name for each in checked.inputs if each.verdict == "different"]
@@ -124,23 +125,6 @@ def _checked(
         on_own_inputs=alone,
     )
     return checked.replace(paired=paired)
-
-
-def _both_ways(ours: DumpedCall, theirs: DumpedCall, title: str, options: Options) -> CheckedCall:
-    """Either dump may be the damaged one, so two that agree are checked both ways round."""
-    checked = check_call(from_files(ours, title, theirs), theirs, options)
-    has_more_kernels = _kernel_outputs(theirs) > _kernel_outputs(ours)
-    if (checked.findings and not has_more_kernels) or not options.whole_calls:
-        return checked
-    back = check_call(from_files(theirs, title, ours), ours, options.quick())
-    if has_more_kernels and not back.findings:  # A kernel that differs then only lacks a partner.
-        checked = checked.replace(kernels=())
-    reasons = [f"in {ours.label}, {each}" for each in back.findings] + back.obstacles
-    return checked.replace(gaps=(*checked.gaps, *map(Gap, reasons)))
-
-
-def _kernel_outputs(dumped: DumpedCall) -> int:
-    return sum(len(kernel.sides()[1]) for kernel in dumped.kernels)
 
 
 def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:

@@ -84,13 +84,14 @@ class Rebuilt:
     """Outputs whose view is made up, as any gives the same bytes. Reports use the dump's shape."""
     doubts: Mapping[str, Doubt] = field(default_factory=dict)
     filled: Mapping[str, StoredTensor] = field(default_factory=dict)
-    """The parameters whose bytes come from elsewhere, such as from a kernel's inputs."""
+    """The parameters whose bytes come from elsewhere, such as from a kernel's inputs. One that
+    takes the place of a dumped input leaves that input unchecked."""
     alternatives: Sequence["Rebuilt"] = ()
     """Other readings that the dump leaves open. The first that it does not contradict counts."""
     assumption: str | None = None
     """What sets this reading apart from the others."""
     unchecked: Sequence[str] = ()
-    """Why some dumped kernels have no launch in this reading, with the flag that settles it."""
+    """What this reading cannot check, with the flag that settles it. The call then cannot pass."""
     reservation: Doubt | None = None
     """For an alternative that leaves a part of the first reading's reference result unwritten.
     It counts only if the `explanation` holds of that result. If the two differ in nothing else, the
