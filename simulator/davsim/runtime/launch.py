@@ -61,4 +61,4 @@ def _checked(kernel: Kernel, operand: Operand, tensors: Tensors) -> Bytes:
 
 
 def _unwritten(operand: Operand, tensors: Tensors) -> Ranges:
-    return tensors[operand.tensor].allocation.unwritten.within(*span(operand, tensors))
+    return tensors[operand.tensor].allocation.unwritten_in(*span(operand, tensors))

@@ -131,10 +131,9 @@ class Recorder(Observer):
 
     def _record_host_writes(self, tensor: Tensor) -> None:
         allocation = tensor.allocation
-        changed = (
-            () if allocation.freed else allocation.host_written.within(tensor.start, tensor.stop)
-        )
-        for low, high in changed:
+        if allocation.freed:
+            return
+        for low, high in allocation.take_host_writes(tensor.start, tensor.stop):
             start, stop = tensor.start + low, tensor.start + high
             self._sink.add(
                 HostWrite(
@@ -142,10 +141,9 @@ class Recorder(Observer):
                     offset=start,
                     size=stop - start,
                     sha256=self._store(allocation, start, stop),
-                    unwritten=tuple(allocation.unwritten.within(start, stop).runs()),
+                    unwritten=tuple(allocation.unwritten_in(start, stop).runs()),
                 )
             )
-        allocation.host_written = allocation.host_written.removing(tensor.start, tensor.stop)
 
     def _states(self, outcome: Outcome) -> dict[str, TensorState]:
         states = {}
@@ -153,8 +151,8 @@ class Recorder(Observer):
             if (tensor := outcome.tensors.get(name)) is None:
                 states[name] = TensorState(descriptor=outcome.call.tensors[name])
             else:
-                blank = tensor.allocation.blank.within(tensor.start, tensor.stop)
-                fresh = outcome.op.writes(name) and blank.size == tensor.stop - tensor.start
+                blank = tensor.allocation.is_blank(tensor.start, tensor.stop)
+                fresh = outcome.op.writes(name) and blank
                 states[name] = self._state(tensor, with_bytes=outcome.plan.runs and not fresh)
         return states
 

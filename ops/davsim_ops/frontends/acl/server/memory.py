@@ -139,7 +139,7 @@ class Memory:
         if source is None:
             return Work.UPLOAD if target else Work.ON_HOST
         allocation, start = source
-        if unwritten := allocation.unwritten.within(start, start + size):
+        if unwritten := allocation.unwritten_in(start, start + size):
             self._log.warn(
                 "never-written",
                 f"{unwritten.size} of the {size} bytes copied were never written, so on a card "
