@@ -28,8 +28,9 @@ from davsim_ops.quant.operands import GROUP
 
 from .doubts import partial_copy, strided_copy
 from .judges import WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
+from .plugins import installed_entries
 from .processes import Drop
-from .registry import ND_MX_SCALE, REGISTRY, QuantDataFlow
+from .registry import ND_MX_SCALE, QuantDataFlow
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Role
 from .rules import GROUP_SIZE_32
 
@@ -124,7 +125,7 @@ def _drops_offset(weight: DType | None, arch: NpuArch) -> bool:
     """Whether some flow for this dtype of weight never writes the offset's output."""
     return any(
         Drop(OFFSET) in entry.processes and weight in dtypes_of(entry.judge, WEIGHT_DTYPE)
-        for entry in REGISTRY[arch]
+        for entry in installed_entries(arch)
     )
 
 
@@ -134,7 +135,7 @@ def _attributes(arch: NpuArch) -> list[dict[str, Any]]:
     A dump can fit several flows. Then the one with no scale on x wins, and then the narrowest x.
     """
     found: list[dict[str, Any]] = []
-    for entry in REGISTRY[arch]:
+    for entry in installed_entries(arch):
         group_size = GROUP if GROUP_SIZE_32 in entry.checks else 0
         versions = (False, True) if entry.judge is ND_MX_SCALE.judge else (False,)
         for x, x_scale, older in product(

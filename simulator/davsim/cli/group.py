@@ -6,12 +6,14 @@ import signal
 import sys
 from functools import cache
 from importlib.machinery import PathFinder
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from itertools import accumulate
 from pathlib import Path
 from typing import NoReturn
 
 import click
+
+from davsim._entry_points import installed
 
 BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
 """Each is `command` in the module of its name."""
@@ -20,7 +22,7 @@ BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay"
 @cache
 def _commands() -> dict[str, EntryPoint]:
     ours = [EntryPoint(name, f"davsim.cli.{name}:command", "") for name in BUILT_IN]
-    return {entry.name: entry for entry in (*entry_points(group="davsim.commands"), *ours)}
+    return installed("davsim.commands", ours)
 
 
 def _docstring(entry: EntryPoint) -> str | None:

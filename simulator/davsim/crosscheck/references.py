@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import NamedTuple
 
+from davsim._entry_points import installed
 from davsim.compare import Expected
 from davsim.files import (
     TENSOR_ROLES,
@@ -75,7 +75,7 @@ def _plugin(path: Path, description: Description) -> Opened | None:
 
     It is loaded only for a folder with such a file, or for a file with the same suffix.
     """
-    for entry in entry_points(group="davsim.references"):
+    for entry in installed("davsim.references").values():
         if path.suffix == Path(entry.name).suffix or os.path.isfile(path / entry.name):  # noqa: PTH113
             remarks = Remarks()
             if reference := entry.load()(path, description, remarks):
