@@ -10,6 +10,7 @@ from davsim.compare import within_one_ulp
 from davsim.files import Case, TensorSpec
 from davsim.model import Descriptor, InputError, Ranges, respell
 from davsim.runtime import Device, Op, Outcome, Plan, Tensor, find_op
+from davsim.trace import digest
 
 from .exit_status import ExitStatus, Judged
 
@@ -113,7 +114,8 @@ def expected_digests(case: Case, op: Op) -> dict[str, str]:
 def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) -> list[str]:
     expect = {} if outcome.plan.not_modelled else case.expect or {}
     digests = expected_digests(case, outcome.op) if expect else {}
-    unmet = _unequal({f"sha256.{n}": (sha256.get(n), d) for n, d in digests.items()})
+    pairs = {f"sha256.{n}": (sha256.get(n), d) for n, d in digests.items()}
+    unmet = _unequal(pairs)
     if expect.get("hex") is None:
         return unmet
     try:
@@ -125,7 +127,10 @@ def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) ->
     exact = expect.get("exact") is not False
     found = output.raw()
     if np.array_equal(found, wanted) or (not exact and within_one_ulp(wanted, found, output.dtype)):
-        return unmet
+        first = next(iter(outcome.outputs))
+        if digests.get(first) == digest(wanted):  # The digest of `hex` has the same tolerance.
+            del pairs[f"sha256.{first}"]
+        return _unequal(pairs)
     return [
         *unmet,
         "hex: the output differs" + " by more than one unit in the last place" * (not exact),
