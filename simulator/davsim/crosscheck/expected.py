@@ -43,6 +43,8 @@ class ExpectedCall:
     """The files of a call that comes from a dump. Such a call has exactly one partner."""
     title: str = ""
     """What goes before the names of the tensors in those files."""
+    traced: TracedCall | None = None
+    """The records of a call that comes from a trace."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +84,7 @@ def _traced(history: History, call: TracedCall) -> ExpectedCall:
         rerun=partial(_launches_again, history, call),
         digests=frozenset(reads + states),
         rewrites=history.plan(call).rewrites,
+        traced=call,
     )
 
 

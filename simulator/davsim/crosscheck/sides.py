@@ -1,6 +1,6 @@
 """Whole sides, call by call: expected calls against a dump, and a trace against a trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,7 @@ from .causes.inputs import Causes, Ran
 from .causes.pairing import repeated_shards
 from .expected import ExpectedCall, from_trace, is_dumped
 from .history import History
-from .names import names_kernel, op_named, op_of
+from .names import CallId, names_kernel, numbers_in, op_named, op_of
 from .pair_calls import Pairing, pair_calls
 from .rebuilt import Options, lack_of
 from .tiling import key_among
@@ -71,9 +71,11 @@ def against_dump(
     yield state_of_tree(tree)
     yield CheckedCall(gaps=(*repeated_shards(pairing.pairs, pairing.missing), *pairing.gaps))
     causes = Causes(expected, options.pictures)
+    ours, theirs = numbers_in(e.source for e in expected if e.source), numbers_in(tree.calls)
     for call, dumped in pairing.pairs:
         checked = _checked(call, dumped, numbers[call], options, advice)
         checked = with_causes(causes, call, dumped, checked, options)
+        checked = _with_numbers(checked, call, ours, theirs.get(CallId.of(dumped)))
         if len(pairing.pairs) > 1 or dumped.is_converted:
             checked = _noting(checked, f"from {dumped.label}")
         yield checked
@@ -86,6 +88,19 @@ def against_dump(
         rest = tuple(kernel for kernel in dumped.kernels if id(kernel) not in paired)
         yield from _unpaired(replace(dumped, kernels=rest), expected, options, advice)
     yield from _by_tiling_keys(expected, tree.others)
+
+
+def _with_numbers(
+    checked: CheckedCall, call: ExpectedCall, ours: Mapping[CallId, int], actual: int | None
+) -> CheckedCall:
+    """Add the numbers that the call has on both sides, and its label."""
+    assert checked.paired is not None
+    paired = checked.paired.replace(actual_call=actual)
+    if call.traced:
+        paired = paired.replace(expected_call=call.traced.index, label=call.traced.record.label)
+    elif call.source:
+        paired = paired.replace(expected_call=ours.get(CallId.of(call.source)))
+    return checked.replace(paired=paired)
 
 
 def _checked(
@@ -206,9 +221,20 @@ def against_trace(ours: History, theirs: History, options: Options) -> Iterator[
     causes = Causes(expected, options.pictures)
     for call, other in pairing.pairs:
         yield _check_traced(ours, our_calls[call], theirs, their_calls[id(other)], causes, options)
-    for history, alone in ((theirs, pairing.unpaired), (ours, pairing.missing)):
+    unpaired = [their_calls[id(each)] for each in pairing.unpaired]
+    missing = [our_calls[each] for each in pairing.missing]
+    for history, alone in ((theirs, unpaired), (ours, missing)):
         if alone:
-            yield left_open(f"calls of {history.trace.path} have no partner: {len(alone):,}")
+            yield left_open(_without_partner(history, alone))
+
+
+def _without_partner(history: History, calls: Sequence[TracedCall]) -> str:
+    first = min(calls, key=lambda call: call.index)
+    which = ", ".join(filter(None, (first.record.op, first.record.label)))
+    text = f"call {first.index} of {history.trace.path} ({which}) has no partner"
+    if len(calls) > 1:
+        text += f", like {len(calls) - 1:,} more after it"
+    return text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -268,7 +294,11 @@ def _check_traced(
             outputs.append(nothing_to_compare(tensor.label, "its call ran in neither trace"))
     unsure = [each for each in inputs if each.verdict == "not_compared" and not each.arbitrary]
     ran = Ran(call.index, theirs.trace.path, other.index)
-    paired = paired_in_traces(causes, ran, call.record.op, inputs, fed)
+    paired = paired_in_traces(causes, ran, call.record.op, inputs, fed).replace(
+        expected_call=call.index,
+        actual_call=other.index,
+        label=other.record.label or call.record.label,
+    )
     written = [each.state.sha256 or "" for each in partners.values() if each.is_output]
     causes.note_outputs(ran, outputs, written.copy)
     differing = paired.inputs
@@ -277,7 +307,7 @@ def _check_traced(
     return CheckedCall(
         inputs=() if overall(outputs) == "different" else tuple(differing),
         outputs=tuple(outputs),
-        differences=tuple(f"call {call.index}: {each}" for each in _differences(call, other)),
+        differences=tuple(f"call {other.index}: {each}" for each in _differences(call, other)),
         gaps=tuple(gaps),
         paired=paired,
     )

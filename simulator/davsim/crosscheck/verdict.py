@@ -65,6 +65,12 @@ class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
     """For each input that differs because an earlier call's output did: that call."""
     on_own_inputs: Verdict | None = None
     """For a dumped call whose inputs differ: whether its outputs are right for those."""
+    expected_call: int | None = None
+    """Its number in the expected trace or dump, as `inspect` prints it and `cut` takes it."""
+    actual_call: int | None = None
+    """The same in the actual one."""
+    label: str | None = None
+    """From `Device.label`."""
 
     @property
     def is_downstream(self) -> bool:
