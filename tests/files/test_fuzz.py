@@ -25,6 +25,8 @@ BINARY = build.kernel_object_bytes(
 )
 CALLS = {"f": {"input_args": [[msprobe_item("int8", [2], md5="0" * 8, data_name="a.pt")]]}}
 np.save(NPY := io.BytesIO(), np.asfortranarray(np.ones((2, 3), ">f2")))
+np.savez(NPZ := io.BytesIO(), a=np.ones(3, "u1"), b=np.array("text"))
+np.savez_compressed(DEFLATED := io.BytesIO(), a=np.ones((2, 3), ">f2"))
 
 SEEDS = {
     DUMP_NAME: build.dump_bytes(INPUTS[:1], OUTPUTS[:1], "t"),
@@ -33,6 +35,8 @@ SEEDS = {
     "k.json": build.kernel_json("k", [1]),
     "dump.json": json.dumps({"task": "tensor", "data": CALLS}).encode(),
     "a.npy": NPY.getvalue(),
+    "a.npz": NPZ.getvalue(),
+    "deflated.npz": DEFLATED.getvalue(),
     "a.safetensors": save({"a": np.ones((2, 3), np.float16)}),
     "a.pt": pt_bytes(PICKLE, bytes(8)),
     "pickle": PICKLE,

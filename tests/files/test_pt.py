@@ -1,12 +1,19 @@
+import enum
 import os
 import pickle
+import shutil
 import zipfile
 import zlib
+from argparse import Namespace
+from collections import Counter, defaultdict, deque
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from davsim import Descriptor, DType, InputError, open_file, open_tensor, storage_for
+from support.cli import davsim
 from support.dump_files import noise, write
 from support.pt_files import msprobe_item, pt_bytes, tensor_pickle, write_msprobe
 
@@ -64,9 +71,69 @@ def test_pickled_code_never_runs(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(InputError, match=r"calls '\w+\.mkdir'"):
-        saved(tmp_path, pickle.dumps(Makes(), 2))
+    file = saved(tmp_path, pickle.dumps(Makes(), 2))
+    assert (file.tensors, file.warnings[0].endswith(".mkdir")) == ((), True)
     assert not (tmp_path / "ran").exists()
+
+
+class Phase(enum.Enum):
+    DECODE = 1
+
+
+def other_objects():
+    loop = Namespace()
+    loop.parent = (loop, loop, loop, loop)
+    return [
+        *(np.float32(1), np.arange(3), {1}, frozenset("a"), bytearray(2), 1j, 10**5000, range(3)),
+        *(Phase.DECODE, Path("p"), deque([1]), Counter("ab"), partial(max, 1), "".join, loop),
+        {Phase.DECODE: 1, (1, (2,)): 2, None: 3},
+    ]
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_any_object_is_passed_over(tmp_path, protocol):
+    file = saved(tmp_path, pickle.dumps(other_objects(), protocol))
+    assert (file.tensors, len(file.warnings), file.damage) == ((), 1, None)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_tensors_are_found_among_other_objects(tmp_path, protocol):
+    torch = pytest.importorskip("torch")
+    plain, tagged = torch.tensor([1, 2], dtype=torch.uint8), torch.tensor([3], dtype=torch.uint8)
+    parameter = torch.nn.Parameter(plain[1:], requires_grad=False)
+    tagged.axis = parameter.axis = Phase.DECODE
+    contents = {
+        "others": other_objects(),
+        "tagged": tagged,
+        "parameter": parameter,
+        "lists": defaultdict(list, a=[plain]),
+        "args": Namespace(w=plain),
+        "queue": deque([None, plain]),
+        "experts": {(0, 1): tagged, Phase.DECODE: plain},
+    }
+    torch.save(contents, tmp_path / "t.pt", pickle_protocol=protocol)
+    found = {each.name: each.payload().tolist() for each in open_file(tmp_path / "t.pt").tensors}
+    assert found == {
+        "tagged": [3],
+        "parameter": [2],
+        "lists.a.0": [1, 2],
+        "args.w": [1, 2],
+        "queue.1": [1, 2],
+        "experts.(0, 1)": [3],
+        "experts.#1": [1, 2],
+    }
+
+
+def test_a_tensor_that_cannot_be_read_leaves_a_comparison_open(tmp_path):
+    torch = pytest.importorskip("torch")
+    sparse, path = torch.eye(2).to_sparse(), tmp_path / "t.pt"
+    torch.save({"dense": torch.ones(2), "mask": sparse}, path)
+    assert open_tensor(path).name == "dense"
+    ran = davsim("compare", path, shutil.copy(path, tmp_path / "u.pt"))
+    assert (ran.status, "mask" in ran.out) == (2, True)
+    torch.save(sparse, path)
+    with pytest.raises(InputError, match=r"dense copy of t \(.*sparse"):
+        open_file(path)
 
 
 def shared_lists():
@@ -81,7 +148,7 @@ def shared_lists():
     [
         (tensor_pickle("int8", (3, 3), (3, 1)), "leaves its storage of 8 bytes"),
         (tensor_pickle("int8", (2**30, 2**30), (0, 0)), "the limit is"),
-        (pickle.dumps({1}, 4), "uses EMPTY_SET"),
+        (pickle.dumps([1], 0), "uses LIST"),
         (pickle.dumps(shared_lists(), 2), "pass the limit"),
     ],
     ids=range(4),

@@ -7,14 +7,14 @@ from .record import TensorFile
 from .source import Source, load_json
 from .tools import msprobe
 
-_OPENS_OBJECT = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"\w+"\s*:')
+_OPENS_OBJECT = re.compile(r'\s*\{\s*"\w+"\s*:', re.ASCII)
+_OPENING_BYTES = 256
 
 
 def recognises(source: Source) -> bool:
-    is_lines = source.path.suffix == ".jsonl"
-    return source.path.suffix == ".json" or (
-        not is_lines and bool(_OPENS_OBJECT.match(source.head))
-    )
+    if source.path.suffix in (".json", ".jsonl"):
+        return source.path.suffix == ".json"
+    return _OPENS_OBJECT.match(source.text(_OPENING_BYTES)) is not None
 
 
 def read(source: Source) -> TensorFile:

@@ -7,10 +7,10 @@ from typing import Protocol
 from davsim.model import InputError
 
 from . import json_files
-from .arrays import npy, pt, raw, safetensors
+from .arrays import npy, npz, pt, raw, safetensors
 from .cann import elf, operator_dump, statistics
 from .record import StoredTensor, TensorFile
-from .source import Source
+from .source import NEVER_IN_A_PATH, Source
 from .tools import atb
 
 
@@ -23,6 +23,7 @@ class Reader(Protocol):
 
 READERS: tuple[Reader, ...] = (
     elf,
+    npz,
     pt,
     atb,
     statistics,
@@ -58,7 +59,10 @@ def split_spec(spec: str | Path, base: Path | None = None) -> tuple[Path, str | 
     text, folder = str(spec), base or Path()
     cuts = [len(text)] + [cut for cut in reversed(range(1, len(text))) if text[cut] == ":"]
     for cut in cuts:
+        if NEVER_IN_A_PATH.search(text, 0, cut):
+            continue
+        path = folder / os.path.expanduser(text[:cut])  # noqa: PTH111
         # Unlike Path.exists, this takes a name that is too long for a path.
-        if os.path.exists(path := folder / os.path.expanduser(text[:cut])):  # noqa: PTH110, PTH111
+        if os.path.exists(path):  # noqa: PTH110
             return path, text[cut + 1 :] or None
     return folder / text[: cuts[-1]], None

@@ -2,9 +2,11 @@
 
 import json
 import mmap
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +19,8 @@ _MAX_JSON_BYTES = 512 << 20
 _MAX_DEPTH, _MAX_ITEMS = 64, 1_000_000
 _HEAD_BYTES = 4096
 _WORTH_MAPPING_BYTES = 1 << 18  # A mapping holds a file descriptor, and those are few.
+NEVER_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
+"""NUL, and the surrogates other than those by which Python spells bytes that are not UTF-8."""
 
 _Named = TypeVar("_Named", DType, Format)
 
@@ -30,14 +34,17 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "Source":
-        if "\0" in str(path):
-            raise InputError("a path cannot hold a NUL character")
+        check_path(path)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise InputError(f"this is {kind}, where a file is needed")
         with path.open("rb", buffering=0) as file:
             return cls(path, status.st_size, file.read(_HEAD_BYTES))
+
+    def text(self, length: int = _HEAD_BYTES) -> str:
+        """The first bytes as text, to recognise a text file by."""
+        return self.head[:length].decode(json.detect_encoding(self.head), "replace")
 
     def header(self, start: int, length: int, limit: int = MAX_HEADER_BYTES) -> bytes:
         """Bytes that describe payloads, as opposed to being one."""
@@ -52,13 +59,25 @@ class Source(NamedTuple):
             return self.head[start : start + length]
         return map_range(self.path, start, length).tobytes()
 
-    def loader(self, start: int, length: int) -> Callable[[], Bytes]:
+    def require(self, start: int, length: int) -> None:
+        """Raise unless the file holds a payload of this extent."""
         if min(start, length) < 0 or start + length > self.size:
             raise InputError(
                 f"the file is cut: a payload ends at byte {start + length:,}, "
                 f"but the file has {self.size:,}"
             )
+
+    def loader(self, start: int, length: int) -> Callable[[], Bytes]:
+        """A function that maps a payload."""
+        self.require(start, length)
         return partial(map_range, self.path, start, length)
+
+
+def check_path(path: Path) -> None:
+    """Raise for a name that no file can have. Names in JSON and in pickles can be any text."""
+    found = NEVER_IN_A_PATH.search(str(path))
+    if found:
+        raise InputError(f"a path cannot hold the character U+{ord(found[0]):04X}")
 
 
 def map_range(path: Path, start: int, length: int) -> Bytes:
@@ -128,21 +147,31 @@ def parse_json(text: bytes) -> Any:
         raise InputError(f"the JSON is damaged or cut short: {error}") from None
 
 
-def leaves(root: Any, name: str, is_leaf: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    """The leaves of nested lists and dicts in order, each with its dotted path."""
+def items_of(item: Any) -> Iterable[tuple[object, Any]]:
+    """What a dict, a list or a tuple holds, each with its key or its position."""
+    if isinstance(item, dict):
+        return item.items()
+    return enumerate(item) if isinstance(item, list | tuple) else ()
+
+
+def leaves(
+    root: Any,
+    name: str,
+    is_leaf: Callable[[Any], bool],
+    parts: Callable[[Any], Iterable[tuple[object, Any]]] = items_of,
+) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested containers in order, each with its dotted path."""
     pending, budget = [(name, root, 0)], _MAX_ITEMS
     while pending:
         name, item, depth = pending.pop()
         if is_leaf(item):
             yield name, item
-        elif isinstance(item, dict | list | tuple):
-            budget -= len(item)
-            if depth > _MAX_DEPTH or budget < 0:
-                raise InputError(
-                    f"its contents pass the limit of {_MAX_DEPTH} levels or {_MAX_ITEMS:,} items"
-                )
-            children = list(item.items() if isinstance(item, dict) else enumerate(item))
-            prefix = f"{name}." if name else ""
-            pending += [
-                (f"{prefix}{key}"[:1000], child, depth + 1) for key, child in children[::-1]
-            ]
+            continue
+        children = list(islice(parts(item), budget + 1))
+        budget -= len(children)
+        if budget < 0 or (children and depth > _MAX_DEPTH):
+            raise InputError(
+                f"its contents pass the limit of {_MAX_DEPTH} levels or {_MAX_ITEMS:,} items"
+            )
+        prefix = f"{name}." if name else ""
+        pending += [(f"{prefix}{key}"[:1000], child, depth + 1) for key, child in children[::-1]]

@@ -7,6 +7,8 @@ from typing import BinaryIO
 
 from davsim.model import InputError
 
+from .source import check_path
+
 MAX_TEXT_BYTES = 1 << 30
 _BLOCK_BYTES = 1 << 20
 
@@ -14,11 +16,14 @@ _BLOCK_BYTES = 1 << 20
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with or without a byte-order mark."""
     try:
+        check_path(path)
         with path.open("rb") as file:
             too_long = path.stat().st_size > limit
             data = b"" if too_long else _read_up_to(file, limit + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     if too_long or len(data) > limit:
         raise InputError(f"{path}: a text file may hold at most {limit} bytes")
     encoding = json.detect_encoding(data)

@@ -26,8 +26,7 @@ _FIGURES = (
 def recognises(source: Source) -> bool:
     if source.path.suffix.lower() != ".csv":
         return b"Input/Output,Index," in source.head[:32]
-    # UTF-16 has a zero beside each letter.
-    return b"input/output" in source.head.replace(b"\0", b"").lower() or _is_mapping(source)
+    return "input/output" in source.text().lower() or _is_mapping(source)
 
 
 def _is_mapping(source: Source) -> bool:
