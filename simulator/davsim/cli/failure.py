@@ -16,6 +16,7 @@ _INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 128 + 13  # As a shell reports
 
 
 def exit_status_of(error: BaseException) -> int:
+    """Print what went wrong, and return the status to end with."""
     match error:
         case click.exceptions.NoArgsIsHelpError():
             error.show()
@@ -36,6 +37,8 @@ def exit_status_of(error: BaseException) -> int:
             return _fail("this machine is out of memory")
         case UnicodeEncodeError() if error.encoding != "utf-8":
             return _fail(f"this locale cannot spell {error.object!r:.200}: set PYTHONUTF8=1")
+        case UnicodeEncodeError():
+            return _fail(f"{error.object!r:.200} is not Unicode text: it holds a lone surrogate")
         case BrokenPipeError():
             _silence(sys.stdout)
             return _PIPE_CLOSED
@@ -48,7 +51,7 @@ def exit_status_of(error: BaseException) -> int:
 
 
 def _silence(stream: TextIO | None) -> None:
-    """Otherwise Python fails once more, when it flushes at exit."""
+    """Send a broken stream to the null device, or Python fails again when it flushes at exit."""
     is_the_real_one = stream in (sys.__stdout__, sys.__stderr__)
     if is_the_real_one and stream is not None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
