@@ -18,6 +18,7 @@ _SAME_WIDTH = [
 OTHER_DTYPE = {name: row[name == row[0]] for row in _SAME_WIDTH for name in row}
 _OTHER_CODE = {DTYPE_CODES[name]: DTYPE_CODES[other] for name, other in OTHER_DTYPE.items()}
 _NZ_TAGS = (NZ, 50, 51, 52, 53, 54)
+_NC1HWC0 = 3
 _FP4 = DTYPE_CODES["FLOAT4_E2M1"]
 _LATER = 10_000 * STEP
 
@@ -231,11 +232,19 @@ def _of_labels(payload):
     yield "other dtype", WRONG, payload.but(dtype=_OTHER_CODE[payload.dtype])
     yield "unknown dtype", WRONG, payload.but(dtype=99)
     yield "other format", WRONG, payload.but(format=ND if is_nz else NZ)
+    yield "foreign format", WRONG, payload.but(format=_NC1HWC0)
+    if not is_nz:
+        yield "other C0 tag", WRONG, payload.but(format=C0_32)
     yield "unknown format", WRONG, payload.but(format=99)
     yield "double shape", WRONG, payload.but(shape=(2 * prod(shape[:1]), *shape[1:]))
     if is_nz and len(shape) >= 4 and shape[-4] != shape[-3]:
         swapped = (*shape[:-4], shape[-3], shape[-4], *shape[-2:])
         yield "swap block axes", WRONG, payload.but(shape=swapped)
+    if is_nz and len(shape) >= 4 and shape[-2] != shape[-1]:
+        yield "swap fractal axes", WRONG, payload.but(shape=(*shape[:-2], shape[-1], shape[-2]))
+    if is_nz and len(shape) >= 4 and shape[-4] > 1:
+        merged = (*shape[:-4], 1, shape[-4] * shape[-3], *shape[-2:])
+        yield "merge block axes", WRONG, payload.but(shape=merged)
     if payload.has_one_shape and len(set(shape) - {1}) == len(shape) == 2:
         yield "transpose shape", WRONG, payload.but(shape=shape[::-1])
 
