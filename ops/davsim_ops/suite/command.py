@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from davsim import ExitStatus
+from davsim import ExitStatus, natural_key
 from davsim.cli import NUMBER, emit, finish, json_option
 from davsim.report import Lines, plural, table, wrap
 
 from .job import MAX_BYTES, FlowCoverage, Suite, write_suite
+from .planning import topic_order
 
 
 @click.command("suite")
@@ -79,9 +80,11 @@ def _covered_lines(flow: FlowCoverage) -> Lines:
 
 def _summed_up_lines(suite: Suite) -> Lines:
     yield "covered, in one flow or more (coverage.json has each flow's own):"
-    topics: dict[str, dict[str, None]] = defaultdict(dict)
+    topics: dict[str, set[str]] = defaultdict(set)
     for flow in suite.flows:
         for topic, names in flow.covers.items():
-            topics[topic] |= dict.fromkeys(names)
-    for topic, merged in topics.items():
-        yield from wrap(f"{topic}: {', '.join(merged)}", 2)
+            topics[topic].update(names)
+    for topic in sorted(topics, key=topic_order):
+        yield from wrap(f"{topic}: {', '.join(sorted(topics[topic], key=natural_key))}", 2)
+    rules = plural(sum(len(flow.refusals) for flow in suite.flows), "rule")
+    yield f"  refusals: {rules}, each in one flow; --flow alone gives a flow all of its own"

@@ -117,7 +117,7 @@ def _coverage(name: str, plan: FlowPlan) -> FlowCoverage:
 def _cases(folder: Path, flow: str, plan: FlowPlan) -> Iterator[dict[str, Any]]:
     for number, each in enumerate(plan.calls + plan.matmuls, 1):
         is_matmul = each in plan.matmuls
-        case = _as_json(f"{flow}-{number:02}-{each.label}", each.call)
+        case = _as_json(flow, f"{number:02}-{each.label}", each.call)
         noise = parse_case(case).generated
         fill = exact_inputs if is_matmul else _fill_outputs_with_gaps
         for name, storage in fill(each.call, noise).items():
@@ -126,11 +126,17 @@ def _cases(folder: Path, flow: str, plan: FlowPlan) -> Iterator[dict[str, Any]]:
             case["tensors"][name]["file"] = file
         yield _with_expectations(case, folder, is_matmul)
     for rule, call in sorted(plan.refusals.items()):
-        yield _with_expectations(_as_json(f"{flow}-refused-{rule}", call), folder, is_exact=False)
+        yield _with_expectations(_as_json(flow, f"refused-{rule}", call), folder, is_exact=False)
 
 
-def _as_json(id: str, call: Call) -> Any:
-    case = {"id": id, "op": call.op, "tensors": call.tensors, "attrs": call.attrs}
+def _as_json(flow: str, label: str, call: Call) -> Any:
+    case = {
+        "id": f"{flow}-{label}",
+        "group": flow,
+        "op": call.op,
+        "tensors": call.tensors,
+        "attrs": call.attrs,
+    }
     return msgspec.json.decode(msgspec.json.encode(case))
 
 

@@ -39,6 +39,7 @@ _OF_LARGE: tuple[tuple[vary.Change, ...], ...] = (
     (vary.bias,),
     (vary.float_bias,),
     (vary.scale_in_other_order,),
+    (vary.scale_in_other_order, vary.float_bias),
 )
 _MANY_PASSES = 400_000
 """A weight with more elements than this keeps every core busy for several passes."""
@@ -82,8 +83,10 @@ def _of_weight(form: Form, call: Call) -> Iterator[Feature]:
         names += edges(k, n)
         if not blind_kinds(call.tensors[WEIGHT.target]):
             names.append(NOT_BLIND)
-    elif "ragged" in edges(k, n) or "aligned" in edges(k, n):
+    elif "aligned" in edges(k, n):
         names.append("large")
+    elif "ragged" in edges(k, n):
+        names += ["large", "large and ragged"]
     if weight.offset:
         names.append("at an offset")
     return (Feature(layout_of(form), name) for name in names)

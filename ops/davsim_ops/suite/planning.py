@@ -34,7 +34,7 @@ class FlowPlan:
         topics: dict[str, set[str]] = defaultdict(set)
         for topic, name in features_of(self.calls + self.matmuls):
             topics[topic].add(name)
-        in_order = sorted(topics, key=lambda t: (t.startswith(MATMUL), t in _SHARED_TOPICS, t))
+        in_order = sorted(topics, key=topic_order)
         return {topic: sorted(topics[topic], key=natural_key) for topic in in_order}
 
     @property
@@ -42,6 +42,11 @@ class FlowPlan:
         """What the flow's next entry need not cover again."""
         features = features_of(self.calls + self.matmuls)
         return {each for each in features if each.topic in _SHARED_TOPICS}
+
+
+def topic_order(topic: str) -> tuple[bool, bool, str]:
+    """Sort the layouts before what they share, and the preprocess calls before the matmuls."""
+    return topic.startswith(MATMUL), topic in _SHARED_TOPICS, topic
 
 
 def plan_flow(name: str, max_bytes: int) -> FlowPlan:
@@ -83,26 +88,32 @@ def _add_entry(
 ) -> list[Candidate]:
     """Add an entry's calls and matmuls to the plan. Return the candidates that are too large."""
     small, large = small_calls(entry, forms), large_calls(entry, forms)
-    matmuls = matmul_calls(entry, forms)
+    # Both versions of the MX flow feed the same matmul.
+    matmuls = [] if entry is ND_MX_SCALE else matmul_calls(entry, forms)
     known = plan.shared_features
     for chosen, candidates in ((plan.calls, small), (plan.calls, large), (plan.matmuls, matmuls)):
         taken = fewest([each for each in candidates if each.size <= max_bytes], known)
         known |= features_of(taken)
         chosen += taken
     for layout in dict.fromkeys(map(layout_of, forms)):
-        plan.not_covered += _gaps(entry, layout, small, matmuls)
+        plan.not_covered += _blind_spots(layout, small)
+        if entry is not ND_MX_SCALE:
+            plan.not_covered += _missing_matmul(entry, layout, matmuls)
     return [each for each in (*small, *large, *matmuls) if each.size > max_bytes]
 
 
-def _gaps(
-    entry: DataFlowEntry, layout: str, calls: Sequence[Candidate], matmuls: Sequence[Candidate]
-) -> Iterator[str]:
-    """Say what no candidate of any size would show of one layout."""
-    own = [each for each in calls if each.features[0].topic == layout]
+def _blind_spots(layout: str, calls: Sequence[Candidate]) -> Iterator[str]:
+    """Name the fault kinds that hide even in the best shape of a layout."""
+    own = [each for each in calls if any(topic == layout for topic, _ in each.features)]
     if Feature(layout, NOT_BLIND) not in features_of(own):
         kinds = [blind_kinds(each.call.tensors[WEIGHT.target]) for each in own]
         hidden = ", ".join(sorted(min(kinds, key=len)))
         yield f"{layout}: the shapes that the flow takes hide {hidden}"
+
+
+def _missing_matmul(
+    entry: DataFlowEntry, layout: str, matmuls: Sequence[Candidate]
+) -> Iterator[str]:
     if entry.consumer is None:
         yield f"{layout}: no matmul, as the entry names no consumer"
     elif not any(each.topic == f"{MATMUL}, {layout}" for each in features_of(matmuls)):
@@ -110,11 +121,13 @@ def _gaps(
 
 
 def _beyond_limit(candidates: Sequence[Candidate], covered: set[Feature]) -> Iterator[str]:
-    """Name what only a case above the size limit has, with the smallest size that would do."""
+    """Name what only a case above the size limit has, under a power of two that would do."""
     named = set(covered)
+    by_limit: dict[int, list[str]] = defaultdict(list)
     for candidate in sorted(candidates, key=lambda each: each.size):
-        new = [each for each in candidate.features if each not in named]
-        named.update(new)
-        if new:
-            what = ", ".join(f"{each.name} ({each.topic})" for each in dict.fromkeys(new))
-            yield f"{what}: it needs --max-bytes {candidate.size}"
+        for feature in candidate.features:
+            if feature not in named:
+                named.add(feature)
+                by_limit[1 << candidate.size.bit_length()].append(feature.name)
+    for limit, names in by_limit.items():
+        yield f"{', '.join(dict.fromkeys(names))}: add --max-bytes {limit}"

@@ -7,7 +7,7 @@ from typing import Any
 from davsim import Call, Descriptor, DType, Format, Soc, row_major
 from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, WEIGHT_QUANT_PREPROCESS, DataFlowEntry
 from davsim_ops.weight_quant_preprocess.request import ROLES, Request
-from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, clean_plan, with_outputs
+from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, with_outputs
 
 from . import variations as vary
 
@@ -39,7 +39,7 @@ def refused_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> dict[str, Call
     # A kernel's tiling can refuse too, but the status that the op then gives is only inferred.
     own_rules = {rule.id for rule in WEIGHT_QUANT_PREPROCESS.rules()}
     for form in {form.transposed: form for form in forms}.values():
-        for call in _spoilt_calls(entry, form):
+        for call in _spoilt_calls(form):
             plan = WEIGHT_QUANT_PREPROCESS.prepare(call, soc)
             if plan.rule is None or plan.rule not in own_rules:
                 continue
@@ -63,7 +63,7 @@ def _count_broken(call: Call, entry: DataFlowEntry) -> int:
     return max(count, 1)
 
 
-def _spoilt_calls(entry: DataFlowEntry, form: Form) -> Iterator[Call]:
+def _spoilt_calls(form: Form) -> Iterator[Call]:
     good = vary.varied(form, *ALIGNED)
     for name, value in _ATTRIBUTES:
         yield replace(good, attrs={**good.attrs, name: value})
@@ -73,7 +73,7 @@ def _spoilt_calls(entry: DataFlowEntry, form: Form) -> Iterator[Call]:
         call = vary.varied(form, *ALIGNED, changes)
         optional = [name for role in (OFFSET, BIAS) for name in (role.source, role.target)]
         given = [name for name in optional if name in call.tensors]
-        if clean_plan(entry, call):
+        if WEIGHT_QUANT_PREPROCESS.prepare(call, Soc.named()).runs:
             yield from _with_one_spoilt(call, given)
         else:
             yield call
@@ -111,6 +111,7 @@ def _wrong_fields(tensor: Descriptor) -> Iterator[dict[str, Any]]:
     yield {"strides": tuple(2 * stride for stride in strides)}
     yield {"shape": (1, *shape), "strides": (tensor.numel, *strides)}
     yield {"shape": (*shape, 1), "strides": (*strides, 1)}
+    yield {"shape": (1, *shape[1:]), "strides": (2 * strides[0], *strides[1:])}
     yield {"shape": (shape[0] + 1, *shape[1:])}
     yield {"shape": (*shape[:-1], shape[-1] + 2)}
     yield {"shape": (*shape[:-1], 0)}

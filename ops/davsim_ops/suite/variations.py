@@ -11,7 +11,15 @@ from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, with_o
 # Each is (K, N). The ragged ones have three blocks or more each way, at any C0 up to 64. Those with
 # a coarser raggedness are for the flows and matmuls that refuse a finer one.
 SMALL = (ALIGNED, (128, 192), (201, 154), (202, 153), (202, 154), (200, 152), (224, 152), (6, 10))
-LARGE = ((1002, 842), (1024, 832), (10, 100_010), (4, 200_010), (65_538, 65_570))
+LARGE = (
+    (1002, 842),
+    (1024, 832),
+    (4, 50_010),
+    (10, 100_010),
+    (4, 200_010),
+    (32_770, 32_802),
+    (65_538, 65_570),
+)
 """For several passes of every core, and for the routes that only a large tensor takes."""
 
 Inputs = dict[str, Descriptor]

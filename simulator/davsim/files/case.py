@@ -22,7 +22,7 @@ from .text import read_text
 
 MAX_CASES = 1_000_000
 
-_CASE_KEYS = ("id", "op", "tensors", "attrs", "expect", "quirks")
+_CASE_KEYS = ("id", "op", "tensors", "attrs", "expect", "quirks", "group")
 _TENSOR_KEYS = {
     "dtype": (str, int),
     "shape": (list, str),
@@ -86,6 +86,8 @@ class Case:
     quirks: tuple[str, ...] | None = None
     where: str = ""
     """The file and line, for messages."""
+    group: str | None = None
+    """The row that counts the case in the table of a kit. A suite gives the flow that it tests."""
 
     @property
     def descriptors(self) -> dict[str, Descriptor | Literal["auto"] | None]:
@@ -95,7 +97,7 @@ class Case:
         }
 
     def generated(self, name: str, size: int) -> Bytes:
-        """The storage of a tensor for which the case gives no bytes."""
+        """Generate the storage of a tensor for which the case gives no bytes."""
         seed = f"{self.id}/{name}".encode(errors="surrogatepass")
         return np.frombuffer(shake_128(seed).digest(size), np.uint8)
 
@@ -118,13 +120,13 @@ def read_cases(path: Path | str) -> list[Case]:
 
 
 def parse_case(value: object, base: Path = Path(), id: str = "case", where: str = "case") -> Case:
-    """A case from its JSON value. `base` is where its `file`s are."""
+    """Make a case from its JSON value. `base` is the folder of its `file`s."""
     try:
         case = respell(_typed("a case", value, dict), _CASE_KEYS, "key")
         attrs = dict(_typed("attrs", case.get("attrs") or {}, dict))
         soc, cores = (_pop(attrs, key) for key in ("soc", "vectorcores"))
         tensors = spread_lists(_typed("tensors", case.get("tensors"), dict))
-        expect, quirks = case.get("expect"), case.get("quirks")
+        expect, quirks, group = map(case.get, ("expect", "quirks", "group"))
         return Case(
             id=str(_typed("id", case.get("id", id), str, int)),
             op=_typed("op", case.get("op"), str),
@@ -134,6 +136,7 @@ def parse_case(value: object, base: Path = Path(), id: str = "case", where: str 
             expect=None if expect is None else _fields("expect", expect, _EXPECT_KEYS),
             quirks=None if quirks is None else tuple(map(str, _typed("quirks", quirks, list))),
             where=where,
+            group=None if group is None else _typed("group", group, str),
         )
     except DavsimError as error:
         raise InputError(f"{where}: {error}") from None
@@ -200,7 +203,8 @@ def _from_hex(digits: str, tensor: Descriptor) -> Bytes:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(value := dict(pairs)) < len(pairs):
+    value = dict(pairs)
+    if len(value) < len(pairs):
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ValueError(f"the key {repeated!r} is given twice")
     return value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from davsim.model import InputError
+from davsim.model import Bytes, InputError
 
 from .calls import DumpedCall
 from .record import StoredTensor, TensorFile
@@ -65,21 +65,30 @@ class KitFolder:
             raise InputError(f"{path} is damaged: {error}") from None
 
     def output(self, index: int, tensor: str, size: int) -> StoredTensor:
-        """Raw bytes, whatever they happen to look like."""
+        """Open a saved output as raw bytes, whatever they happen to look like."""
         path = self._saved(self.output_name(index, tensor))
         source = Source.of(path)
         if source.size != size:
             raise InputError(f"{path} has {source.size:,} bytes, and the program saves {size:,}")
         return StoredTensor(name=tensor, path=path, size=size, load=source.loader(0, size))
 
+    def content_before(self, index: int, tensor: str) -> Bytes | None:
+        """Read what the program put into a storage before the call, if that file is still there."""
+        path = file_within(self.path, self.input_name(index, tensor))
+        if path is None:
+            return None
+        source = Source.of(path)
+        return source.loader(0, source.size)()
+
     def saved_outputs(self, index: int, sizes: Mapping[str, int]) -> DumpedCall:
-        """The outputs of one case, given their names and sizes, as a dump of them."""
+        """Open the outputs of one case as a dump. `sizes` has their names and their bytes."""
         tensors = (replace(self.output(index, *each), role="output") for each in sizes.items())
         path = self.path / self.record_name(index)
         file = TensorFile(path=path, kind="kit result", tensors=tuple(tensors))
         return DumpedCall(name=None, label=str(path), files=(file,))
 
     def _saved(self, name: str) -> Path:
-        if (path := file_within(self.path, name)) is None:
+        path = file_within(self.path, name)
+        if path is None:
             raise InputError(f"{name} is missing: build and run the kit's program first")
         return path

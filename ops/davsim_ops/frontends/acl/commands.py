@@ -48,7 +48,8 @@ def kit_command(case_files: tuple[Path, ...], output: Path, as_json: bool) -> No
 
     \b
     Example:
-      davsim kit cases.jsonl -o card
+      davsim suite -o suite
+      davsim kit suite/cases.jsonl -o card
       sh card/build.sh && card/kit    # on the machine with the card
       davsim verify card
     """
@@ -57,13 +58,27 @@ def kit_command(case_files: tuple[Path, ...], output: Path, as_json: bool) -> No
 
 
 def _kit_lines(kit: Kit) -> Lines:
-    status_only = f", {kit.status_only:,} of them for the status only" * bool(kit.status_only)
-    yield from wrap(f"WROTE {kit.path}: {plural(kit.cases, 'case')}{status_only}")
+    headline = f"WROTE {kit.path}: {plural(kit.cases, 'case')}"
+    if kit.status_only:
+        headline += f", {kit.status_only:,} of them for the status only"
+    yield from wrap(headline)
     reasons = Counter(kit.left_out.values()).most_common()
     for reason, count in reasons[:_MOST_REASONS]:
         yield from wrap(f"left out {plural(count, 'case')}: {reason}", 2)
-    if rest := sum(count for _, count in reasons[_MOST_REASONS:]):
+    rest = sum(count for _, count in reasons[_MOST_REASONS:])
+    if rest:
         yield f"  left out {rest:,} more, which --json lists"
+    yield from _warning_lines(kit)
     folder = shlex.quote(kit.path)
     yield f"  on the card: sh {folder}/build.sh && {folder}/kit"
     yield f"  afterwards:  davsim verify {folder}"
+
+
+def _warning_lines(kit: Kit) -> Lines:
+    warnings = list(kit.warnings.items())
+    for id, text in warnings[:_MOST_REASONS]:
+        yield from wrap(f"warning: case {id} would prove little: {text}", 2)
+    if len(warnings) > _MOST_REASONS:
+        yield f"  warning: so would {len(warnings) - _MOST_REASONS:,} more, which --json lists"
+    if warnings:
+        yield "    fix: give the inputs finite values in files, or take the cases of davsim suite"

@@ -1,26 +1,30 @@
 """Writes a kit: cases as one plain aclnn program, for holding the model against a card."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from davsim import (
     Bytes,
     Case,
     Descriptor,
+    Device,
     InputError,
     KitFolder,
     Op,
     Soc,
     TensorSpec,
     atomic_folder,
+    decode,
     find_op,
     writing,
 )
+from davsim_ops.weight_quant_preprocess.plugins import plugin_entries
 
 from .kit_source import Entry, program
 from .signatures import Signature
@@ -52,6 +56,8 @@ class Kit(msgspec.Struct, frozen=True, kw_only=True):
     """By id, why a case is not in the kit."""
     build: str
     """The command in build.sh, which runs in the kit's folder."""
+    warnings: dict[str, str] = {}
+    """By id, why a case that is in the kit would prove little."""
 
 
 def write_kit(cases: Iterable[Case], folder: Path | str) -> Kit:
@@ -70,6 +76,7 @@ def write_kit(cases: Iterable[Case], folder: Path | str) -> Kit:
         first = next((f": {id}: {why}" for id, why in left_out.items()), "")
         raise InputError(f"no case can go into a kit{first}")
     entries = [entry for _, entry in kept]
+    warnings = {case.id: text for case, entry in kept for text in _mostly_nan(case, entry)}
     libraries = {name for entry in entries for name in Signature.of(entry.op).api.libraries}
     build = " ".join([_BUILD, *(f"-l{name}" for name in sorted(libraries))])
     with atomic_folder(folder, _is_unused_kit, "a kit without results") as draft, writing(folder):
@@ -85,6 +92,7 @@ def write_kit(cases: Iterable[Case], folder: Path | str) -> Kit:
         status_only=sum(not entry.launch for entry in entries),
         left_out=left_out,
         build=build,
+        warnings=warnings,
     )
 
 
@@ -100,15 +108,34 @@ def _entry(case: Case) -> Entry | str:
     if plan.not_modelled:
         return f"not modelled: {plan.not_modelled}"
     if plan.runs:  # A card must not be made to write past its tensors.
-        steering = filter(call.tensors.__contains__, op.steering)
+        steering = [name for name in op.steering if name in call.tensors]
         storages = {name: _storage(case, op, name, call.tensors[name]) for name in steering}
         plan = op.steer(call, plan, storages)
     # The card's CANN may be of either version, so the data must be there if either runs the call.
     versions = ({**call.attrs, flag: not call.attrs[flag]} for flag in op.version_flags)
     launch = plan.runs or any(op.prepare(replace(call, attrs=a), soc).runs for a in versions)
-    if launch and (size := sum(each.nbytes for each in call.tensors.values())) > MAX_CASE_BYTES:
+    size = sum(each.nbytes for each in call.tensors.values())
+    if launch and size > MAX_CASE_BYTES:
         return f"its tensors take {size:,} bytes, and a kit holds {MAX_CASE_BYTES:,} for a case"
-    return Entry(case.id, op, call, launch)
+    return Entry(case.id, op, call, plan, launch)
+
+
+def _mostly_nan(case: Case, entry: Entry) -> Iterator[str]:
+    """Warn of a computed output that is mostly NaN or infinite, as almost any kernel gives that."""
+    op, call = entry.op, entry.call
+    if op.exact or not entry.plan.runs:
+        return
+    with Device(case.soc) as device:
+        outcome = device.attempt(
+            op,
+            call.arguments,
+            call.attrs,
+            lambda name, tensor: device.upload(tensor, _storage(case, op, name, tensor)),
+        )
+        for name, output in outcome.outputs.items():
+            finite = np.isfinite(decode(output.codes(), output.dtype))
+            if 2 * np.count_nonzero(finite) < finite.size:
+                yield f"{1 - finite.mean():.0%} of its {name} is NaN or infinite"
 
 
 def _storage(case: Case, op: Op, name: str, descriptor: Descriptor) -> Bytes:
@@ -134,10 +161,23 @@ def _write_inputs(folder: Path, index: int, case: Case, entry: Entry) -> str:
         if is_given or not op.writes(name):
             tensors[name]["file"] = file
     attrs = {**entry.call.attrs, **({"soc": case.soc.name} if case.soc else {})}
-    return json.dumps({"id": case.id, "op": op.name, "tensors": tensors, "attrs": attrs})
+    line: dict[str, Any] = {"id": case.id, "op": op.name, "tensors": tensors, "attrs": attrs}
+    optional = {"expect": _expect(case, entry), "group": case.group}
+    return json.dumps(line | {key: value for key, value in optional.items() if value})
+
+
+def _expect(case: Case, entry: Entry) -> dict[str, Any]:
+    """What `verify` must know, and cannot work out from the call."""
+    expect: dict[str, Any] = {}
+    if not entry.op.exact and (case.expect or {}).get("exact") is True:
+        expect["exact"] = True
+    # Where the plugin is missing, the model refuses the call, and that is no fault of the card.
+    if entry.plan.flow in {each.name for each in plugin_entries()}:
+        expect["flow"] = entry.plan.flow
+    return expect
 
 
 def _is_unused_kit(folder: Path) -> bool:
-    """A card's results are not to be lost, nor anything that the user put here."""
+    """Whether a folder holds only a kit, with no results and nothing of the user's to lose."""
     ours = {KitFolder.CASES, KitFolder.INPUTS, _SOURCE, _SCRIPT, _PROGRAM}
     return KitFolder(folder).exists() and {each.name for each in folder.iterdir()} <= ours

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from davsim import Call, DType, KitFolder, Op, split_item
+from davsim import Call, DType, KitFolder, Op, Plan, split_item
 
 from .signatures import C_TYPES, Signature
 
@@ -13,9 +13,12 @@ _PACKAGE = Path(__file__).parent
 
 
 class Entry(NamedTuple):
+    """One case of a kit."""
+
     id: str
     op: Op
     call: Call
+    plan: Plan
     launch: bool
     """False for a call that has no defined result, of which only the status is wanted."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from davsim import PARAM_INVALID, PARAM_NULLPTR, Descriptor, DType, InputError, row_major
 
@@ -11,6 +12,7 @@ from .streams import new_handle
 
 _UNLISTED_SIZE = 8
 _SUB_BYTE_WITH_A_SIZE = (DType.INT4, DType.UINT1)
+_Object = TypeVar("_Object")
 
 
 @dataclass(eq=False)
@@ -35,18 +37,47 @@ class AclTensor:
             raise Failure(PARAM_INVALID, "tensor-invalid", f"{name}: {error}") from None
 
     def rewrite(self, new: Descriptor, function: str) -> None:
-        if tuple(self.strides[-2:-1]) == (1,) != new.strides[-2:-1]:
+        was_transposed = tuple(self.strides[-2:-1]) == (1,)
+        if was_transposed and new.strides[-2:-1] != (1,):
             self.turned_by = function
         self.shape, self.strides, self.storage_shape = new.shape, new.strides, new.storage_shape
         self.dtype, self.format, self.offset = new.dtype.number, new.format.number, new.offset
 
 
-class Lists:
+class Handles(Generic[_Object]):
+    """The live objects of one C type, by the handles that the program holds."""
+
+    def __init__(self, c_name: str, noun: str) -> None:
+        self._c_name, self._noun = c_name, noun
+        self._live: dict[int, _Object] = {}
+
+    def add(self, value: _Object) -> int:
+        handle = new_handle()
+        self._live[handle] = value
+        return handle
+
+    def get(self, handle: int, name: str | None = None) -> _Object:
+        """Look an object up. `name` is what a message calls the argument."""
+        noun, name = self._noun, name or self._noun
+        if not handle:
+            raise null_argument(name, PARAM_NULLPTR)
+        if handle not in self._live:
+            cause = f"{name} was destroyed, or aclCreate{self._c_name} never made it"
+            raise Failure(PARAM_INVALID, f"stale-{noun}", f"stale {noun}: {cause}")
+        return self._live[handle]
+
+    def remove(self, handle: int) -> _Object:
+        value = self.get(handle)
+        del self._live[handle]
+        return value
+
+
+class Lists(Handles[list[int]]):
     """The lists of one C type. Each holds numbers: values, or the handles of tensors."""
 
     def __init__(self, c_name: str, destroy_item: Callable[[int], None] | None = None) -> None:
-        self._c_name, self._destroy_item = c_name, destroy_item
-        self._live: dict[int, list[int]] = {}
+        super().__init__(c_name, "list")
+        self._destroy_item = destroy_item
 
     def handlers(self) -> Handlers:
         return {
@@ -55,30 +86,21 @@ class Lists:
             f"aclGet{self._c_name}Size": lambda handle: len(self.get(handle)),
         }
 
-    def get(self, handle: int, name: str = "the list") -> list[int]:
-        if not handle:
-            raise null_argument(name, PARAM_NULLPTR)
-        if handle not in self._live:
-            message = f"stale list: {name} was destroyed, or aclCreate{self._c_name} never made it"
-            raise Failure(PARAM_INVALID, "stale-list", message)
-        return self._live[handle]
-
     def _create(self, items: list[int] | None) -> int:
-        handle = new_handle()
-        self._live[handle] = items or []
-        return handle
+        return self.add(items or [])
 
     def _destroy(self, handle: int) -> None:
-        items = self.get(handle)
-        del self._live[handle]
+        items = self.remove(handle)
         if self._destroy_item:
             for item in filter(None, items):
                 self._destroy_item(item)
 
 
-class Tensors:
+class Tensors(Handles[AclTensor]):
+    """The aclTensors of a program, with its lists."""
+
     def __init__(self) -> None:
-        self._live: dict[int, AclTensor] = {}
+        super().__init__("Tensor", "tensor")
         self.tensor_lists = Lists("TensorList", self._destroy)
         self.int_arrays = Lists("IntArray")
 
@@ -99,14 +121,6 @@ class Tensors:
             **self.int_arrays.handlers(),
         }
 
-    def get(self, handle: int, name: str = "tensor") -> AclTensor:
-        if not handle:
-            raise null_argument(name, PARAM_NULLPTR)
-        if handle not in self._live:
-            message = f"stale tensor: {name} was destroyed, or aclCreateTensor never made it"
-            raise Failure(PARAM_INVALID, "stale-tensor", message)
-        return self._live[handle]
-
     def _create(
         self,
         shape: list[int] | None,
@@ -117,16 +131,14 @@ class Tensors:
         storage_shape: list[int] | None,
         data: int,
     ) -> int:
-        view, handle = tuple(shape or ()), new_handle()
+        view = tuple(shape or ())
         # Sizes that overflow are refused later, by the op; until then they wrap as in C.
         steps = strides or [(step + 2**63) % 2**64 - 2**63 for step in row_major(view)]
         storage = storage_shape or ()
-        self._live[handle] = AclTensor(view, dtype, steps, offset, format, storage, data)
-        return handle
+        return self.add(AclTensor(view, dtype, steps, offset, format, storage, data))
 
     def _destroy(self, handle: int) -> None:
-        self.get(handle).destroyed = True
-        del self._live[handle]
+        self.remove(handle).destroyed = True
 
     def _getter(self, field: str) -> Callable[[int], int | Sequence[int]]:
         return lambda handle: getattr(self.get(handle), field)

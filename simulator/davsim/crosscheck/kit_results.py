@@ -1,0 +1,87 @@
+"""Holds what a kit's program saved against the model: the outputs, and the version of CANN."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from davsim.files import Case, KitFolder
+from davsim.model import DavsimError, Soc
+from davsim.runtime import find_op
+
+from .call import check_call
+from .expected import from_run
+from .launches import ModelRun
+from .rebuilt import Options
+from .verdict import CheckedCall, remark, verdict
+
+_EXACT = "the case says that its sums are exact in any order, so every bit must agree"
+
+
+def check_outputs(
+    kit: KitFolder, index: int, case: Case, run: ModelRun, options: Options
+) -> CheckedCall:
+    """Compare the outputs that were saved for one case with those of the model's run."""
+    outputs = run.outcome.outputs.items()
+    sizes = {name: each.descriptor.nbytes for name, each in outputs if each.descriptor.nbytes}
+    saved, expected = kit.saved_outputs(index, sizes), from_run(run, sizes)
+    with_prior = {
+        name: replace(each, prior=partial(kit.content_before, index, name))
+        for name, each in expected.outputs.items()
+    }
+    checked = check_call(replace(expected, outputs=with_prior), saved, options)
+    # The error bound is tried first even for an exact case, as it names the cause of a large error.
+    is_exact = (case.expect or {}).get("exact") is True
+    if not is_exact or verdict([checked]) in ("equal", "different"):
+        return checked
+    exactly = {name: replace(each, exact=True) for name, each in with_prior.items()}
+    checked = check_call(replace(expected, outputs=exactly), saved, options)
+    return checked.replace(gaps=(*checked.gaps, remark(_EXACT)))
+
+
+class _Version(NamedTuple):
+    """One of the two versions of CANN that an op's flag picks between."""
+
+    op: str
+    flag: str
+    value: bool
+
+
+def refused_by_no_version(kit: KitFolder, cases: Sequence[Case]) -> dict[int, str]:
+    """Find the refusals that some version of CANN explains alone, but not with the other cases.
+
+    Returns the reason for each, by the position of its case.
+    """
+    ran: dict[_Version, str] = {}
+    refused: list[tuple[int, _Version]] = []
+    for index, case in enumerate(cases):
+        with suppress(DavsimError):  # Such a case is reported by itself.
+            for version in _only_versions(case):
+                status = kit.record(index).status
+                if status == 0:
+                    ran.setdefault(version, case.id)
+                elif status is not None:
+                    refused.append((index, version))
+    never_ran = {version: cases[index].id for index, version in refused if version not in ran}
+    reasons = {}
+    for index, version in refused:
+        other = version._replace(value=not version.value)
+        if version in ran:
+            reasons[index] = f"the card refuses it, but runs {ran[version]}, for the same CANN"
+        elif other in never_ran:
+            reasons[index] = (
+                f"the card refuses both it and {never_ran[other]}, and each CANN runs one of them"
+            )
+    return reasons
+
+
+def _only_versions(case: Case) -> Iterator[_Version]:
+    """Yield the version that accepts a case, for each flag whose other version refuses it."""
+    op, soc = find_op(case.op), Soc.named(case.soc)
+    for flag in op.version_flags:
+        call = op.bind(case.descriptors, case.attrs)
+        calls = {value: replace(call, attrs={**call.attrs, flag: value}) for value in (False, True)}
+        accepting = [value for value in calls if not op.prepare(calls[value], soc).refusal]
+        if len(accepting) == 1:
+            yield _Version(op.name, flag, accepting[0])
