@@ -8,7 +8,7 @@ from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS, QuantDat
 
 
 def with_nd_mx_scale(call: Call) -> Call:
-    """The call with `ndMxScale` set, if it asks MM_MX_A8W4 for a scale that is not fractal.
+    """Return the call with `ndMxScale` set, if it asks MM_MX_A8W4 for a scale that is not fractal.
 
     Today's MX callers were written for the CANN that keeps the scale ND, and the newest refuses
     them. `DAVSIM_ND_MX_SCALE=0` leaves every call as it is.

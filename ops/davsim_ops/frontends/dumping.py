@@ -20,7 +20,10 @@ _OTHER_DUMPS = ("dump_scene", "dump_debug")
 
 
 class Dumping:
-    """Relative paths, those inside the file too, count from the `folder` that a call names."""
+    """The state of the operator dump, which `aclmdlSetDump` and its neighbours switch.
+
+    Relative paths, those inside the file too, count from the `folder` that a call names.
+    """
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self.writer: DumpWriter | None = None
@@ -30,25 +33,32 @@ class Dumping:
         self._writers: dict[Path, DumpWriter] = {}  # A folder keeps one numbering of its calls.
 
     def init(self) -> None:
+        """Allow `set`, as aclmdlInitDump does."""
         self._initialized = True
 
     def set(self, folder: Path, file: Path) -> None:
+        """Switch the dump as a configuration file says, as aclmdlSetDump does."""
         self._require_initialized()
         self.switch(folder, read_config(folder / file).get("dump"))
 
     def finalize(self) -> None:
+        """Stop the dump, as aclmdlFinalizeDump does. `init` must have come first."""
         self._require_initialized()
         self.stop()
 
     def stop(self) -> None:
+        """Stop the dump, whatever its state."""
         self.writer, self._initialized = None, False
 
     def switch(self, folder: Path, dump: object) -> None:
+        """Switch the dump as the "dump" object of a configuration says."""
         if not isinstance(dump, dict):
             raise _invalid('"dump" must be an object')
         others = [key for key in _OTHER_DUMPS if dump.get(key, "off") != "off"]
-        if others or not dump:
-            return self._switch_off(f'"{others[0]}" is not modelled' if others else "it is empty")
+        if others:
+            return self._switch_off(f'"{others[0]}" is not modelled')
+        if not dump:
+            return self._switch_off("it is empty")
         chosen = {key: dump.get(key, values[0]) for key, values in _CHOICES.items()}
         for key, value in chosen.items():
             if value not in _CHOICES[key]:
@@ -74,6 +84,7 @@ class Dumping:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Read CANN's configuration file. Raises `Refused`, with ACL's status, for a bad one."""
     try:
         text = read_text(path, _MAX_CONFIG_BYTES)
     except InputError as error:
@@ -93,7 +104,7 @@ def _dump_path(name: object, folder: Path) -> Path:
         raise _invalid("dump_path is required: the name of an existing folder")
     path = folder / name
     if "\0" in name or not (os.access(path, os.W_OK) and path.is_dir()):
-        remote = "; address:path is not modelled" * (":" in name)
+        remote = "; address:path is not modelled" if ":" in name else ""
         raise _invalid(f"dump_path {name!r:.300} is not an existing, writable folder{remote}")
     return path
 

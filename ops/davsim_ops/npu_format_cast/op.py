@@ -1,4 +1,4 @@
-"""The cast overwrites the ND side's storage shape, and lets TransData write the destination."""
+"""The op aclnnNpuFormatCast: its rules are checked, and then TransData writes the destination."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -35,12 +35,19 @@ _SRC, _DST = "srcTensor", "dstTensor"
 _STRIDES_IGNORED = "strides-ignored"
 
 
+def _rules_for(cast: Cast) -> tuple[Rule[Cast], ...]:
+    if cast.to_nz:
+        return TO_NZ
+    return TO_ND if cast.to_nd else OTHERWISE
+
+
 def _own_storage(tensor: Descriptor) -> Descriptor:
+    """Return the tensor as the cast rewrites it: an ND side's storage shape becomes its shape."""
     return tensor if tensor.format.private else tensor.replace(storage_shape=tensor.shape)
 
 
 def _to_nz(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
-    """TransData works out the storage itself; dst's own is never looked at."""
+    """Plan the cast to NZ. TransData works out the storage itself, and ignores dst's."""
     written = src.as_dense().as_nz(dst.format).replace(offset=dst.offset)
     warnings = []
     if not src.dense:
@@ -66,16 +73,20 @@ def _to_nd(src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
 
 
 class NpuFormatCast(Op):
+    """Converts a tensor between ND and the NZ formats."""
+
     name = OP
     parameters = (Parameter(_SRC, "input"), Parameter(_DST, "output"))
     c_api = CApi("aclnnop/aclnn_npu_format_cast.h")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if refusal := first_violation(OP, [NOT_NULL], call):
+        refusal = first_violation(OP, [NOT_NULL], call)
+        if refusal:
             return Plan(refusal=refusal)
         cast = Cast(call.tensors[_SRC], call.tensors[_DST])
-        rules = TO_NZ if cast.to_nz else TO_ND if cast.to_nd else OTHERWISE
-        if refusal := first_violation(OP, rules, cast):
+        rules = _rules_for(cast)
+        refusal = first_violation(OP, rules, cast)
+        if refusal:
             return Plan(refusal=refusal)
         if rules is not OTHERWISE:  # The public label of the plain side moves no data.
             cast = Cast(*(t.replace(format=Format.ND) if t.format in PLAIN else t for t in cast))
@@ -93,8 +104,9 @@ class NpuFormatCast(Op):
         return plan.then(_to_nd(src, cast.dst, soc) if cast.to_nd else _to_nz(src, dst, soc))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        """ND for an NZ source. Otherwise NZ; for FP4, the one that an FP8 matmul takes."""
-        if (src := call.tensors.get(_SRC)) is None:
+        """Describe dst: ND for an NZ source, and else NZ. FP4 gets an FP8 matmul's NZ format."""
+        src = call.tensors.get(_SRC)
+        if src is None:
             return {}
         activation = {DType.FLOAT4_E2M1: DType.FLOAT8_E4M3FN, DType.INT32: DType.FLOAT16}
         format = Format.ND if src.format.is_nz else Format.FRACTAL_NZ
@@ -107,7 +119,7 @@ class NpuFormatCast(Op):
         return rebuild(evidence, _SRC, _DST)
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        """The cast does not know which axis is K, so it states no layout."""
+        """Name an NZ dst as a weight, with no layout: the cast does not know which axis is K."""
         return {_DST: Part(WEIGHT_PART)} if call.tensors[_DST].format.is_nz else {}
 
     def rules(self) -> Iterable[Rule[Any]]:
@@ -148,6 +160,9 @@ def npu_format_cast(
     format: Format | str = Format.FRACTAL_NZ,
     additional_dtype: DType | str = DType.UNDEFINED,
 ) -> Tensor:
-    """A copy in FRACTAL_NZ or ND. `additional_dtype`, the matmul's activation dtype, picks C0."""
+    """Return a copy of `src` in FRACTAL_NZ or ND.
+
+    `additional_dtype` is the dtype of the matmul's activations, and picks C0.
+    """
     dst = _destination(src.descriptor, format, additional_dtype)
     return src.device.call(NPU_FORMAT_CAST, {_SRC: src, _DST: dst}).outputs[_DST]

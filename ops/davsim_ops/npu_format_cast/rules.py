@@ -12,20 +12,25 @@ _FIXED_RANK = {Format.NCL: 3, Format.NCHW: 4, Format.NHWC: 4, Format.NCDHW: 5}
 
 
 class Cast(NamedTuple):
+    """The two sides of a cast, which its rules judge."""
+
     src: Descriptor
     dst: Descriptor
 
     @property
     def to_nz(self) -> bool:
+        """Whether upstream applies its rules for a cast to FRACTAL_NZ."""
         sources = PLAIN if self.src.dtype is self.dst.dtype else PLAIN[:2]
         return self.dst.format is Format.FRACTAL_NZ and self.src.format in sources
 
     @property
     def to_nd(self) -> bool:
+        """Whether upstream applies its rules for a cast from NZ."""
         return self.src.format in READABLE and self.dst.format in PLAIN
 
     @property
     def top_rank(self) -> int:
+        """The highest rank that src may have."""
         return 3 if self.src.dtype is DType.INT32 else 6
 
     @property

@@ -45,6 +45,7 @@ class _Query(NamedTuple):
 
     @property
     def mixed(self) -> bool:
+        """Whether the matmul's activations have another dtype than src."""
         return self.activation is not self.src.dtype
 
     @property
@@ -63,11 +64,13 @@ class _Query(NamedTuple):
 
 
 def tiled_storage(src: Descriptor) -> bool:
+    """Whether src's storage shape is one that its NZ format can have."""
     storage = src.storage_shape
     return 4 <= len(storage) <= 8 and 0 not in storage and storage[-1] == src.format.c0(src.dtype)
 
 
 def describe_tiled_storage(src: Descriptor) -> str:
+    """Say why `tiled_storage` does not hold."""
     return (
         f"src has the storage {list(src.storage_shape)}; it must have 4 to 8 dims, none of them 0, "
         f"and end in {src.format.c0(src.dtype)}"
@@ -149,7 +152,9 @@ def calculate_size_and_format(
     activation = src.dtype if activation is DType.UNDEFINED else activation
     query = _Query(src, Format.parse(dst_format), activation)
     to_nd = query.format is Format.ND
-    if refusal := first_violation(OP, (*_COMMON, *(_TO_ND if to_nd else _TO_NZ)), query):
+    rules = _TO_ND if to_nd else _TO_NZ
+    refusal = first_violation(OP, (*_COMMON, *rules), query)
+    if refusal:
         raise refusal.error()
     if to_nd:
         return SizeAndFormat(src.shape, Format.ND)

@@ -9,7 +9,7 @@ from davsim import DType
 from davsim_ops.weight_quant_preprocess import REGISTRY, judges
 
 torch = pytest.importorskip("torch")
-from davsim_ops.frontends.torch_npu.preprocess import _FLOWS  # noqa: E402
+from davsim_ops.frontends.torch_npu.npu_ops.preprocess import _FLOWS  # noqa: E402
 
 ENTRIES = [entry for entries in REGISTRY.values() for entry in entries]
 DTYPES = (judges.X_DTYPE, judges.WEIGHT_DTYPE, judges.SCALE_DTYPE, judges.X_SCALE_DTYPE)

@@ -55,6 +55,7 @@ torch.ops.npu.npu_trans_quant_param(torch.ones(4).half().npu())
     trace, (of_child,) = davsim.read_trace(tmp_path / "t"), tmp_path.glob("t.*")
     assert (len(trace.calls), trace.outcome) == (2, "refused")
     assert davsim.replay(trace).result.equal
+    assert '"script.py:4"' in (tmp_path / "t" / "trace.jsonl").read_text()
     assert len(davsim.read_trace(of_child).calls) == 1
 
 
@@ -82,6 +83,36 @@ except RuntimeError as error:
 
 
 @needs_torch
+def test_a_cuda_script_runs_after_transfer_to_npu(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import torch
+from torch_npu.contrib import transfer_to_npu
+torch.cuda.set_device("cuda:0")
+torch.save(torch.ones(2), "ones.pt")
+with torch.device("cpu"):
+    on_cpu = torch.zeros(2)
+tensors = [
+    on_cpu.cuda(),
+    on_cpu.to("cuda:0"),
+    on_cpu.new_ones(1, device=torch.device("cuda")),
+    torch.zeros_like(on_cpu, device="cuda"),
+    torch.arange(2, device=torch.cuda.current_device()),
+    torch.load("ones.pt", map_location={"cpu": "cuda:0"}),
+    torch.nn.Linear(1, 1).cuda().weight,
+    torch.nn.Linear(1, 1).to("cuda").weight,
+]
+with torch.device("cuda"):
+    tensors.append(torch.empty(1))
+assert all(each.is_npu and each.is_cuda for each in tensors) and not on_cpu.is_cuda
+torch.cuda.is_available = lambda: False
+print(torch.cuda.get_device_name(), torch.npu.is_available())
+""")
+    ran = python(*LAUNCHER, "--soc", "Ascend950DT", "script.py", cwd=tmp_path)
+    assert ran.stdout == "Ascend950DT_9591 True\n", ran.stderr
+    assert ran.stderr.count("\n") == ran.stderr.count("is a family") == 1
+
+
+@needs_torch
 def test_bad_options_are_refused_before_python_starts(tmp_path):
     (tmp_path / "notes.txt").touch()
     assert "is not a trace" in error_of("python", "-o", tmp_path, "script.py")
@@ -106,8 +137,15 @@ def test_a_missing_torch_names_the_extra(monkeypatch):
     assert "davsim[torch]" in error_of("python", "script.py")
 
 
-def test_an_untested_torch_names_the_tested_one():
-    with pytest.warns(RuntimeWarning, match=r"torch 2\.14\.0 is untested.*torch==2\.13\.0"):
-        version.check(MagicMock(__version__="2.14.0"))
-    with pytest.raises(davsim.InputError, match=r"torch 2\.4\.0 has no .*torch==2\.13\.0"):
-        version.check(SimpleNamespace(__version__="2.4.0"))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("supported", ["2.10.0", "2.11.0a0+git1", "2.12.1", "2.14.1+cu130"])
+def test_a_supported_torch_gets_no_warning(supported):
+    version.check(MagicMock(__version__=supported))
+
+
+@pytest.mark.parametrize("untested", ["2.15.0", "2.1.0", "3.10.0"])
+def test_another_torch_is_told_of_the_supported_ones(untested):
+    with pytest.warns(RuntimeWarning, match=rf"torch {untested} is untested.*2\.10 to 2\.14"):
+        version.check(MagicMock(__version__=untested))
+    with pytest.raises(davsim.InputError, match=rf"torch {untested} has no .*2\.10 to 2\.14"):
+        version.check(SimpleNamespace(__version__=untested))

@@ -22,6 +22,7 @@ Only `install` and `davsim python` put it on the path, so it never hides a real 
 
 
 def require_torch() -> None:
+    """Raise an `InputError` that names the extra, if torch is not installed."""
     if find_spec("torch") is None:
         raise InputError("PyTorch is not installed: pip install 'davsim[torch]'")
 
@@ -50,7 +51,7 @@ def install(
 
 
 def raw_bytes(tensor: "torch.Tensor") -> Bytes:
-    """The whole storage of an NPU tensor as it lies in GM, NZ tiles and padding included.
+    """Return the whole storage of an NPU tensor as it lies in GM, NZ tiles and padding included.
 
     It is a read-only uint8 array, not a copy.
     """

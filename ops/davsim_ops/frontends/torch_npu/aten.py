@@ -9,7 +9,17 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .errors import Code, not_modelled, require
-from .memory import CPU_KERNELS, bind, block_of, empty, on_host, resize_storage, span
+from .memory import (
+    CPU_KERNELS,
+    STORAGES_CAN_MOVE,
+    bind,
+    block_of,
+    empty,
+    on_host,
+    resize_storage,
+    resized_copy,
+    span,
+)
 
 _METADATA_ONLY = (
     "as_strided",
@@ -23,17 +33,22 @@ _METADATA_ONLY = (
     "set_.source_Storage_storage_offset",
     "set_.source_Tensor",
 )
+_OWNERS_WITHOUT_VIEWS = 2
+"""The owners of a storage that one tensor uses: the tensor, and the storage's Python object."""
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
+"""Arguments that batch norm writes, though its schema does not say so."""
 _TAKE_CPU_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
 
 
 def require_first_card(device: torch.device | str | int | None) -> None:
+    """Raise "not modelled" for any card but the first."""
     index = torch.device(device).index if isinstance(device, torch.device | str) else device
     if index is not None and index > 0:
         raise not_modelled(f"npu:{index}; there is one card, npu:0")
 
 
 def require_all_on_npu(op: str, tensors: Sequence[object]) -> None:
+    """Raise torch's usual error if a tensor among the values is not on the npu."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and tensor.device.type != "npu":
             raise RuntimeError(
@@ -63,7 +78,7 @@ def _allocate_like(model: torch.Tensor) -> torch.Tensor:
 
 
 def _factory(make: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
-    """A meta tensor checks the arguments, and works out the strides."""
+    """Make an empty npu tensor. A meta tensor checks the arguments, and works out the strides."""
     require_first_card(options.get("device"))
     return _allocate_like(make(*args, **options | {"device": "meta", "pin_memory": False}))
 
@@ -74,8 +89,13 @@ def _resize(tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.
     _require_base_format("resize_", tensor)
     strides = torch.empty(size, device="meta", **options).stride()
     storage, offset = tensor.untyped_storage(), int(tensor.storage_offset())
-    if (needed := (offset + span(tuple(size), strides)) * tensor.itemsize) > storage.nbytes():
-        resize_storage(storage, needed)
+    needed = (offset + span(tuple(size), strides)) * tensor.itemsize
+    if needed > storage.nbytes():
+        has_views = torch._C._storage_Use_Count(storage._cdata) > _OWNERS_WITHOUT_VIEWS
+        if STORAGES_CAN_MOVE or has_views:
+            resize_storage(storage, needed)
+        else:  # No view has to follow, so the tensor can take a new storage.
+            storage = resized_copy(storage, needed)
     return bind(tensor, storage, offset, tuple(size), strides)
 
 
@@ -84,18 +104,39 @@ def _clear(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _contiguous_axis(tensor: torch.Tensor) -> int | None:
-    """Counted from the end, so that broadcasting does not change it."""
+    """Return the axis of stride 1, counted from the end so that broadcasting keeps it."""
     axes = range(-1, -tensor.dim() - 1, -1)
     return next((a for a in axes if tensor.stride(a) == 1 and tensor.size(a) > 1), None)
 
 
 def _note_byte_order(source: torch.Tensor, target: torch.Tensor) -> None:
-    axes = {_contiguous_axis(source), _contiguous_axis(target)} - {None}
-    inherited = _on_npu(source) and block_of(source).transposed_as_bytes
+    """Record whether a copy leaves the target's bytes transposed, which spoils packed values."""
+    axes = (_contiguous_axis(source), _contiguous_axis(target))
+    copy_transposes = None not in axes and axes[0] != axes[1]
+    source_transposed = _on_npu(source) and block_of(source).transposed_as_bytes
     block = block_of(target)
-    kept = block.transposed_as_bytes and target.numel() < block.allocation.size
-    # Transposing the bytes a second time puts them back.
-    block.transposed_as_bytes = kept or inherited != (len(axes) == 2)
+    old_bytes_remain = target.numel() < block.allocation.size
+    if not (block.transposed_as_bytes and old_bytes_remain):
+        # Transposing the bytes a second time puts them back.
+        block.transposed_as_bytes = source_transposed != copy_transposes
+
+
+def _is_whole_nz(tensor: torch.Tensor) -> bool:
+    """Whether this is an NZ tensor as it was made, and not a slice or another view of one."""
+    tiles = block_of(tensor).tiles if _on_npu(tensor) else None
+    return (
+        tiles is not None
+        and (tiles.shape, tiles.dtype.nbytes(1)) == (tensor.shape, tensor.itemsize)
+        and tensor.is_contiguous()
+        and tensor.storage_offset() == 0
+    )
+
+
+def _are_alike_nz(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether this is the one copy of NZ on the card that `torch_npu` allows on the Ascend 950."""
+    if not (_is_whole_nz(source) and _is_whole_nz(target)):
+        return False
+    return source.dtype == target.dtype and block_of(source).tiles == block_of(target).tiles
 
 
 def _copy_from(
@@ -103,6 +144,9 @@ def _copy_from(
 ) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
+    if _are_alike_nz(source, target):
+        block_of(target).write_copy(block_of(source))
+        return target
     if _on_npu(target):
         for tensor in filter(_on_npu, (source, target)):
             _require_base_format("copy_", tensor)
@@ -119,7 +163,7 @@ def _copy_from(
 
 
 def _to_copy(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Every copy is synchronous, so none needs the pinned memory that this backend lacks."""
+    """Copy synchronously, so that no copy needs the pinned memory that this backend lacks."""
     options |= {"non_blocking": False, "pin_memory": False}
     copy: torch.Tensor = torch.ops.aten._to_copy.default.redispatch(CPU_KERNELS, tensor, **options)
     return copy
@@ -130,7 +174,7 @@ def _convolution(*args: Any, **options: Any) -> None:
 
 
 def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Any other op: the CPU's kernel, on tensors that share the bytes of the npu ones."""
+    """Run any other op with the CPU's kernel, on tensors that share the bytes of the npu ones."""
     name, parameters = op._schema.name, op._schema.arguments
     if op.namespace != "aten":
         raise not_modelled(f"{name} on the npu")
@@ -182,7 +226,7 @@ def run_on_cpu(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call(op: OpOverload, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """Python numbers arrive where the schema says Tensor, and only some ops take them back."""
+    """Call the op. A Python number in the place of a tensor becomes one, if the op needs that."""
     reference = next((each for each in tree_leaves(args) if isinstance(each, torch.Tensor)), None)
     for place, (parameter, value) in enumerate(zip(op._schema.arguments, args, strict=False)):
         is_number = isinstance(value, int | float | complex)
@@ -216,6 +260,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def may_replace_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    """As upstream, `parameter.data = ...` may move a parameter between the CPU and the npu."""
+    """Allow `parameter.data = ...` to move a parameter between CPU and npu, as upstream does."""
     pair = (tensor, data)
     return all(t.layout == torch.strided and t.device.type in ("cpu", "npu") for t in pair)

@@ -16,15 +16,21 @@ from .session import LAUNCH_VARIABLE
 
 
 class _OursThenPythons(click.Command):
-    """Left to itself, click would find our `-o` inside Python's `-Werror`."""
+    """A command that leaves all arguments after davsim's own options to Python.
+
+    A plain click command would find our `-o` inside Python's `-Werror`.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
         is_flag = {name: option.is_flag for option in options for name in option.opts}
         at = 0
-        while at < len(args) and (name := args[at].partition("=")[0]) in is_flag:
-            at += 1 if is_flag[name] or name != args[at] else 2
-        if args[at : at + 1] not in ([], ["--"]):
+        while at < len(args):
+            name, equals, _ = args[at].partition("=")
+            if name not in is_flag:
+                break
+            at += 1 if is_flag[name] or equals else 2
+        if at < len(args) and args[at] != "--":
             args = [*args[:at], "--", *args[at:]]
         return super().parse_args(ctx, args)
 
@@ -44,8 +50,14 @@ def command(output: Path | None, args: tuple[str, ...], **options: Any) -> None:
       davsim python -m pytest test_npu_weight_quant_preprocess.py
     """
     require_torch()
-    Device(trace=output, **options).abandon()  # Refuse a bad option before the script starts.
-    launch = {**options, "trace": output and str(output.absolute()), "pid": os.getpid()}
+    device = Device(trace=output, **options)  # Refuses a bad option before the script starts.
+    device.abandon()
+    launch = {
+        **options,
+        "soc": device.soc.name,  # For a family, the note on the chosen part is already printed.
+        "trace": str(output.absolute()) if output else None,
+        "pid": os.getpid(),
+    }
     paths = filter(None, (str(STAND_IN), os.environ.get("PYTHONPATH")))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),

@@ -4,6 +4,7 @@ import torch
 
 from davsim import DType
 
+from . import releases
 from .errors import require
 
 ACL_BASE = 256
@@ -11,6 +12,8 @@ ACL_BASE = 256
 
 VALUES_PER_WORD = 8
 """The 4-bit values in an int32 or float32 carrier."""
+
+_TORCH_FP4 = 45
 
 # Each row: the name in torch and in torch_npu, torch's ScalarType number, and the ACL type.
 _TYPES = (
@@ -33,7 +36,7 @@ _TYPES = (
     ("uint32", 28, DType.UINT32),
     ("uint64", 29, DType.UINT64),
     ("float8_e8m0fnu", 44, DType.FLOAT8_E8M0),
-    ("float4_e2m1fn_x2", 45, DType.FLOAT4_E2M1),
+    ("float4_e2m1fn_x2", _TORCH_FP4, DType.FLOAT4_E2M1),
     ("float4_e1m2fn_x2", None, DType.FLOAT4_E1M2),
     ("float6_e3m2", None, DType.FLOAT6_E3M2),
     ("float6_e2m3", None, DType.FLOAT6_E2M3),
@@ -56,18 +59,20 @@ _BY_TORCH_DTYPE = {theirs: ours for ours, theirs in _IN_TORCH.items()}
 
 
 def named_dtype(name: str, number: int | None) -> DType:
-    """What a dtype argument means. An absent one is UNDEFINED."""
+    """Return the type that a dtype argument names. An absent one is UNDEFINED."""
     if number is None:
         return DType.UNDEFINED
     require(
         number in _BY_NUMBER,
         f"{name} is {number}, which names no ACL type; for INT4 pass torch_npu.int4",
     )
+    if number == _TORCH_FP4:
+        releases.warn_once(releases.TORCH_FP4_DTYPE)
     return _BY_NUMBER[number]
 
 
 def element_dtype(name: str, tensor: torch.Tensor, named: DType = DType.UNDEFINED) -> DType:
-    """The type of a tensor's values: the one that an argument names, or else its own."""
+    """Return the type of a tensor's values: the one that an argument names, or else its own."""
     if named is DType.UNDEFINED:
         require(tensor.dtype in _BY_TORCH_DTYPE, f"{name} is {tensor.dtype}, which has no ACL type")
         return _BY_TORCH_DTYPE[tensor.dtype]
@@ -81,5 +86,5 @@ def element_dtype(name: str, tensor: torch.Tensor, named: DType = DType.UNDEFINE
 
 
 def carrier_of(dtype: DType) -> torch.dtype:
-    """The torch dtype that holds this type."""
+    """Return the torch dtype that holds this type."""
     return _IN_TORCH.get(dtype, torch.uint8)

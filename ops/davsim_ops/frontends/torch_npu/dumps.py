@@ -14,14 +14,17 @@ _dumping = Dumping(lambda rule, message: warn(f"{rule}: {message}", UserWarning)
 
 
 def init_dump() -> None:
+    """Prepare the operator dump. It must come before `set_dump`."""
     _dumping.init()
 
 
 def set_dump(cfg_file: str | os.PathLike[str]) -> None:
+    """Dump the calls from now on, as the configuration file says."""
     _switch("aclmdlSetDump", lambda: _dumping.set(Path.cwd(), Path(cfg_file)))
 
 
 def finalize_dump() -> None:
+    """Stop the operator dump."""
     _switch("aclmdlFinalizeDump", _dumping.finalize)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from . import serialization
 from .aten import require_first_card
 from .errors import Code, not_modelled, require
 from .memory import block_of, new_storage, resize_storage
@@ -37,8 +38,17 @@ def _writing(name: str, storage: UntypedStorage, *args: Any) -> UntypedStorage:
     return storage
 
 
+def _set_from_file(storage: UntypedStorage, *args: Any) -> UntypedStorage:
+    """Fill a storage from a file in torch's old format, which makes the tensors first."""
+    _writing("_set_from_file", storage, *args)
+    block = block_of(storage)
+    if block.loaded_as is not None:
+        block_of(block.loaded_as).write_tiled(block)
+    return storage
+
+
 def _padded(storage: UntypedStorage) -> UntypedStorage:
-    """The logical bytes on the CPU, at the storage's own length."""
+    """Return the logical bytes on the CPU, at the storage's own length."""
     logical = block_of(storage).readable()
     if logical.nbytes() == storage.nbytes():
         return logical
@@ -53,12 +63,11 @@ def _to_cpu(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _clone(storage: UntypedStorage) -> UntypedStorage:
-    """Byte for byte and with its tag, which is how `copy.deepcopy` keeps a tensor NZ."""
+    """Copy a storage byte for byte and with its tag, so that `copy.deepcopy` keeps a tensor NZ."""
     copy = new_storage(storage.nbytes())
     old, new = block_of(storage), block_of(copy)
-    source = old.allocation
-    new.allocation.host_write(0, source.read(0, source.size), source.unwritten)
-    new.tag, new.tiles, new.transposed_as_bytes = old.tag, old.tiles, old.transposed_as_bytes
+    new.write_copy(old)
+    new.tag, new.tiles = old.tag, old.tiles
     return copy
 
 
@@ -72,10 +81,8 @@ _STORAGE_METHODS: dict[str, Callable[..., Any]] = {
     "clone": _clone,
     "cpu": _to_cpu,
     **{name: partial(_reading, name) for name in ("__getitem__", "_write_file")},
-    **{
-        name: partial(_writing, name)
-        for name in ("__setitem__", "fill_", "_byteswap", "_set_from_file")
-    },
+    **{name: partial(_writing, name) for name in ("__setitem__", "fill_", "_byteswap")},
+    "_set_from_file": _set_from_file,
     **dict.fromkeys(("_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_"), _unshareable),
 }
 
@@ -118,7 +125,7 @@ def _pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
 
 
 def _printing_from_cpu(original: Callable[..., str]) -> Callable[..., str]:
-    """As upstream. It also lets an NZ tensor print."""
+    """Print an npu tensor from a copy on the CPU, as upstream does. So an NZ tensor prints too."""
 
     def text(tensor: torch.Tensor, indent: int) -> str:
         return original(tensor.cpu() if tensor.device.type == "npu" else tensor, indent)
@@ -127,6 +134,7 @@ def _printing_from_cpu(original: Callable[..., str]) -> Callable[..., str]:
 
 
 def apply() -> None:
+    """Replace these parts of torch, for the whole process."""
     replacements: list[tuple[object, str, object]] = [
         *(
             (UntypedStorage, name, _for_npu(getattr(UntypedStorage, name), replacement))
@@ -138,6 +146,8 @@ def apply() -> None:
         (torch.Tensor, "record_stream", lambda tensor, stream: None),
         (torch.accelerator, "synchronize", lambda device=None, /: require_first_card(device)),
         (torch._tensor_str, "_tensor_str", _printing_from_cpu(torch._tensor_str._tensor_str)),
+        (torch._utils, "get_tensor_metadata", serialization.get_metadata),
+        (torch._utils, "set_tensor_metadata", serialization.set_metadata),
     ]
     for owner, name, value in replacements:
         setattr(owner, name, value)

@@ -5,19 +5,23 @@ import ctypes
 import json
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
 from typing import Any
 
 from davsim import DavsimError, Device, InputError, Link, LinkWatcher, Observer, Outcome
 
-from .errors import warn
+from .errors import users_line, warn
 
 LAUNCH_VARIABLE = "_DAVSIM_LAUNCH"
 """How `davsim python` hands over its process id and the arguments of `Device`, as JSON."""
 
 
 class _Run(Observer):
+    """A device, the links found in its calls, and whether its trace is worth keeping."""
+
     def __init__(self, options: dict[str, Any], keep_if_idle: bool) -> None:
         self.device = Device(**options)
         self.links: list[Link] = []
@@ -34,6 +38,7 @@ class _Run(Observer):
         self.open = False
 
     def end(self, error: BaseException | None = None) -> None:
+        """Close the device. `error` is the exception that ended the script."""
         if not self.worth_keeping:
             self.device.abandon()
         elif isinstance(error, InputError):  # The script's earlier calls still count.
@@ -47,7 +52,7 @@ _run: _Run | None = None
 
 
 def device() -> Device:
-    """The card. Once it is closed, a fresh one without a trace takes its place."""
+    """Return the card. Once it is closed, a fresh one without a trace takes its place."""
     global _run
     with _lock:
         if _run is None:
@@ -57,15 +62,31 @@ def device() -> Device:
         return _run.device
 
 
-def take_links() -> list[Link]:
-    """What is wrong with where the last call's operands came from."""
+@contextmanager
+def labelled_device() -> Iterator[Device]:
+    """Give the card for one call, labelled with the script's line unless the user set a label."""
     with _lock:
-        links = _run.links if _run else []
-        taken, links[:] = list(links), []
+        card = device()
+        users_label = card.label
+        card.label = users_label or users_line()
+        try:
+            yield card
+        finally:
+            card.label = users_label
+
+
+def take_links() -> list[Link]:
+    """Return and forget the links of the last call: faults in where its operands came from."""
+    with _lock:
+        if _run is None:
+            return []
+        taken = list(_run.links)
+        _run.links.clear()
         return taken
 
 
 def start(**options: Any) -> Device:
+    """Close the present card, and open a new one with these arguments of `Device`."""
     global _run
     with _lock:
         previous, _run = _run, _Run(options, True)
@@ -75,6 +96,7 @@ def start(**options: Any) -> Device:
 
 
 def _as_launched() -> _Run:
+    """Open the card with the options of `davsim python`, if that started this process."""
     options = json.loads(os.environ.get(LAUNCH_VARIABLE, "{}"))
     is_child = options.pop("pid", os.getpid()) != os.getpid()
     if is_child and options["trace"]:  # A worker must not replace its parent's trace.
@@ -92,7 +114,10 @@ def _publish() -> None:
 
 
 def _leave_trace_to_parent() -> None:
-    """In a forked child. Even collecting the recorder would flush and remove the parent's draft."""
+    """Stop recording in a forked child.
+
+    The observers are leaked on purpose: collecting the recorder would remove the parent's draft.
+    """
     if _run:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(_run.device.observers))
         _run.device.observers = [_run]

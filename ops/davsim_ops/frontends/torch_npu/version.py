@@ -1,4 +1,4 @@
-"""The backend rests on private parts of torch, which any release may change."""
+"""Checks the version of torch. The backend uses private parts, which any release may change."""
 
 from functools import reduce
 from types import ModuleType
@@ -7,27 +7,32 @@ from davsim import InputError
 
 from .errors import warn
 
-TESTED = "2.13.0"
+SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14")
 
 _PRIVATE_PARTS = (
     "utils.backend_registration._setup_privateuseone_for_python_backend",
     "_C._acc.create_empty_tensor",
     "_C._construct_storage_from_data_pointer",
+    "_C._get_tensor_metadata",
     "_C._should_allow_numbers_as_tensors",
-    "UntypedStorage._swap_data_ptr_",
     "_tensor_str._tensor_str",
     "float4_e2m1fn_x2",
 )
 
 
+def release_of(torch: ModuleType) -> str:
+    """Return torch's version without its build: `2.13.0` for `2.13.0+cpu`."""
+    return str(torch.__version__).partition("+")[0]
+
+
 def check(torch: ModuleType) -> None:
-    """Refuse a torch that lacks one of them, and warn of one that may have changed them."""
-    found = str(torch.__version__)
-    advice = f"davsim's torch_npu is tested with torch {TESTED}: pip install torch=={TESTED}"
+    """Refuse a torch that lacks one of the private parts, and warn of an untested one."""
+    found = release_of(torch)
+    advice = f"davsim's torch_npu supports torch {SUPPORTED[0]} to {SUPPORTED[-1]}"
     for part in _PRIVATE_PARTS:
         try:
             reduce(getattr, part.split("."), torch)
         except AttributeError:
             raise InputError(f"torch {found} has no torch.{part}. {advice}") from None
-    if found.partition("+")[0] != TESTED:
+    if ".".join(found.split(".")[:2]) not in SUPPORTED:
         warn(f"torch {found} is untested. {advice}", RuntimeWarning)

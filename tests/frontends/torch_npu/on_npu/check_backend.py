@@ -1,6 +1,7 @@
 """Torch's own behaviour on the npu. The CPU is the judge."""
 
 import copy
+import gc
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import acl
 import numpy as np
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torch_npu.testing import common_utils, testcase
 
 import davsim
 from davsim_ops.frontends.torch_npu import install, raw_bytes
+from davsim_ops.frontends.torch_npu.memory import STORAGES_CAN_MOVE
 from support.npu import E4M3, fails, noise, ones, tiled
 
 PLAIN = torch.arange(60.0).reshape(3, 20).half()
@@ -119,10 +122,15 @@ def test_nz_is_refused_by_every_other_op(work):
 def test_storages_have_an_allocator():
     storage = torch.UntypedStorage([1, 2, 3], device="npu")
     view = torch.empty(0, dtype=torch.uint8, device="npu").set_(storage)
-    storage.resize_(4)[0] = 9
-    assert (storage.tolist(), view.tolist()) == ([9, 2, 3, davsim.NEVER_WRITTEN], [9, 2, 3])
     assert (storage.new().device.type, storage.new().nbytes()) == ("npu", 0)
     assert saved(PLAIN, map_location="npu").is_npu
+    if not STORAGES_CAN_MOVE:
+        for grow in (storage.resize_, view[:].resize_):
+            with fails("ERR01007", "needs torch 2.12"):
+                grow(4)
+        return
+    storage.resize_(4)[0] = 9
+    assert (storage.tolist(), view.tolist()) == ([9, 2, 3, davsim.NEVER_WRITTEN], [9, 2, 3])
     storage.resize_(0)
     with pytest.raises(RuntimeError, match="storage of 0 bytes"):
         view.cpu()
@@ -144,6 +152,8 @@ def test_host_and_device_stay_apart():
         lambda: torch_npu.npu_dynamic_quant(ones(2)),
         lambda: torch.ops.npu.npu_quantize(ones(2)),
         lambda: torch_npu.profiler,
+        lambda: acl.rt.get_device_info(0, 201),
+        lambda: acl.mdl,
         lambda: torch.npu.NPUGraph(),
         lambda: torch.nn.functional.conv2d(ones(1, 1, 2, 2), ones(1, 1, 1, 1)),
         lambda: PLAIN.npu(1),
@@ -155,6 +165,51 @@ def test_host_and_device_stay_apart():
 def test_the_rest_is_not_modelled(work):
     with fails("ERR01007", "not modelled"):
         work()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch.ops.npu.npu_swiglu",
+        "torch.ops.npu.npu_moe_init_routing_v2.default",
+        "torch.ops.npu.a_frameworks_own_kernel",
+        "torch_npu.npu_swiglu_mx_quant",
+        "torch_npu.empty_with_format",
+        "acl.rt.memcpy",
+    ],
+)
+def test_an_op_that_is_not_modelled_raises_only_when_called(name):
+    stored = copy.deepcopy(eval(name))
+    with fails("ERR01007", f"not modelled by davsim: {name}\n"):
+        stored(ones(2))
+
+
+def test_a_script_can_define_an_op_that_it_has_named():
+    torch.ops.npu.doubled  # noqa: B018
+    library = torch.library.Library("npu", "FRAGMENT")
+    library.define("doubled(Tensor x) -> Tensor")
+    library.impl("doubled", lambda x: x * 2, "PrivateUse1")
+    assert torch.ops.npu.doubled(ones(2)).tolist() == [2, 2]
+
+
+def test_a_call_is_labelled_with_its_line_unless_the_script_gives_a_label(monkeypatch):
+    labels, observer, device = [], davsim.Observer(), install()
+    observer.call_started = lambda outcome: labels.append(outcome.label)
+    monkeypatch.setattr(device, "observers", [*device.observers, observer])
+    nz()
+    monkeypatch.setattr(device, "label", "layer 3")
+    nz()
+    assert labels == [f"check_backend.py:{nz.__code__.co_firstlineno + 1}", "layer 3"]
+
+
+def test_memory_is_counted_without_a_walk_over_the_allocations(monkeypatch):
+    gc.collect()
+    before = torch.npu.memory_allocated()
+    monkeypatch.delattr(type(install().memory), "allocations")
+    tensors = [torch.empty(size, dtype=torch.uint8, device="npu") for size in (1, 32, 33)]
+    assert torch.npu.memory_allocated() - before == 32 + 32 + 64
+    tensors.pop()
+    assert torch.npu.memory_allocated() - before == 32 + 32
 
 
 def test_gm_lives_as_long_as_any_view():
@@ -234,7 +289,9 @@ def test_the_module_surface():
     assert set(torch_npu.npu_format_cast._schemas) == {"", "Tensor"}
     assert (torch_npu.float4_e2m1fn_x2, torch_npu.hifloat8, torch_npu.int4) == (296, 290, 285)
     assert torch_npu.npu is torch.npu and torch.npu.get_device_name(0).startswith("Ascend950")
-    assert not hasattr(torch.ops.npu, "npu_quantize")
+    assert torch_npu.__version__ == torch.__version__.partition("+")[0] + "+davsim"
+    assert torch.npu.get_soc_version() == torch_npu._C._npu_get_soc_version() == 260
+    assert acl.rt.get_device_info(0, 601) == (3510, 0)
     with pytest.warns(UserWarning, match="allow_internal_format"):
         torch.npu.config.allow_internal_format = True
     assert torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable"

@@ -12,6 +12,7 @@ from support.npu import E4M3, E8M0, FP4, HALF, INT4, fails, noise, ones, tiled
 preprocess = torch_npu.npu_weight_quant_preprocess
 K, N, G = 96, 40, 3
 BYTE = torch.uint8
+only_the_preprocessor = pytest.mark.filterwarnings("ignore:.*will refuse the outputs")
 
 # x, weight and scale dtypes, the scale's shape, and the tag for a row-major weight.
 FLOWS = {
@@ -39,6 +40,7 @@ def mx(weight, scale, **more):
     return preprocess(weight, scale, E4M3, FP4, E8M0, x_scale_dtype=E8M0, k_group_size=32, **more)
 
 
+@only_the_preprocessor
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("flow", FLOWS)
 def test_every_flow_in_both_layouts(flow, turned):
@@ -90,7 +92,8 @@ def test_mx_gets_a_transposed_nz_weight_and_a_new_scale(experts, calls, recwarn)
     assert torch.equal(out_scale, scale)
     assert calls[0].tensors["outWeight"].format == "FRACTAL_NZ_C0_32"
     assert calls[0].attrs["ndMxScale"] == (not experts)
-    assert [str(each.message)[:11] for each in recwarn] == ["nd-mx-scale"] * (not experts)
+    rules = [str(each.message).partition(":")[0] for each in recwarn]
+    assert rules == (["x-scale-groups", "n-align"] if experts else ["nd-mx-scale"])
 
 
 def test_the_newest_cann_refuses_the_nd_mx_scale(monkeypatch):
@@ -160,18 +163,20 @@ def test_an_experts_slice_is_read_from_its_own_bytes():
         assert tcg(rows, ones(N, G).t())[0] is rows
 
 
+@only_the_preprocessor
 def test_a_scrambled_weight_is_named_wherever_it_was_transposed():
     stored = noise(N, K // 2)
     on_cpu, there_and_back = stored.cpu().t().contiguous(), noise(K, N // 2).t().contiguous().t()
     for scrambled in (stored.t().contiguous().clone(), on_cpu.npu(), there_and_back):
         with pytest.warns(PackingWarning, match=r"\.t\(\)\.contiguous\(\)") as caught:
             tcg(scrambled)
-        assert len(caught) == 1
+        assert [each.category for each in caught].count(PackingWarning) == 1
     tcg(stored.t().contiguous().t().contiguous().t())
     tcg(stored.cpu().t().npu())
     tcg(noise(K // 2, N).t().contiguous().t())
 
 
+@only_the_preprocessor
 def test_a_parameter_that_is_passed_through_stays_a_leaf():
     bias = torch.nn.Parameter(ones(N))
     assert tcg(bias=bias)[3].is_leaf

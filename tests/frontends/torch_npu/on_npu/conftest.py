@@ -14,3 +14,12 @@ def calls():
     install().observers.append(observer)
     yield made
     install().observers.remove(observer)
+
+
+@pytest.fixture(autouse=True)
+def after_the_warnings_that_come_once(monkeypatch):
+    """Otherwise the first check to run would get them."""
+    from davsim_ops.frontends.torch_npu import releases
+
+    given = {releases.UNPUBLISHED_FLOW, releases.NATIVE_FP4_WEIGHT, releases.TORCH_FP4_DTYPE}
+    monkeypatch.setattr(releases, "given", given)

@@ -7,9 +7,8 @@ def _autoload() -> None:
     """Torch calls this at the end of its own import, which may be the one just below."""
 
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ from . import npu
 _backend.register(npu)
 _session.device()
 
-__version__ = f"{_version.TESTED}+davsim"
+__version__ = f"{_version.release_of(torch)}+davsim"
 
 npu_weight_quant_preprocess = torch.ops.npu.npu_weight_quant_preprocess
 npu_quant_matmul = torch.ops.npu.npu_quant_matmul
@@ -37,6 +36,7 @@ npu_dynamic_mx_quant = torch.ops.npu.npu_dynamic_mx_quant
 npu_grouped_matmul = torch.ops.npu.npu_grouped_matmul
 npu_weight_quant_batchmatmul = torch.ops.npu.npu_weight_quant_batchmatmul
 npu_format_cast = torch.ops.npu.npu_format_cast
+npu_format_cast_ = torch.ops.npu.npu_format_cast_
 npu_trans_quant_param = torch.ops.npu.npu_trans_quant_param
 npu_convert_weight_to_int4pack = torch.ops.npu.npu_convert_weight_to_int4pack
 
@@ -59,19 +59,27 @@ Format: Any = _Named(  # type: ignore[call-arg]
 
 
 def get_npu_format(tensor: torch.Tensor) -> Any:
-    """The `Format` of the tensor's storage."""
+    """Return the `Format` of the tensor's storage."""
     return Format(torch.ops.npu.get_npu_format(tensor))
 
 
 vars(get_npu_format)["_schemas"] = torch.ops.npu.get_npu_format._schemas
 
 
-def __getattr__(name: str) -> Callable[..., NoReturn]:
-    """Any other op can be imported, so a script fails only if it gets as far as calling it."""
-    if not name.startswith(("npu_", "_npu_")):
+_OPS_WITHOUT_PREFIX = (
+    "copy_memory_",
+    "empty_with_format",
+    "empty_with_swapped_memory",
+    "fast_gelu",
+    "get_storage_size",
+    "one_",
+    "scatter_update",
+    "scatter_update_",
+)
+
+
+def __getattr__(name: str) -> _errors.UnmodelledOp:
+    """Return any other op as one that raises when it is called."""
+    if not name.startswith(("npu_", "_npu_")) and name not in _OPS_WITHOUT_PREFIX:
         raise _errors.not_modelled(f"torch_npu.{name}", _errors.MissingAttribute)
-
-    def unavailable(*args: object, **kwargs: object) -> NoReturn:
-        raise _errors.not_modelled(f"torch_npu.{name}")
-
-    return unavailable
+    return _errors.UnmodelledOp(f"torch_npu.{name}")

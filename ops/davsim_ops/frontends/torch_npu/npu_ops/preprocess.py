@@ -8,10 +8,11 @@ from davsim import DType, Format, Tensor, swap_last
 from davsim_ops.quant.operands import HALVES
 from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
 
-from .aclnn import acl_input, acl_tensor, call, transposed, warn_scrambled
-from .dtypes import named_dtype
-from .errors import require
-from .memory import block_of, empty, empty_nz
+from .. import releases
+from ..aclnn import acl_input, acl_tensor, call, transposed, warn_scrambled
+from ..dtypes import named_dtype
+from ..errors import require
+from ..memory import block_of, empty, empty_nz
 
 _E4M3, _E8M0 = (DType.FLOAT8_E4M3FN,), (DType.FLOAT8_E8M0,)
 _FP4, _INT4 = (DType.FLOAT4_E2M1,), (DType.INT4,)
@@ -23,15 +24,19 @@ _DTYPE_ARGUMENTS = ("x_dtype", "weight_dtype", "weight_scale_dtype", "x_scale_dt
 
 
 class _Flow(NamedTuple):
-    """This layer's own test, on the arguments as given. aclnn judges the call again."""
+    """One data flow, as `torch_npu` recognises it from the arguments. aclnn judges them again."""
 
     name: str
     dtypes: tuple[tuple[DType, ...], ...]
+    """What each of `_DTYPE_ARGUMENTS` may be."""
     scales: tuple[str, ...] = ()
+    """The kinds of scale that the flow takes; none means any."""
     tag: Format | None = None
-    """Of the NZ output. Outside MX, a transposed weight stays ND instead."""
+    """The tag of the NZ output. Outside MX, a transposed weight stays ND instead."""
     rank: int = 2
     takes_transposed: bool = True
+    published: bool = True
+    """Whether a released `torch_npu` has the flow."""
 
     @property
     def mx(self) -> bool:
@@ -40,6 +45,7 @@ class _Flow(NamedTuple):
     def misses(
         self, dtypes: tuple[DType, ...], weight: torch.Tensor, scale: torch.Tensor
     ) -> list[str]:
+        """Return each reason why the call is not this flow."""
         wanted = zip(_DTYPE_ARGUMENTS, dtypes, self.dtypes, strict=True)
         missed = [
             f"{name} is {found}, and must be {' or '.join(allowed)}".replace("UNDEFINED", "None")
@@ -65,9 +71,19 @@ _FLOWS = (
     _Flow("A16S4", (HALVES, _INT4, _ANY, _NONE), (_GROUP,), _BYTES_8),
     _Flow("A16F4", (HALVES, _FP4, HALVES, _NONE), (_GROUP,), _BYTES_8, takes_transposed=False),
     _Flow("A16MXF4", (HALVES, _FP4, _E8M0, _NONE), (_RANK_2,), _BYTES_8),
-    _Flow("A16INT8", (HALVES, (DType.INT8,), HALVES, _NONE), (_TENSOR, _CHANNEL, _GROUP)),
-    _Flow("A16FP8HIF8", (HALVES, (*_E4M3, DType.HIFLOAT8), HALVES, _NONE), (_CHANNEL,)),
-    _Flow("A8F4 T-CG", (_E4M3, _FP4, HALVES, _NONE), (_GROUP,), _BYTES_16),
+    _Flow(
+        "A16INT8",
+        (HALVES, (DType.INT8,), HALVES, _NONE),
+        (_TENSOR, _CHANNEL, _GROUP),
+        published=False,
+    ),
+    _Flow(
+        "A16FP8HIF8",
+        (HALVES, (*_E4M3, DType.HIFLOAT8), HALVES, _NONE),
+        (_CHANNEL,),
+        published=False,
+    ),
+    _Flow("A8F4 T-CG", (_E4M3, _FP4, HALVES, _NONE), (_GROUP,), _BYTES_16, published=False),
 )
 
 
@@ -83,9 +99,10 @@ def _kinds_of(scale: torch.Tensor) -> set[str]:
 
 
 def _flow_for(dtypes: tuple[DType, ...], weight: torch.Tensor, scale: torch.Tensor) -> _Flow:
-    judged = [(flow, flow.misses(dtypes, weight, scale)) for flow in _FLOWS]
-    # The nearest flow is sought first among those for this kind of weight.
-    flow, missed = min(judged, key=lambda each: (dtypes[1] not in each[0].dtypes[1], len(each[1])))
+    """Return the first flow that matches, or raise an error that names the nearest."""
+    for_this_weight = [flow for flow in _FLOWS if dtypes[1] in flow.dtypes[1]]
+    flow = min(for_this_weight or _FLOWS, key=lambda each: len(each.misses(dtypes, weight, scale)))
+    missed = flow.misses(dtypes, weight, scale)
     require(
         not missed,
         "npu_weight_quant_preprocess: unsupported data flow; no data flow matches. The nearest is "
@@ -118,22 +135,38 @@ def _check_carrier(weight: torch.Tensor, dtype: DType) -> None:
     )
 
 
+def _warn_if_unreleased(flow: _Flow, weight: torch.Tensor) -> None:
+    if not flow.published:
+        releases.warn_once(releases.UNPUBLISHED_FLOW)
+    is_a16 = flow.dtypes[0] == HALVES
+    if is_a16 and weight.dtype == torch.float4_e2m1fn_x2:
+        releases.warn_once(releases.NATIVE_FP4_WEIGHT)
+
+
 def _warn_if_scrambled(flow: _Flow, weight: torch.Tensor, scale: torch.Tensor) -> None:
-    """The sign that is left when the bytes were transposed on the CPU, or transposed back."""
-    columns, scales = weight.size(-1), scale.shape[-2:-1] if flow.mx else scale.shape[-1:]
+    """Warn if the weight's N and the scale's differ by a factor of two.
+
+    That is the only sign left when the bytes were transposed on the CPU, or transposed back.
+    """
+    if scale.dim() == 0:
+        return
+    columns = weight.size(-1)
+    scale_n = scale.size(-2) if flow.mx else scale.size(-1)
     if transposed(weight, weight.dim() - 2):
-        n, suspect = columns, scales == (2 * columns,) and columns not in scale.shape
+        weight_n = columns
+        suspect = scale_n == 2 * columns and columns not in scale.shape
     else:
-        n, suspect = 2 * columns, scales == (columns,) != (1,)
-        suspect &= not block_of(weight).transposed_as_bytes  # That has its own warning.
+        weight_n = 2 * columns
+        has_own_warning = block_of(weight).transposed_as_bytes
+        suspect = scale_n == columns and columns != 1 and not has_own_warning
     if suspect:
-        warn_scrambled(f"weight is read as having N = {n}, and weight_scale has {scales[0]}")
+        warn_scrambled(f"weight is read as having N = {weight_n}, and weight_scale has {scale_n}")
 
 
 def _outputs(
     flow: _Flow, weight: torch.Tensor, scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """New tensors where the layout changes. Every other output is its input."""
+    """Return the output weight and scale: new where the layout changes, and else the inputs."""
     if flow.tag is None or (not flow.mx and transposed(weight, 0)):
         return weight, scale
     if not flow.mx:
@@ -154,6 +187,7 @@ def weight_quant_preprocess(
     x_scale_dtype: int | None = None,
     k_group_size: int | None = 0,
 ) -> tuple[torch.Tensor | None, ...]:
+    """Return the weight, the scale, the offset and the bias as their matmul takes them."""
     numbers = (x_dtype, weight_dtype, weight_scale_dtype, x_scale_dtype)
     dtypes = tuple(map(named_dtype, _DTYPE_ARGUMENTS, numbers))
     x, of_weight, of_scale, x_scale = dtypes
@@ -162,6 +196,7 @@ def weight_quant_preprocess(
         _check_mx(weight, weight_scale)
     elif of_weight.bits == 4:
         _check_carrier(weight, of_weight)
+    _warn_if_unreleased(flow, weight)
     if of_weight.bits == 4:
         _warn_if_scrambled(flow, weight, weight_scale)
 
@@ -190,6 +225,7 @@ def weight_quant_preprocess(
 def weight_quant_preprocess_meta(
     weight: torch.Tensor, scale: torch.Tensor, *others: Any
 ) -> tuple[torch.Tensor, ...]:
+    """Return the outputs' shapes and dtypes alone."""
     # The dispatcher passes arguments by position, and leaves out trailing defaults.
     _, _, _, offset, bias, *_ = (*others, None, None)
     return tuple(

@@ -8,10 +8,10 @@ from davsim import DType, Format, Shape, Tensor
 from davsim_ops.quant_batch_matmul_v4 import QUANT_MATMUL_V5, QUANT_MATMUL_WEIGHT_NZ
 from davsim_ops.trans_quant_param import TRANS_QUANT_PARAM_V3
 
-from .aclnn import acl_input, acl_tensor, call, transposed
-from .dtypes import VALUES_PER_WORD, carrier_of, named_dtype
-from .errors import require
-from .memory import block_of, empty
+from ..aclnn import acl_input, acl_tensor, call, transposed
+from ..dtypes import VALUES_PER_WORD, carrier_of, named_dtype
+from ..errors import require
+from ..memory import block_of, empty
 
 _WEIGHT_NZ_TAGS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_16, Format.FRACTAL_NZ_C0_4)
 _GROUP_BITS = 16
@@ -25,20 +25,22 @@ def _packed_group_sizes(sizes: Sequence[int] | None) -> int:
         f"group_sizes is {list(sizes)}; it must be [m, n, k], each from 0 to 65535",
     )
     m, n, k = sizes
-    return (m << _GROUP_BITS | n) << _GROUP_BITS | k
+    return (m << (2 * _GROUP_BITS)) | (n << _GROUP_BITS) | k
 
 
 def _require_same_transposition(pair: Mapping[str, torch.Tensor], is_mx: bool) -> None:
-    """`pair` is an operand and then its scale, by name. An MX scale ends in a pair of groups."""
-    operand, scale = pair.values()
-    dims = (operand.dim() - 2, max(0, scale.dim() - (3 if is_mx else 2)))
-    tested = list(zip(pair.items(), dims, strict=True))
-    if operand.dim() < 2 or any(t.shape[dim : dim + 2] == (1, 1) for (_, t), dim in tested):
+    """Refuse an operand and its scale, given by name, if only one of them is transposed."""
+    (operand_name, operand), (scale_name, scale) = pair.items()
+    operand_dim = operand.dim() - 2
+    scale_dim = max(0, scale.dim() - (3 if is_mx else 2))  # An MX scale ends in a pair of groups.
+    matrices = (operand.shape[-2:], scale.shape[scale_dim : scale_dim + 2])
+    if operand.dim() < 2 or (1, 1) in matrices:
         return
-    turned = [name for (name, tensor), dim in tested if transposed(tensor, dim)]
+    operand_transposed = transposed(operand, operand_dim)
     require(
-        len(turned) != 1,
-        f"{' and '.join(pair)} must both be transposed, or neither; only {''.join(turned)} is",
+        operand_transposed == transposed(scale, scale_dim),
+        f"{operand_name} and {scale_name} must both be transposed, or neither; only "
+        f"{operand_name if operand_transposed else scale_name} is",
     )
 
 
@@ -53,7 +55,7 @@ def _require_scales_like_operands(
 
 
 def _result_shape(x2: torch.Tensor, views: Mapping[str, Tensor]) -> Shape:
-    """The views count 4-bit values, but not those in a float32 carrier."""
+    """Return the result's shape. The views count 4-bit values, but not in a float32 carrier."""
     rows, columns = views["x1"].shape[:-1], views["x2"].shape[-1:]
     if x2.dtype == torch.float32 and not transposed(x2, x2.dim() - 2):
         columns = tuple(size * VALUES_PER_WORD for size in columns)
@@ -76,6 +78,7 @@ def quant_matmul(
     group_sizes: Sequence[int] | None = None,
     y_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    """Return the scaled product of two quantised matrices."""
     dtype = DType.INT8 if output_dtype is None else named_dtype("output_dtype", output_dtype)
     is_int8 = x1.dtype == x2.dtype == torch.int8 and x1_dtype is None
     is_static_int8 = is_int8 and pertoken_scale is None
@@ -112,6 +115,7 @@ def quant_matmul(
 def trans_quant_param(
     scale: torch.Tensor, offset: torch.Tensor | None = None, round_mode: int | None = 0
 ) -> torch.Tensor:
+    """Return a float32 scale and its offset packed into the 64-bit words that the cube reads."""
     require(round_mode in (None, 0, 1), f"round_mode is {round_mode}; it must be 0 or 1")
     longer = scale
     if offset is not None and scale.dim() == 1 and offset.numel() > scale.numel():

@@ -7,10 +7,10 @@ import torch
 from davsim import DType, Format, Tensor
 from davsim_ops.grouped_matmul import GROUPED_MATMUL_V5, GROUPED_MATMUL_WEIGHT_NZ
 
-from .aclnn import acl_input, acl_tensor, call
-from .dtypes import carrier_of, element_dtype, named_dtype
-from .errors import not_modelled, require
-from .memory import block_of, empty
+from ..aclnn import acl_input, acl_tensor, call
+from ..dtypes import carrier_of, element_dtype, named_dtype
+from ..errors import not_modelled, require
+from ..memory import block_of, empty
 
 Tensors = Sequence[torch.Tensor] | None
 
@@ -28,7 +28,7 @@ def _acl_list(name: str, tensors: Tensors, number: int | None = None) -> list[Te
 
 
 def _weight_scales(tensors: Tensors, nz: bool) -> list[Tensor]:
-    """They have no dtype argument. For a fractal weight, bytes are taken for E8M0."""
+    """Convert the scales, which have no dtype argument. Beside an NZ weight, UINT8 means E8M0."""
     scales = _acl_list("antiquant_scale", tensors)
     return [
         each.view(each.descriptor.replace(dtype=DType.FLOAT8_E8M0))
@@ -63,6 +63,7 @@ def grouped_matmul(
     scale_dtype: int | None = None,
     per_token_scale_dtype: int | None = None,
 ) -> list[torch.Tensor]:
+    """Multiply each group of x's rows by its expert's weight, and return a list of one result."""
     require(group_type in (-1, 0, 2), f"group_type is {group_type}; it must be -1, 0 or 2")
     require(x and weight, "x and weight must each hold at least one tensor")
     require(split_item in (None, 0, 1, 2, 3), f"split_item is {split_item}; it must be 0 to 3")
@@ -105,6 +106,7 @@ def grouped_matmul(
 
 
 def grouped_matmul_of_ints(*_: object, **__: object) -> list[torch.Tensor]:
+    """Raise "not modelled" for the overload whose `group_list` is a list of ints."""
     raise not_modelled(
         "npu_grouped_matmul with group_list as a list of ints calls the first version of the API, "
         "which has no per_token_scale; pass group_list as an int64 tensor"

@@ -13,10 +13,10 @@ from davsim_ops.weight_quant_batch_matmul_v2 import (
     WEIGHT_QUANT_MATMUL_V3,
 )
 
-from .aclnn import acl_input, acl_tensor, call
-from .dtypes import VALUES_PER_WORD, element_dtype, named_dtype
-from .errors import require
-from .memory import block_of, empty
+from ..aclnn import acl_input, acl_tensor, call
+from ..dtypes import VALUES_PER_WORD, element_dtype, named_dtype
+from ..errors import require
+from ..memory import block_of, empty
 
 _NZ_TAGS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_2, Format.FRACTAL_NZ_C0_8)
 _CARRIERS = (torch.int32, torch.float32)
@@ -29,7 +29,7 @@ def _is_whole_transpose(weight: torch.Tensor) -> bool:
 
 
 def _weight_sizes(weight: torch.Tensor, named: DType) -> tuple[int, int]:
-    """K and N, counted in values. A weight is packed along its axis of stride 1."""
+    """Return K and N, counted in values. A weight is packed along its axis of stride 1."""
     rows, columns = weight.shape[-2:]
     if weight.dtype in _CARRIERS:
         packed, along_k = VALUES_PER_WORD, _is_whole_transpose(weight)
@@ -119,7 +119,7 @@ def _quant_words(scale: torch.Tensor, offset: torch.Tensor | None) -> torch.Tens
 def weight_quant_batchmatmul_meta(
     x: torch.Tensor, weight: torch.Tensor, *others: Any
 ) -> torch.Tensor:
-    """The result's shape and dtype alone."""
+    """Return the result's shape and dtype alone."""
     # The dispatcher passes arguments by position, and leaves out trailing defaults.
     optional = dict(enumerate(others))
     quant_scale, weight_dtype = optional.get(2), optional.get(7)

@@ -5,13 +5,13 @@ from functools import cache
 import numpy as np
 import torch
 
-from davsim import Array, DType, Format, pack, value_table
+from davsim import Array, DType, Format, QuirkWarning, pack, value_table
 from davsim_ops.npu_format_cast import NPU_FORMAT_CAST, calculate_size_and_format
 
-from .aclnn import acl_input, acl_tensor, as_torch_errors, call
-from .dtypes import VALUES_PER_WORD, named_dtype
-from .errors import Code, PackingWarning, not_modelled, require, warn
-from .memory import BASE_TAGS, block_of, empty, empty_nz, on_host
+from ..aclnn import acl_input, acl_tensor, as_torch_errors, call
+from ..dtypes import VALUES_PER_WORD, named_dtype
+from ..errors import Code, PackingWarning, not_modelled, require, warn
+from ..memory import BASE_TAGS, bind, block_of, empty, empty_nz, on_host
 
 _FORMATS = {format.number: format for format in Format}
 _TAG_ONCE_PACKED = {
@@ -27,6 +27,7 @@ _NO_CODE = 0x10
 
 
 def get_npu_format(tensor: torch.Tensor) -> int:
+    """Return the number of the storage's format tag."""
     return block_of(tensor).tag.number
 
 
@@ -37,6 +38,7 @@ def format_cast(
     customize_dtype: int | None = None,
     input_dtype: int | None = None,
 ) -> torch.Tensor:
+    """Return the tensor in another format. Between base formats, only the tag changes."""
     require(acl_format in _FORMATS, f"acl_format is {acl_format}, which names no format")
     block, wanted = block_of(tensor), _FORMATS[acl_format]
     if block.tag is wanted or (block.tag in BASE_TAGS and wanted in BASE_TAGS):
@@ -50,6 +52,13 @@ def format_cast(
     )
     named = named_dtype("input_dtype", input_dtype)
     tensor = tensor.contiguous()
+    if tensor.storage_offset():
+        warn(
+            f"cast-of-slice: the input has the storage offset {tensor.storage_offset()}. "
+            "vllm-ascend reports that on a card npu_format_cast fails for such a slice, with an "
+            "out-of-bounds storage error; cast a .clone() of the slice",
+            QuirkWarning,
+        )
     source = acl_input("the input", tensor, named)
     if customize_dtype is not None:
         additional = named_dtype("customize_dtype", customize_dtype)
@@ -83,20 +92,38 @@ def format_cast(
 
 
 def format_cast_like(tensor: torch.Tensor, dst: torch.Tensor, **dtypes: int | None) -> torch.Tensor:
+    """Return the tensor in the format of `dst`."""
     return format_cast(tensor, get_npu_format(dst), **dtypes)
+
+
+def format_cast_in_place(
+    tensor: torch.Tensor, acl_format: int, **dtypes: int | None
+) -> torch.Tensor:
+    """Point the tensor at its cast. Other views keep the old storage."""
+    cast = format_cast(tensor, acl_format, **dtypes)
+    offset = int(cast.storage_offset())
+    return bind(tensor, cast.untyped_storage(), offset, tuple(cast.shape), cast.stride())
+
+
+def format_cast_like_in_place(
+    tensor: torch.Tensor, src: torch.Tensor, **dtypes: int | None
+) -> torch.Tensor:
+    """Point the tensor at its cast to the format of `src`."""
+    return format_cast_in_place(tensor, get_npu_format(src), **dtypes)
 
 
 @cache
 def _fp4_code_of_top_bits() -> Array:
     values = value_table(DType.FLOAT4_E2M1).astype(np.float32)
-    codes = np.full(1 << 32 - _IGNORED_FLOAT_BITS, _NO_CODE, np.uint8)
+    codes = np.full(1 << (32 - _IGNORED_FLOAT_BITS), _NO_CODE, np.uint8)
     codes[values.view(np.uint32) >> _IGNORED_FLOAT_BITS] = np.arange(values.size)
     return codes
 
 
 def _fp4_codes(words: Array) -> Array:
     codes: Array = _fp4_code_of_top_bits()[words >> _IGNORED_FLOAT_BITS]
-    if lost := np.count_nonzero(codes == _NO_CODE):
+    lost = np.count_nonzero(codes == _NO_CODE)
+    if lost:
         warn(
             f"{lost} of weight's values are not FP4 values, and become 0: "
             "npu_convert_weight_to_int4pack never rounds",
@@ -106,7 +133,10 @@ def _fp4_codes(words: Array) -> Array:
 
 
 def convert_weight_to_int4pack(weight: torch.Tensor, inner_k_tiles: int = 0) -> torch.Tensor:
-    """Upstream packs on the host too, so the trace shows a host write and no call."""
+    """Pack eight 4-bit values into each 32-bit word.
+
+    Upstream packs on the host too, so the trace shows a host write and no call.
+    """
     block, shape = block_of(weight), tuple(weight.shape)
     require(
         weight.dtype in (torch.int32, torch.float32),

@@ -6,10 +6,10 @@ from davsim_ops.dynamic_mx_quant import DYNAMIC_MX_QUANT_V3
 from davsim_ops.dynamic_mx_quant.numerics import E8M0
 from davsim_ops.dynamic_mx_quant.rules import BLOCK_SIZES, SCALE, X, Y, scale_shape
 
-from .aclnn import acl_input, acl_tensor, call
-from .dtypes import CONSTANTS, carrier_of, named_dtype
-from .errors import require
-from .memory import empty
+from ..aclnn import acl_input, acl_tensor, call
+from ..dtypes import CONSTANTS, carrier_of, named_dtype
+from ..errors import require
+from ..memory import empty
 
 
 def dynamic_mx_quant(
@@ -23,7 +23,7 @@ def dynamic_mx_quant(
     dst_type_max: float = 0.0,
     max_low_bound: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values, with FP4 as uint8 that holds two, and the scales as uint8."""
+    """Quantise to MX. Return the values, FP4 ones two to a uint8, and the scales as uint8."""
     shape, dtype = tuple(input.shape), named_dtype("dst_type", dst_type)
     require(-len(shape) <= axis < len(shape), f"axis is {axis}, and input has rank {len(shape)}")
     require(

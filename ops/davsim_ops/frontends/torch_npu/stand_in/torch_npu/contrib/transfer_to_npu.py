@@ -1,0 +1,69 @@
+"""Importing this module sends a script that was written for CUDA to the npu.
+
+It redirects `torch.cuda`, `.cuda()`, `.is_cuda`, and the device "cuda" in torch's functions.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.utils._device import _device_constructors
+
+from .. import npu
+
+_DEVICE_ARGUMENTS = ("device", "device_type", "map_location")
+_LIKE = ("empty", "full", "ones", "rand", "randint", "randn", "zeros")
+_NEW = ("empty", "empty_strided", "full", "ones", "tensor", "zeros")
+
+# Torch caches this set of its factories, so it is asked for before they are replaced.
+_FACTORIES = {
+    each.__name__ for each in _device_constructors() if getattr(torch, each.__name__, None) is each
+}
+_TAKE_A_DEVICE: dict[object, list[str]] = {
+    torch: [
+        *_FACTORIES,
+        *(f"{name}_like" for name in _LIKE),
+        *("get_device_module", "load", "normal", "set_default_device"),
+    ],
+    torch.Tensor: ["to", *(f"new_{name}" for name in _NEW)],
+    torch.nn.Module: ["to", "to_empty"],
+    torch.autocast: ["__init__"],
+    torch.utils._device.DeviceContext: ["__init__"],
+}
+
+
+def _as_npu(value: object) -> object:
+    """Return the npu for a CUDA device, and any other value as it is."""
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device("npu", value.index)
+    if isinstance(value, str) and value.partition(":")[0] == "cuda":
+        return value.replace("cuda", "npu")
+    if isinstance(value, dict):  # The map_location of torch.load.
+        return {key: _as_npu(each) for key, each in value.items()}
+    return value
+
+
+def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def on_npu(*args: object, **kwargs: object) -> Any:
+        for name in kwargs.keys() & _DEVICE_ARGUMENTS:
+            kwargs[name] = _as_npu(kwargs[name])
+        return function(*map(_as_npu, args), **kwargs)
+
+    return on_npu
+
+
+def _transfer() -> None:
+    for owner, names in _TAKE_A_DEVICE.items():
+        for name in names:
+            setattr(owner, name, _redirected(getattr(owner, name)))
+    # Our torch.npu looks only at a device's index, so it takes "cuda:0" as it is.
+    for name in vars(npu).keys() & torch.cuda.__all__:
+        setattr(torch.cuda, name, getattr(npu, name))
+    for kind in (torch.Tensor, torch.nn.Module):
+        kind.cuda = kind.npu  # type: ignore[method-assign, union-attr]
+    torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
+
+
+_transfer()
