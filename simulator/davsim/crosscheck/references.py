@@ -4,12 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from davsim._entry_points import installed
-from davsim.compare import Expected
+from davsim.compare import Expected, TensorComparison
+from davsim.compare.diagnosis.undo import undone
 from davsim.files import (
     TENSOR_ROLES,
     DumpedCall,
@@ -20,12 +22,12 @@ from davsim.files import (
     read_tree,
 )
 from davsim.model import InputError, tensor_named
-from davsim.trace import is_trace
+from davsim.trace import digest, is_trace
 
 from .call import state_of_call
 from .expected import Description, ExpectedCall, from_files, from_stored, from_trace
 from .history import History
-from .plugin import Reference, Remarks, as_checked
+from .plugin import Match, Reference, Remarks, as_checked
 from .sides import calls_of
 from .verdict import CheckedCall, state_of, state_of_tree
 
@@ -52,6 +54,7 @@ class Opened(NamedTuple):
 
 
 def open_reference(path: Path, description: Description) -> Opened:
+    """Open the expected side as a trace, as a plugin's file, or else as tensor files."""
     return _trace(path) or _plugin(path, description) or _files(path, description)
 
 
@@ -71,16 +74,37 @@ def _trace(path: Path) -> Opened | None:
 
 
 def _plugin(path: Path, description: Description) -> Opened | None:
-    """An entry point in `davsim.references` is named after the file that it opens.
+    """Let a plugin open the path.
 
-    It is loaded only for a folder with such a file, or for a file with the same suffix.
+    An entry point in `davsim.references` is named after the file that it opens. It is loaded only
+    for a folder with such a file, or for a file with the same suffix.
     """
     for entry in installed("davsim.references").values():
         if path.suffix == Path(entry.name).suffix or os.path.isfile(path / entry.name):  # noqa: PTH113
             remarks = Remarks()
-            if reference := entry.load()(path, description, remarks):
+            reference = entry.load()(path, description, remarks)
+            if reference:
                 return Opened(reference, as_checked(remarks))
     return None
+
+
+def with_right_bytes(found: Match | TensorComparison) -> Match | TensorComparison:
+    """Get the bytes of a tensor that is known by its digest, by undoing a fault in the actual one.
+
+    The fault can then be named. Where no fault gives the digest, nothing changes.
+    """
+    if not isinstance(found, Match) or not isinstance(found.actual, StoredTensor):
+        return found
+    expected, actual = found.expected, found.actual
+    if expected.load or not actual.load or actual.used_size != expected.descriptor.nbytes:
+        return found
+    data = actual.payload()[: actual.used_size]
+    if digest(data) == expected.sha256:
+        return found
+    for mended in undone(expected.name, expected.descriptor, data):
+        if digest(mended) == expected.sha256:
+            return found._replace(expected=replace(expected, load=mended.view))
+    return found
 
 
 def _files(path: Path, description: Description) -> Opened:
@@ -107,6 +131,7 @@ def _files(path: Path, description: Description) -> Opened:
 
 
 def contents_of(path: Path) -> Contents:
+    """List the tensors of a file or a folder."""
     if path.is_dir():
         tree = read_tree(path)
         calls, files = _titled(calls_of(tree)), _tensor_files(tree)
@@ -131,7 +156,7 @@ def _tensors_in(file: TensorFile) -> list[StoredTensor]:
 
 
 def _tensor_files(tree: DumpTree) -> list[TensorFile]:
-    """Those of no call, but for notes and for the files that an msprobe listing speaks for."""
+    """The tensor files that belong to no call, and that no msprobe listing speaks for."""
     listings = {file.path.parent for file in tree.others if file.kind == "msprobe"}
     return [
         file
@@ -141,7 +166,7 @@ def _tensor_files(tree: DumpTree) -> list[TensorFile]:
 
 
 def _titled(calls: Sequence[DumpedCall]) -> dict[str, DumpedCall]:
-    """A dump's file names hold a time and task numbers, so calls go by device and order."""
+    """Name calls by device and order. A dump's file names hold a time, and so change."""
     titled, seen = {}, Counter[str]()
     for call in sorted(calls, key=lambda call: (call.device, call.time)):
         name = call.name or "kernel"
