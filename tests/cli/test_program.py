@@ -1,5 +1,6 @@
 """What holds for every command: help, errors, signals and broken plugins."""
 
+import json
 import os
 import signal
 import subprocess
@@ -130,6 +131,44 @@ def test_an_interrupt_leaves_only_whole_traces(tmp_path, sent):
         _, error = process.communicate()
     assert (error, process.returncode) == ("davsim: error: interrupted\n", 130)
     assert {davsim("replay", trace).status for trace in tmp_path.glob("[!.]*")} == {0}
+
+
+CUTS_ITS_INPUT = """
+import os, davsim.cli, davsim.files.source as source
+map_range = source.map_range
+def map_and_cut(path, *extent):
+    data = map_range(path, *extent)
+    os.truncate(path, 1000)
+    return data
+source.map_range = map_and_cut
+davsim.cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    "args", ["inspect a.bin", "compare a.bin b.bin --dtype u8 --shape 8388608"]
+)
+def test_an_input_that_shrinks_while_it_is_mapped_is_an_error(tmp_path, args):
+    for name in ("a.bin", "b.bin"):
+        (tmp_path / name).write_bytes(b"\1" * (8 << 20))
+    command = [sys.executable, "-c", CUTS_ITS_INPUT, *args.split()]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (2, "", 1)
+    assert "became shorter" in ran.stderr
+
+
+@pytest.mark.parametrize("name", ["a\ud800.npy", "a\0.npy", "~\0", "~\ud800"])
+def test_a_name_that_no_file_can_have_is_an_error(tmp_path, name):
+    case = tcg_case()
+    case["tensors"]["weight"]["file"] = name
+    (tmp_path / "c.json").write_text(json.dumps(case))
+    assert "a path cannot hold" in error_of("run", tmp_path / "c.json")
+    assert "a path cannot hold" in error_of("run", name)
+
+
+def test_text_that_cannot_be_encoded_is_no_bug(monkeypatch):
+    monkeypatch.setattr("davsim.cli.run.read_cases", lambda path: "a\ud800".encode())
+    assert "lone surrogate" in error_of("run", "any.json")
 
 
 def test_a_broken_plugin_explains_itself_and_the_rest_work(tmp_path):

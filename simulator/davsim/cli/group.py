@@ -15,6 +15,8 @@ import click
 
 from davsim._entry_points import installed
 
+from .bus_errors import reporting_bus_errors
+
 BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
 """Each is `command` in the module of its name."""
 
@@ -95,7 +97,8 @@ def main(args: list[str] | None = None) -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        sys.exit(_run(sys.argv[1:] if args is None else args))
+        with reporting_bus_errors():
+            sys.exit(_run(sys.argv[1:] if args is None else args))
     finally:
         signal.signal(signal.SIGTERM, previous)
 

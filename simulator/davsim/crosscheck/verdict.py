@@ -11,7 +11,7 @@ from davsim.files import DumpTree, TensorFile
 from .tiling import TilingField
 
 INPUT_DIFFERS = "the input {} differs too"
-_TENSOR_SUFFIXES = {".bin", ".npy", ".pt", ".safetensors"}
+_TENSOR_SUFFIXES = {".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors"}
 
 
 class Gap(NamedTuple):
