@@ -10,6 +10,7 @@ from harness import best_times, peak_bytes, python, ratio, report
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import davsim
+from campaign.programs import tcg_call
 from support.dump_files import tcg, write_call
 from support.layer import Layer, overwrite_outputs
 
@@ -87,6 +88,34 @@ def verify_matmuls(form, dtype, calls=200):
         ratio("  with close outputs / read and SHA-256", verify, lambda: hash_tree(whole), 6, 2)
 
 
+def write_repeats(folder, calls):
+    """A trace and a dump of one call that is repeated, and the dump's outputs as lone kernels."""
+    with davsim.Device(trace=folder / "trace") as device:
+        for _ in range(calls):
+            tcg_call(device, seed=0)
+    davsim.export_dump(folder / "trace", folder / "calls")
+    davsim.export_dump(folder / "trace", folder / "kernels", mode="output")
+    for path in list((folder / "kernels").rglob("*_L[02].*")):
+        if "_L0." in path.name:
+            path.rename(path.with_name(path.name.partition("_L0.")[2]))
+        else:
+            path.unlink()
+    return folder
+
+
+def compare_repeats():
+    with tempfile.TemporaryDirectory() as name:
+        many, few = (write_repeats(Path(name, str(calls)), calls) for calls in (1000, 100))
+        for dump in ("calls", "kernels"):
+            ratio(
+                f"compare one call, 1,000 / 100 times, as {dump}",
+                lambda dump=dump: davsim.compare_files(many / "trace", many / dump),
+                lambda dump=dump: davsim.compare_files(few / "trace", few / dump),
+                at_most=13,
+                repeat=2,
+            )
+
+
 def inspect_small_files():
     with tempfile.TemporaryDirectory() as folder:
         for call in range(5000):
@@ -103,4 +132,5 @@ if __name__ == "__main__":
     verify_against_hashing(1024, 2048)
     verify_matmuls("tcg-nz", "BF16")
     verify_matmuls("mx-nd", "FLOAT16")
+    compare_repeats()
     inspect_small_files()

@@ -1,5 +1,6 @@
 """Finds which dumped call is which expected call, and what is left over on either side."""
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,10 @@ class _Board:
         """The places of the calls that have no partner, and need one."""
         every = enumerate(self.calls)
         return [place for place, call in every if not (self.is_taken(place) or call.group)]
+
+    def has_paired(self, dumped: DumpedCall) -> bool:
+        """Whether the call, or one of its kernels, has a partner."""
+        return any(id(each) in self.paired for each in (dumped, *dumped.kernels))
 
     def waiting(self, dumped: Iterable[DumpedCall]) -> list[DumpedCall]:
         return [each for each in dumped if id(each) not in self.paired]
@@ -294,17 +299,50 @@ def _by_likeness(board: _Board, others: Sequence[DumpedCall]) -> None:
     for each in others:
         for digest in each.input_digests:
             readers[digest].append(each)
+    with_data = {
+        digest: _Candidates(alike, lambda each: (_headers(each), *each.input_digests))
+        for digest, alike in readers.items()
+    }
     for place in board.unanswered():
-        digests = sorted(board.calls[place].digests)
-        _take_likeliest(board, place, [each for digest in digests for each in readers[digest]])
+        digests = sorted(board.calls[place].digests & with_data.keys())
+        sharing = [each for digest in digests for each in with_data[digest].waiting(board)]
+        _take_likeliest(board, place, sharing)
+    rest = _Candidates(others, _headers)
     for place in board.unanswered():
-        _take_likeliest(board, place, others)
+        _take_likeliest(board, place, rest.waiting(board))
+
+
+class _Candidates:
+    """Dumped calls in queues of look-alikes. Only the first of a queue needs to be tried."""
+
+    def __init__(self, calls: Sequence[DumpedCall], look: Callable[[DumpedCall], Hashable]) -> None:
+        self._queues: dict[Hashable, deque[tuple[int, DumpedCall]]] = defaultdict(deque)
+        for position, each in enumerate(calls):
+            self._queues[look(each)].append((position, each))
+
+    def waiting(self, board: _Board) -> list[DumpedCall]:
+        """Return the first call without a partner of each queue, in their original order."""
+        for queue in self._queues.values():
+            while queue and board.has_paired(queue[0][1]):
+                queue.popleft()
+        heads = dict(queue[0] for queue in self._queues.values() if queue)
+        return [heads[position] for position in sorted(heads)]
+
+
+def _headers(call: DumpedCall) -> Hashable:
+    """Return all that pairing by likeness sees of a call, but for its bytes."""
+    parts = (call, *call.kernels)
+    tensors = [each for part in parts for side in part.sides() for each in side]
+    labels = [(e.role, e.size, e.dtype, e.format, e.shape, e.logical) for e in tensors]
+    # A framework numbers its calls, and the numbers mean nothing here.
+    names = [re.sub(r"\.\d+\b", "", part.name or "") for part in parts]
+    return call.device, *names, *labels
 
 
 def _take_likeliest(board: _Board, place: int, others: Sequence[DumpedCall]) -> None:
     call, best = board.calls[place], dict[Path, DumpedCall]()
-    for each in board.waiting(others):
-        if _can_be(call, each) and len(board.waiting(each.kernels)) == len(each.kernels):
+    for each in others:
+        if _can_be(call, each):
             rivals = (best.get(each.device, each), each)
             best[each.device] = max(rivals, key=lambda one: _likeness(call, one))
     shared = {device: _likeness(call, each)[0] for device, each in best.items()}
