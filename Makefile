@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+# The torch of the tests. With no version, pip would take the newest: a CUDA build of several GB.
+TORCH ?= torch==2.13.0
 comma := ,
 # The tests start many interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -46,5 +48,5 @@ EXTRAS_lint = [lint,torch,dask]
 
 $(VENV)/.has-%: pyproject.toml
 	test -d "$(VENV)" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install -q -e ".$(EXTRAS_$*)" $(PINS)
+	"$(BIN)/python" -m pip install -q -e ".$(EXTRAS_$*)" $(if $(findstring torch,$(EXTRAS_$*)),"$(TORCH)") $(PINS)
 	@touch "$@"
