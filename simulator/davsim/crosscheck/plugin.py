@@ -64,6 +64,12 @@ class Match(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+Study = Callable[
+    [Sequence[DumpedCall], Remarks],
+    tuple[Sequence[ExpectedCall], Iterable[Match | TensorComparison]],
+]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reference:
     """The expected side of a comparison, opened."""
@@ -82,6 +88,8 @@ class Reference:
     """Gives the calls that a dump is held against."""
     advice: str | None = None
     """What to check when a dumped call is none of them."""
+    study: Study | None = None
+    """Looks at a dump's calls first. Gives the calls to use, and more tensors to compare."""
 
 
 def dumped_calls(path: Path, remarks: Remarks) -> Iterator[DumpedCall]:

@@ -17,7 +17,7 @@ from davsim.crosscheck.pair_files import (
 )
 from davsim.crosscheck.plugin import Remarks, as_checked
 from davsim.crosscheck.rebuilt import Options
-from davsim.crosscheck.references import Opened, open_reference
+from davsim.crosscheck.references import Opened, open_reference, with_right_bytes
 from davsim.crosscheck.sides import against_dump, against_trace, holds_calls
 from davsim.crosscheck.verdict import (
     CheckedCall,
@@ -117,6 +117,11 @@ def _checks(
         tree = next(iter(dumps.values())) if len(dumps) == 1 else read_tree(*dumps)
         soc = history.trace.soc if history else None
         scope = replace(options, whole_calls=bool(folders), soc=soc)
+        if reference.study:
+            remarks = Remarks()
+            calls, matches = reference.study(tree.calls, remarks)
+            yield from check_matches(map(with_right_bytes, matches), opened, said, options)
+            yield from as_checked(remarks)
         yield from against_dump(calls, tree, scope, reference.advice)
         for folder in folders if opened.contents else ():
             yield from beside_the_calls(opened, folder, said, options)
