@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -26,6 +27,8 @@ _Result = TypeVar("_Result")
 MAX_JOBS = 1024
 _TASKS_IN_FLIGHT = 2 * MAX_JOBS
 _CONNECT_SECONDS, _WATCH_SECONDS = 10, 0.2
+_NO_WORKER_SECONDS = 30
+"""How long tasks wait on a cluster that has no worker. An adaptive one starts some meanwhile."""
 
 
 def open_executor(
@@ -120,7 +123,7 @@ def _cluster(address: str) -> Iterator[Executor]:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"--scheduler {address}: cannot connect: {error}") from None
     try:
-        yield _Watched(client)
+        yield _Watched(client, address)
     except dask.KilledWorker:
         raise DavsimError(
             f"--scheduler {address}: one task killed several workers; give them more memory"
@@ -137,11 +140,13 @@ def _cluster(address: str) -> Iterator[Executor]:
 class _Watched(Executor):
     """Dask's executor. Unwatched, its futures may never end if the scheduler goes away."""
 
-    def __init__(self, client: Any) -> None:
-        self.client = client
+    def __init__(self, client: Any, address: str) -> None:
+        self.client, self.address = client, address
         self.executor: Executor = client.get_executor(pure=False)  # Tasks read files.
         self.waiting: set[Future[Any]] = set()
+        self.failure: DavsimError | None = None
         Thread(target=self._watch, daemon=True).start()
+        Thread(target=self._watch_workers, daemon=True).start()
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         future = self.executor.submit(fn, *args, **kwargs)
@@ -149,11 +154,38 @@ class _Watched(Executor):
         future.add_done_callback(self.waiting.discard)
         if self.client.status != "running":
             raise CancelledError
+        if self.failure:
+            raise self.failure
         return future
 
     def _watch(self) -> None:
         while self.client.status == "running":
             time.sleep(_WATCH_SECONDS)
+        self._fail(CancelledError())
+
+    def _watch_workers(self) -> None:
+        """Say so when tasks wait and there is no worker, and give up if none comes."""
+        address, since = self.address, None
+        while self.client.status == "running" and self.failure is None:
+            time.sleep(_WATCH_SECONDS)
+            try:
+                is_stuck = bool(self.waiting) and not self.client.nthreads()
+            except Exception:  # The scheduler is gone, which `_watch` reports.
+                return
+            if not is_stuck:
+                since = None
+            elif since is None:
+                since = time.monotonic()
+                waits = f"waiting up to {_NO_WORKER_SECONDS} s for one"
+                sys.stderr.write(f"davsim: the cluster at {address} has no workers; {waits}\n")
+            elif time.monotonic() - since > _NO_WORKER_SECONDS:
+                self.failure = DavsimError(
+                    f"--scheduler {address}: the cluster has no workers; start one with "
+                    f"`dask worker`, and run again"
+                )
+                self._fail(self.failure)
+
+    def _fail(self, error: BaseException) -> None:
         for future in self.waiting.copy():
             with suppress(InvalidStateError):
-                future.set_exception(CancelledError())
+                future.set_exception(error)
