@@ -1,14 +1,15 @@
-"""TransData through the Python API, against a plain copy and against a typical golden script."""
+"""The copy kernels and GM through the Python API, against a plain copy or a golden script."""
 
 import hashlib
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import best_times, peak_bytes, python, ratio, report
+from harness import best_times, growth, peak_bytes, python, ratio, report, report_ratio
 
-from davsim import Descriptor, Device, Format
+from davsim import Descriptor, Device, Format, Tensor
 from davsim_ops.weight_quant_preprocess import preprocess
 
 K, N = 7168, 36864
@@ -58,6 +59,59 @@ def against_a_copy():
     report("one [64, 128] call", seconds / 200 * 1e3, "ms", at_most=0.5)
 
 
+def first_call():
+    """A fresh device has no freed GM to reuse, so it pays for new pages as the copy does."""
+    ours, theirs = [], []
+    for _ in range(21):
+        weight, scale = tcg_inputs(Device(), K, N)
+        ours += best_times(partial(preprocess, weight, scale), repeat=1)
+        theirs += best_times(weight.raw().copy, repeat=1)
+    report_ratio("T-CG ND to NZ, first call on a fresh Device / copy", min(ours), min(theirs), 1.2)
+
+
+def host_writes(count):
+    pool, data = Device().allocate(64 * count), np.ones(32, np.uint8)
+    for slot in np.random.default_rng(0).permutation(count).tolist():
+        pool.host_write(64 * slot, data)
+
+
+def traced_copies(count):
+    """Each slot of a pool gets a host write, and then a kernel copies that further on."""
+    row = Descriptor.of("int8", [32])
+    with tempfile.TemporaryDirectory() as folder, Device(trace=Path(folder, "trace")) as device:
+        pool = device.allocate(128 * count)
+        starts = (128 * np.random.default_rng(0).permutation(count)).tolist()
+        for start in starts:
+            pool.host_write(start, np.ones(32, np.uint8))
+        for start in starts:
+            src, dst = (Tensor(device, pool, at, row) for at in (start, start + 64))
+            device.call("TensorMove", {"src": src, "dst": dst})
+
+
+def allocations(count):
+    device, held = Device(), []
+    for _ in range(count):
+        held.append(device.allocate(32))
+        assert device.memory.used == 32 * len(held)
+
+
+def in_gm():
+    growth("separate host writes into one pool", host_writes, 10_000)
+    growth("traced launches into one pool", traced_copies, 1_000)
+    growth("allocations, each with GM in use", allocations, 20_000)
+
+    blank = Device().empty(Descriptor.of("fp4", (K, N)))
+    ratio("never-written bytes, read again / copy", blank.raw, blank.raw().copy, 0.01)
+
+    side = 5792  # The most that the limit on such views allows.
+    src = Descriptor.of("int8", (side, side))
+    dst = Descriptor.of("int8", src.shape, (side + 2, side), storage_shape=[2 * side * side])
+    (seconds,) = best_times(
+        lambda: Device().attempt("ViewCopy", {"src": src, "dst": dst}), repeat=3
+    )
+    report("overlap of an interleaved view [5792, 5792]", seconds, "s", at_most=2)
+
+
 def with_a_trace():
     ours, theirs = [], []
     for _ in range(5):
@@ -78,10 +132,7 @@ def with_a_trace():
                     Path(folder, hashlib.sha256(tensor.raw()).hexdigest()).write_bytes(tensor.raw())
 
             theirs += best_times(hash_and_write, repeat=1)
-    detail = f"{min(ours) * 1e3:.0f} / {min(theirs) * 1e3:.0f} ms"
-    report(
-        "T-CG with a trace / SHA-256 and writing", min(ours) / min(theirs), "x", 1.2, detail=detail
-    )
+    report_ratio("T-CG with a trace / SHA-256 and writing", min(ours), min(theirs), 1.2)
 
 
 def large(kind):
@@ -121,6 +172,8 @@ if __name__ == "__main__":
     else:
         help_, numpy = ("-m", "davsim", "--help"), ("-c", "import numpy")
         ratio("davsim --help / import numpy", lambda: python(*help_), lambda: python(*numpy), 3)
+        first_call()
         against_a_copy()
+        in_gm()
         with_a_trace()
         at_scale()

@@ -32,11 +32,24 @@ def report(name, value, unit, at_most=None, at_least=None, detail=""):
     print(f"{name:58} {value:9.2f} {unit:8} {target:8} {verdict:6} {detail}".rstrip(), flush=True)
 
 
+def report_ratio(name, ours, theirs, at_most=None):
+    report(name, ours / theirs, "x", at_most, detail=f"{ours * 1e3:.1f} / {theirs * 1e3:.1f} ms")
+
+
 def ratio(name, work, baseline, at_most=None, repeat=7):
     """Print and return how many times longer `work` takes than `baseline`."""
     ours, theirs = best_times(work, baseline, repeat=repeat)
-    report(name, ours / theirs, "x", at_most, detail=f"{ours * 1e3:.1f} / {theirs * 1e3:.1f} ms")
+    report_ratio(name, ours, theirs, at_most)
     return ours / theirs
+
+
+def growth(name, work, count, at_most=15):
+    """Print how many times longer `work(10 * count)` takes than `work(count)`.
+
+    Linear work gives a little over 10, as it outgrows the caches. Quadratic work nears 100.
+    """
+    title = f"{name}: {10 * count:,} / {count:,}"
+    ratio(title, lambda: work(10 * count), lambda: work(count), at_most, repeat=3)
 
 
 def python(*args):

@@ -13,7 +13,7 @@ from .arith import Array, ceil_div
 from .errors import InputError
 
 MAX_RANGES = 1 << 24
-_PAGE_RANGES = 64
+_PAGE_RANGES = 32
 _FIRST, _LAST = itemgetter(0), itemgetter(-1)
 
 Run = tuple[int, int, int, int]
@@ -117,12 +117,17 @@ class Ranges:
         return runs
 
 
+_NONE = Ranges()
+
+
 class ChangingRanges:
     """A set of byte offsets that changes in place. Threads may share it.
 
     `Ranges` copies all its edges for each change. Here they lie in short pages, so a change
     costs only as much as the pages that it touches.
     """
+
+    __slots__ = ("_lock", "_pages")
 
     def __init__(self, start: int = 0, stop: int = 0) -> None:
         self._pages: list[tuple[int, ...]] = [(start, stop)] if start < stop else []
@@ -132,20 +137,26 @@ class ChangingRanges:
     def within(self, start: int, stop: int) -> Ranges:
         """The part in `[start, stop)`, counted from `start`."""
         with self._lock:
+            if not self._pages:
+                return _NONE
             return self._near(start, stop)[1].within(start, stop)
 
     def splice(self, start: int, stop: int, part: Ranges) -> None:
         """Replace `[start, stop)` by `part`, which counts from `start`."""
         with self._lock:
-            if self._pages or part:
+            if not self._pages or (start <= self._pages[0][0] and self._pages[-1][-1] <= stop):
+                self._pages = _paged(_shifted(part.edges, start))  # Nothing is kept.
+            else:
                 pages, near = self._near(start, stop)
                 self._pages[pages] = _paged(near.spliced(start, stop, part).edges)
 
     def add(self, start: int, stop: int) -> None:
+        """Put the bytes `[start, stop)` in."""
         self.splice(start, stop, Ranges.span(0, stop - start))
 
     def remove(self, start: int, stop: int) -> None:
-        self.splice(start, stop, Ranges())
+        """Take the bytes `[start, stop)` out."""
+        self.splice(start, stop, _NONE)
 
     def _near(self, start: int, stop: int) -> tuple[slice, Ranges]:
         """The pages that touch `[start, stop]`, or else a page beside it, and their ranges."""
@@ -154,14 +165,16 @@ class ChangingRanges:
             return slice(None), Ranges(*pages)
         low = min(bisect_left(pages, start, key=_LAST), len(pages) - 1)
         high = max(bisect_right(pages, stop, key=_FIRST), low + 1)
+        if high == low + 1:
+            return slice(low, high), Ranges(pages[low])
         return slice(low, high), Ranges(tuple(chain.from_iterable(pages[low:high])))
 
 
 def _paged(edges: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Cut edges into pages of about equal length, so that none starts out nearly empty."""
-    if not edges:
-        return []
     ranges = len(edges) // 2
+    if ranges <= _PAGE_RANGES:
+        return [edges] if edges else []
     step = 2 * ceil_div(ranges, ceil_div(ranges, _PAGE_RANGES))
     return [edges[at : at + step] for at in range(0, len(edges), step)]
 
