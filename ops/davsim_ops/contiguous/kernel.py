@@ -1,4 +1,7 @@
-"""Upstream picks one of several kernels here. The bytes are known; the cores are not."""
+"""Gathers a strided view into a dense tensor.
+
+Upstream picks one of several kernels for this. The bytes are known; the cores are not.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,6 +69,7 @@ class Dense(NamedTuple):
 
     @classmethod
     def of(cls, op: str, name: str, view: Descriptor) -> "Dense":
+        """Plan a gather into the workspace, unless the view is contiguous already."""
         if view.contiguous:
             return cls(name, view)
         if not view.in_bounds:
@@ -76,4 +80,5 @@ class Dense(NamedTuple):
 
     @property
     def operand(self) -> Operand:
+        """The dense tensor's bytes, as a kernel's input."""
         return Operand.flat(self.name, self.tensor)

@@ -62,6 +62,8 @@ class Memcpy(Mover):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorMove(Memcpy):
+    """A flat copy by a kernel, in which each core moves one run of bytes."""
+
     name = "TensorMove"
 
     bytes_per_core: int
@@ -93,11 +95,13 @@ def plan_tensor_move(source: str, src: Descriptor, target: str, dst: Descriptor,
     """
     if src.dtype.bits < 8 or src.dtype in _ON_AI_CPU:
         return Plan(not_modelled=f"a TensorMove of {src.dtype} ({source}) goes to the AI CPU")
-    if refusal := first_violation(TensorMove.name, [_SAME_STORAGE], (src, dst)):
+    refusal = first_violation(TensorMove.name, [_SAME_STORAGE], (src, dst))
+    if refusal:
         return Plan(refusal=refusal)
     elements, width, cores = src.storage_numel, src.dtype.bits // 8, soc.vector_cores
 
     def split(chunk: int) -> tuple[int, int]:
+        """The cores in use, and the chunks that each moves."""
         chunks = ceil_div(elements, chunk)
         block_dim = ceil_div(chunks, ceil_div(chunks, cores))
         return block_dim, ceil_div(chunks, block_dim)
@@ -118,6 +122,8 @@ def plan_tensor_move(source: str, src: Descriptor, target: str, dst: Descriptor,
 
 
 class TensorMoveOp(KernelOp):
+    """One launch of TensorMove on `src` and `dst`."""
+
     name = TensorMove.name
 
     def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:

@@ -31,6 +31,7 @@ class Activations:
     scales: Scales | None = None
 
     def values(self, rows: slice | Array) -> Array:
+        """Some rows as float64, with their scales applied."""
         values = values_of(self.codes[rows], self.dtype)
         if self.scales is not None:
             factors = values_of(self.scales.by_line[rows], DType.FLOAT8_E8M0)
@@ -55,6 +56,7 @@ class BlockedProduct(Generic[_Weight]):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The result's: [M, N]."""
         return len(self.x.codes), self.weight.packed.n
 
     def write(self, result: Array) -> Counter[str]:
@@ -64,9 +66,9 @@ class BlockedProduct(Generic[_Weight]):
             for rows in self._row_blocks():
                 x = self.x.values(rows)
                 total = np.zeros((len(x), self.shape[1]))
-                uncounted = counts if rows.start == 0 else None
+                counter = counts if rows.start == 0 else None  # Count each weight once.
                 for columns in cuts(self.shape[1], _TILE_N):
-                    for k, tile in self.weight.tiles(columns, self.depth, uncounted):
+                    for k, tile in self.weight.tiles(columns, self.depth, counter):
                         total[:, columns] += x[:, k] @ tile
                 result[rows] = encode(self.finish(total, slice(None)), self.dtype)
         return counts

@@ -52,6 +52,7 @@ class PackedWeight:
 
     @property
     def stored_shape(self) -> tuple[int, int]:
+        """The rows and columns in the order of the storage."""
         return (self.k, self.n) if self.k_major else (self.n, self.k)
 
     @property
@@ -97,7 +98,8 @@ class PackedWeight:
             byte, place = np.divmod(columns, self.per_byte)
             strip, byte = np.divmod(byte, self._strips.shape[2])
             shifts = (self.bits * place).astype(np.uint8)
-            return np.asarray(self._strips[strip, : self.k, byte].T >> shifts & 2**self.bits - 1)
+            mask = 2**self.bits - 1
+            return np.asarray((self._strips[strip, : self.k, byte].T >> shifts) & mask)
         step = self.c0 or self.per_byte
         wanted = slice(columns.start // step, ceil_div(columns.stop, step))
         lines = self._rows(slice(None), wanted) if self.c0 else self._strips[0, :, wanted]
@@ -226,7 +228,10 @@ class ScaledWeight(Weight):
     def tiles(
         self, columns: Columns, depth: int, counts: Counter[str] | None = None
     ) -> Iterator[tuple[slice, Array]]:
-        """Count what the table marks. The rest of a group in which K ends counts as code 0."""
+        """Look the weights up, and count those that the table marks.
+
+        The rest of a group in which K ends counts as code 0.
+        """
         pairs = self.packed.pairs(columns)
         # A compact copy stays in the cache while it is read across its rows.
         scales = self.scales.by_line[columns].copy(order="K")

@@ -62,7 +62,9 @@ class Inputs:
         """A dense input in its normalised shape. A scale of one element stays [1]."""
         shape = self.mode.shapes(self.sizes, self.flags)[name]
         codes = unpack(self.data[name], self.dtypes[name])
-        return codes if codes.size == len(shape) == 1 else codes.reshape(shape)
+        if codes.size == 1 and len(shape) == 1:
+            return codes
+        return codes.reshape(shape)
 
     def values(self, name: str) -> Array:
         """As float64. The product quiets signalling NaNs, which would make NumPy warn later."""
@@ -76,6 +78,7 @@ class Inputs:
 
     @property
     def weight(self) -> PackedWeight:
+        """x2, as it is stored."""
         _, k, n = self.sizes
         dtype = self.dtypes["x2"]
         c0 = self.mode.c0(dtype) if self.fractal else None
@@ -83,6 +86,7 @@ class Inputs:
 
     @property
     def bias(self) -> Array | None:
+        """The values of the bias as [N], if there is one."""
         return self.values("bias").ravel() if "bias" in self.data else None
 
 
@@ -144,7 +148,7 @@ def _integer_product(
     )
 
 
-def _is_cut(read: Inputs) -> bool:
+def _fixpipe_scales(read: Inputs) -> bool:
     """Whether the fixpipe applies x2Scale, and so reads only 10 of its fraction bits."""
     if read.mode is not INT8_TC:
         return False
@@ -156,7 +160,7 @@ def _is_cut(read: Inputs) -> bool:
 
 def _per_line(read: Inputs) -> IntegerProduct:
     _, k, n = read.sizes
-    if _is_cut(read):
+    if _fixpipe_scales(read):
         factors = y_scale_factors(read.codes("x2Scale").astype(np.uint64))
     else:
         factors = read.values("x2Scale")
@@ -185,28 +189,30 @@ def _count_not_finite(values: Array) -> int:
     return int(np.count_nonzero(~np.isfinite(values)))
 
 
-def _count_odd_codes(scales: Scales, dtype: DType, depth: int) -> int:
+def _count_not_finite_codes(scales: Scales, dtype: DType, depth: int) -> int:
     """Count the scales in use that are infinite or NaN."""
     return _count_not_finite(values_of(scales.by_line[:, : ceil_div(depth, GROUP)], dtype))
 
 
-def _odd_a8w4_scales(read: Inputs, product: Product) -> Mapping[str, int]:
+def _a8w4_warnings(read: Inputs, product: Product) -> Mapping[str, int]:
     counts = {"scale-not-finite": 0}
     if not np.isfinite(product.weight.table.entries).all():
         scales, dtype = product.weight.scales, read.dtypes["x2Scale"]
-        counts["scale-not-finite"] += _count_odd_codes(scales, dtype, product.depth)
+        counts["scale-not-finite"] += _count_not_finite_codes(scales, dtype, product.depth)
     if product.factors is not None:
         counts["scale-not-finite"] += _count_not_finite(product.factors)
         counts["yscale-truncated"] = int(np.count_nonzero(read.codes("yScale") & Y_SCALE_DROPPED))
     return counts
 
 
-def _odd_mx_scales(read: Inputs, product: AnyProduct) -> Mapping[str, int]:
+def _mx_warnings(read: Inputs, product: AnyProduct) -> Mapping[str, int]:
     both = filter(None, (product.x.scales, product.weight.scales))
-    return {"scale-not-finite": sum(_count_odd_codes(each, E8M0, product.depth) for each in both)}
+    return {
+        "scale-not-finite": sum(_count_not_finite_codes(each, E8M0, product.depth) for each in both)
+    }
 
 
-def _odd_integer_scales(read: Inputs, product: IntegerProduct) -> Mapping[str, int]:
+def _integer_warnings(read: Inputs, product: IntegerProduct) -> Mapping[str, int]:
     tables = filter(None, (product.x.scales, product.weight.scales, product.weight.offsets))
     return {"scale-not-finite": sum(_count_not_finite(each.stored) for each in tables)}
 
@@ -294,10 +300,12 @@ def _integer_faults(product: IntegerProduct, found: Array) -> Iterator[Variant]:
 
 
 class Formula(NamedTuple):
+    """How one mode computes its result, and how that may go wrong."""
+
     inputs: tuple[str, ...]
     """What the kernel reads beside x1, x2 and x2Scale. The bias may be absent."""
     product: Callable[[Inputs], AnyProduct]
-    odd_scales: Callable[[Inputs, Any], Mapping[str, int]]
+    scale_warnings: Callable[[Inputs, Any], Mapping[str, int]]
     """For each warning about scales, how many deserve it. These three take the product."""
     faults: Callable[[Any, Array], Iterable[Variant]]
     behaviours: Callable[[Any], Iterable[Variant]] = lambda product: ()
@@ -305,14 +313,14 @@ class Formula(NamedTuple):
 
 _SCALED = ("x1Scale", "bias")
 FORMULAS = {
-    A8W4_TCG: Formula(("yScale",), _a8w4_tcg, _odd_a8w4_scales, _faults, _behaviours),
-    A8W4_MX: Formula(_SCALED, _a8w4_mx, _odd_a8w4_scales, _faults),
-    MX_A8W8: Formula(_SCALED, _full_mx, _odd_mx_scales, _mx_faults),
-    MX_A4W4: Formula(_SCALED, _full_mx, _odd_mx_scales, _mx_faults),
-    INT8_TC: Formula(("bias",), _per_line, _odd_integer_scales, _integer_faults),
-    INT8_KC: Formula(_SCALED, _per_line, _odd_integer_scales, _integer_faults),
-    INT8_GB: Formula(_SCALED, _per_block, _odd_integer_scales, _integer_faults),
-    INT4_KG: Formula(("x1Scale", "x2Offset"), _per_group, _odd_integer_scales, _integer_faults),
+    A8W4_TCG: Formula(("yScale",), _a8w4_tcg, _a8w4_warnings, _faults, _behaviours),
+    A8W4_MX: Formula(_SCALED, _a8w4_mx, _a8w4_warnings, _faults),
+    MX_A8W8: Formula(_SCALED, _full_mx, _mx_warnings, _mx_faults),
+    MX_A4W4: Formula(_SCALED, _full_mx, _mx_warnings, _mx_faults),
+    INT8_TC: Formula(("bias",), _per_line, _integer_warnings, _integer_faults),
+    INT8_KC: Formula(_SCALED, _per_line, _integer_warnings, _integer_faults),
+    INT8_GB: Formula(_SCALED, _per_block, _integer_warnings, _integer_faults),
+    INT4_KG: Formula(("x1Scale", "x2Offset"), _per_group, _integer_warnings, _integer_faults),
 }
 
 

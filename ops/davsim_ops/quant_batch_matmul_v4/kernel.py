@@ -45,7 +45,7 @@ DATA_WARNINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class QuantMatmul(Kernel):
-    """Its inputs are dense and normalised."""
+    """One launch of the quantised matmul. Its inputs are dense and normalised."""
 
     name = KERNEL_V4
 
@@ -62,7 +62,7 @@ class QuantMatmul(Kernel):
         product = FORMULAS[self.mode].product(read)
         counts = product.write(output.view(product.dtype.code_type).reshape(product.shape))
         counts["nz-padding-not-zero"] = product.weight.packed.dirty_padding()
-        counts.update(FORMULAS[self.mode].odd_scales(read, product))
+        counts.update(FORMULAS[self.mode].scale_warnings(read, product))
         return [
             Finding(self.op, rule, f"{counts[rule]} {message}", hint)
             for rule, (message, hint) in DATA_WARNINGS.items()

@@ -18,7 +18,7 @@ Y_SCALE_DROPPED = np.uint64(0x1FFF)
 
 
 class WeightTable(NamedTuple):
-    """Each array is [scale, FP4 code]."""
+    """The dequantised weights, and which overflow FP8 or become 0. Each is [scale, FP4 code]."""
 
     values: Array
     overflows: Array

@@ -54,14 +54,17 @@ class Strips:
 
     @property
     def padded_rows(self) -> int:
+        """The rows of a strip: whole fractals."""
         return align(self.rows, FRACTAL_ROWS)
 
     @property
     def nd_bytes(self) -> int:
+        """The size of the ND storage."""
         return self.batches * self.rows * self.row_bytes
 
     @property
     def nz_bytes(self) -> int:
+        """The size of the NZ storage, padding included."""
         return self.batches * self.strips * self.padded_rows * self.strip_bytes
 
     def shaped(self, nz: Bytes) -> Bytes:
@@ -113,6 +116,8 @@ class _TransData(Mover):
 
 @dataclass(frozen=True, kw_only=True)
 class NdToNz(_TransData):
+    """Cuts matrices into strips, and fills the padding with zeros."""
+
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> None:
         matrix, strips = self.matrix, self.matrix.shaped(output)
         strips[:, :, matrix.rows :] = 0
@@ -132,6 +137,8 @@ class NdToNz(_TransData):
 
 @dataclass(frozen=True, kw_only=True)
 class NzToNd(_TransData):
+    """Joins strips into matrices, and drops the padding."""
+
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> None:
         pieces = self.matrix.pieces(output, inputs[0], _TO_ND)
         map_blocks(lambda piece: np.copyto(*piece), pieces, output.size)

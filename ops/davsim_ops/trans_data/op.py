@@ -37,7 +37,8 @@ _INT32_MAX = 2**31 - 1
 def plan_trans_data(source: str, src: Descriptor, target: str, dst: Descriptor, soc: Soc) -> Plan:
     """Plan one TransData. Each storage shape is taken as a dense array, from its view's offset."""
     to_nd = dst.format is Format.ND
-    if refusal := first_violation(_NAME, FROM_NZ_RULES if to_nd else TO_NZ_RULES, Pair(src, dst)):
+    refusal = first_violation(_NAME, FROM_NZ_RULES if to_nd else TO_NZ_RULES, Pair(src, dst))
+    if refusal:
         return Plan(refusal=refusal)
     plain, tiled = (dst, src) if to_nd else (src, dst)
     registration = _registration(src.dtype, tiled.format, to_nd)
@@ -56,15 +57,17 @@ def plan_trans_data(source: str, src: Descriptor, target: str, dst: Descriptor, 
     matrix = Strips(h, n, c * unit, c0 * unit, c1)
     fields: Tiling
     if to_nd:
-        if src.shape == dst.shape:  # Its reader, too, can show which axis C0 runs along.
+        if src.shape == dst.shape:  # The same view on both sides means C0 is on the last axis.
             src = src.replace(c0_axis=src.c0_axis or -1)
         key, n1 = _KEY_TO_ND, ceil_div(n, FRACTAL_ROWS)
         fields = {"c0": c0, "c1": c1, "n0": FRACTAL_ROWS, "n1": n1, "h": h, "n": n, "c": c}
+        read, written = matrix.nz_bytes, matrix.nd_bytes
     else:
         key = _KEY_TO_NZ if matrix.nz_bytes // unit <= _INT32_MAX else _KEY_TO_NZ_LARGE
         fields = {"c0": c0, "h": h, "n": n, "c": c, "tNum": _THREADS[key]}
-    read, written = (matrix.nd_bytes, matrix.nz_bytes)[:: -1 if to_nd else 1]
-    kernel = (NzToNd if to_nd else NdToNz)(
+        read, written = matrix.nd_bytes, matrix.nz_bytes
+    kernel_type = NzToNd if to_nd else NdToNz
+    kernel = kernel_type(
         inputs=(Operand.flat(source, src, read),),
         output=Operand.flat(target, dst, written),
         tiling={"tiling_key": key, "block_dim": soc.vector_cores, **fields},
@@ -89,7 +92,10 @@ def _odd_rows(columns: int) -> Finding:
 
 
 def _registration(dtype: DType, format: Format, to_nd: bool) -> Plan:
-    """Upstream looks binaries up by element width, so a listed dtype can stand in for another."""
+    """An empty plan if upstream has a kernel for the pair; else one that warns or is not modelled.
+
+    Upstream looks binaries up by element width, so a listed dtype can stand in for another.
+    """
     table = FROM_NZ if to_nd else TO_NZ
     if format in table.get(dtype, ()):
         return Plan()
@@ -103,6 +109,8 @@ def _registration(dtype: DType, format: Format, to_nd: bool) -> Plan:
 
 
 class TransData(KernelOp):
+    """One launch of TransData on `src` and `dst`."""
+
     name = _NAME
 
     def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
@@ -110,7 +118,8 @@ class TransData(KernelOp):
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """ND for an NZ source, and otherwise the dtype's first registered NZ format."""
-        if (src := call.tensors.get("src")) is None:
+        src = call.tensors.get("src")
+        if src is None:
             return {}
         if src.format.is_nz or src.dtype not in TO_NZ:
             return {"dst": Descriptor.of(src.dtype, src.shape)}

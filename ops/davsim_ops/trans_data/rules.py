@@ -11,6 +11,8 @@ _READABLE = (*_WRITABLE, Format.FRACTAL_NZ_C0_2, Format.FRACTAL_NZ_C0_4)
 
 
 class Pair(NamedTuple):
+    """The two tensors of one launch, which is what the rules see."""
+
     src: Descriptor
     dst: Descriptor
 

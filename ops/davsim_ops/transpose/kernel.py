@@ -1,4 +1,4 @@
-"""Each operand's descriptor gives the shape of a dense array."""
+"""The Transpose and Pad kernels. Each operand's descriptor gives the shape of a dense array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

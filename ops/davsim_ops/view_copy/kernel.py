@@ -13,6 +13,8 @@ from .tiling import Split
 
 @dataclass(frozen=True, kw_only=True)
 class ViewCopyKernel(Mover):
+    """Copies one strided view into another, tile by tile."""
+
     name = "ViewCopy"
     output_is_input = True
 

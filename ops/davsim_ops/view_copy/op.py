@@ -28,7 +28,8 @@ def plan_view_copy(
 ) -> Plan:
     """Plan one ViewCopy. `src_start` moves the source by some bytes that tiling does not see."""
     views = Views(View.of(source, src), View.of(target, dst))
-    if refusal := first_violation(ViewCopyKernel.name, RULES, views):
+    refusal = first_violation(ViewCopyKernel.name, RULES, views)
+    if refusal:
         return Plan(refusal=refusal)
     read, written = Operand.strided(source, src), Operand.strided(target, dst)
     read = read._replace(start=read.start + src_start, stop=read.stop + src_start)
@@ -56,6 +57,8 @@ def plan_view_copy(
 
 
 class ViewCopy(KernelOp):
+    """One launch of ViewCopy on `src` and `dst`."""
+
     name = ViewCopyKernel.name
 
     def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:

@@ -31,12 +31,12 @@ def route_copy(source: str, x: Descriptor, target: str, y: Descriptor, soc: Soc)
 
 
 def _flat(source: str, x: Descriptor, target: str, y: Descriptor, soc: Soc) -> Plan:
-    """Both copies move the size of x's whole storage, whatever its view."""
+    """Plan a memcpy or a TensorMove. Both move x's whole storage, whatever its view."""
     if not x.dtype.bits:
         return Plan(not_modelled=f"{source} is {x.dtype}, which has no size")
     if x.storage_shape != y.storage_shape:
         y = y.replace(storage_shape=y.shape)
-    size = x.dtype.bits // 8 or _SUB_BYTE_SIZE_CODE + x.dtype.bits
+    size = x.dtype.bits // 8 if x.dtype.bits >= 8 else _SUB_BYTE_SIZE_CODE + x.dtype.bits
     if x.numel * size > _MEMCPY_LIMIT:
         return plan_tensor_move(source, x, target, y, soc)
     if not 0 < x.nbytes <= y.nbytes:

@@ -25,6 +25,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, name: str, tensor: Descriptor) -> "View":
+        """A tensor's view. One with a single element keeps one dim."""
         dims = [dim for dim in zip(tensor.shape, tensor.strides, strict=True) if dim[0] != 1]
         return cls(name, tensor, *zip(*dims or [(1, 1)], strict=True))
 
@@ -36,6 +37,8 @@ class View(NamedTuple):
 
 
 class Views(NamedTuple):
+    """The two sides of one copy, which is what the rules see."""
+
     src: View
     dst: View
 

@@ -63,36 +63,46 @@ class Split:
         capacity = self.budget // 2 // self.width
         for axis in reversed(range(len(padded))):
             inner = prod(padded[axis + 1 :])
-            if padded[axis] >= (room := capacity // inner):
+            room = capacity // inner
+            if padded[axis] >= room:
                 return axis, room, room * inner * self.width
         return 0, self.sizes[0], prod(padded) * self.width
 
     @property
     def axis(self) -> int:
+        """The dim that is cut into tiles."""
         return self._cut[0]
 
     @property
     def ub_factor(self) -> int:
+        """How much of that dim one tile takes."""
         return self._cut[1]
 
     @property
     def tiles_along_axis(self) -> int:
+        """How many tiles that dim is cut into."""
         return ceil_div(self.sizes[self.axis], self.ub_factor)
 
     @property
     def tiles(self) -> int:
+        """How many tiles there are in all."""
         return prod(self.sizes[: self.axis]) * self.tiles_along_axis
 
     @property
     def tiles_per_core(self) -> int:
+        """How many tiles each core takes. The last may take fewer."""
         return ceil_div(self.tiles, self.soc.vector_cores)
 
     @property
     def threads(self) -> int | None:
-        return (1024 if len(self.sizes) == 2 else 512) if self.variant == "SIMT" else None
+        """The threads of one core. None for a variant that has no threads."""
+        if self.variant != "SIMT":
+            return None
+        return 1024 if len(self.sizes) == 2 else 512
 
     @property
     def offsets(self) -> dict[str, int]:
+        """Where each field lies in this variant's tiling data."""
         return _PURE_MOVE_OFFSETS if self.variant == "pure move" else _STAGED_OFFSETS
 
     def spread(self) -> "Split":
@@ -103,6 +113,7 @@ class Split:
         return self
 
     def tiling(self) -> Tiling:
+        """The tiling key, the core count and the fields, by upstream's names."""
         rank, size = len(self.sizes), self.sizes[self.axis]
         block_dim = ceil_div(self.tiles, self.tiles_per_core)
         unused = [0] * (_PURE_MOVE_DIMS - rank)
@@ -122,13 +133,15 @@ class Split:
             "blockFusedDimsNumber": self.axis + 1,
             "ubDimSize": size,
         }
-        rank_code = 0 if self.variant == "pure move" else rank if rank < 6 else MAX_DIMS
+        rank_code = rank if rank < 6 else MAX_DIMS
+        if self.variant == "pure move":
+            rank_code = 0
         key = _KEY_BASE[self.variant] + 10 * rank_code + self.width
         return {"tiling_key": key, "block_dim": block_dim} | {f: fields[f] for f in self.offsets}
 
     @property
     def meets_pitch_defect(self) -> bool:
-        """Upstream merges two source dims across the padding that it adds to a tile's rows."""
+        """Whether upstream merges two source dims across the padding of a tile's rows."""
         run, dim = 1, len(self.sizes) - 1
         while dim >= 0 and self.dst_strides[dim] == run:
             run, dim = run * self.sizes[dim], dim - 1
@@ -137,10 +150,11 @@ class Split:
             return False
         padded = align(run, self.soc.block_bytes // self.width)
         inner = self.sizes[dim + 1] * self.src_strides[dim + 1]
-        return run != padded == self.src_strides[dim] == inner
+        return run != padded and self.src_strides[dim] == padded and inner == padded
 
 
 def split(views: Views, soc: Soc) -> Split:
+    """Choose the variant and its tiles, as upstream's tiling does."""
     src, dst = views
     width = src.tensor.dtype.bits // 8
     sizes, strides = _merged(dst.sizes, dst.strides)
@@ -150,7 +164,7 @@ def split(views: Views, soc: Soc) -> Split:
         dims = (sizes, row_major(sizes), strides)
         return Split("pure move", width, *dims, *offsets, soc.ub_bytes, soc).spread()
     simt = run_bytes < _SHORT_RUN_BYTES
-    budget = soc.ub_bytes - _SIMT_CACHE_BYTES * simt
+    budget = soc.ub_bytes - _SIMT_CACHE_BYTES if simt else soc.ub_bytes
     dims = (dst.sizes, src.strides, dst.strides)
     if width == 8 and len(dst.sizes) < MAX_DIMS:
         dims = ((*dst.sizes, 2), _in_halves(src.strides), _in_halves(dst.strides))
@@ -159,10 +173,12 @@ def split(views: Views, soc: Soc) -> Split:
 
 
 def _in_halves(strides: Shape) -> Shape:
+    """The strides of 64-bit elements, when each is moved as two 32-bit halves."""
     return (*(2 * stride for stride in strides), 1)
 
 
 def _merged(sizes: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """Join each dim with the one before it, where one stride serves both."""
     dims: list[tuple[int, int]] = []
     for size, stride in zip(sizes, strides, strict=True):
         outer = dims.pop()[0] if dims and dims[-1][1] == size * stride else 1

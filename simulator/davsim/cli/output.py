@@ -30,6 +30,7 @@ def emit(result: _Result, as_json: bool, view: Callable[[_Result], Iterable[str]
 
 
 def save_page(path: Path, page: str) -> None:
+    """Write an HTML page. It replaces only an empty file or another page."""
     if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} exists and is not an .html file; it is left as it is")
     with atomic_file(path) as file:
@@ -50,7 +51,7 @@ def progress(items: Iterable[_Result], total: int | None, unit: str) -> Iterable
 
 
 def byte_progress(items: Iterable[_Result], sizes: Sequence[int]) -> Iterator[_Result]:
-    """The same, with a throughput, for items that stand for so many bytes each."""
+    """A progress bar with a throughput, for items that stand for so many bytes each."""
     if not _on_terminal():
         yield from items
         return

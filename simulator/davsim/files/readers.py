@@ -15,6 +15,8 @@ from .tools import atb
 
 
 class Reader(Protocol):
+    """The two functions of a module that reads one file type."""
+
     def recognises(self, source: Source) -> bool: ...
 
     def read(self, source: Source) -> TensorFile:

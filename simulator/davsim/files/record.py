@@ -101,6 +101,7 @@ class StoredTensor:
         return self.load()
 
     def sha256(self) -> str | None:
+        """The digest of the payload, or of its placeholder. None if there is neither."""
         load = self.load or self.placeholder
         return None if load is None else hashlib.sha256(load().data).hexdigest()
 

@@ -34,6 +34,7 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "Source":
+        """Read a file's size and head. Raises for a folder, a pipe or a device."""
         check_path(path)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -134,11 +135,12 @@ def file_within(folder: Path, name: str) -> Path | None:
 
 
 def load_json(source: Source) -> Any:
+    """Parse a whole file as JSON."""
     return parse_json(source.header(0, source.size, _MAX_JSON_BYTES))
 
 
 def parse_json(text: bytes) -> Any:
-    """With the standard library, because msprobe writes NaN and Infinity."""
+    """Parse JSON with the standard library, which takes the NaN and Infinity of msprobe."""
     try:
         return json.loads(text)
     except RecursionError:

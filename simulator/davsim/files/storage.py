@@ -45,7 +45,8 @@ def holds_view(stored: StoredTensor, tensor: Descriptor) -> bool:
     """
     if stored.address is not None or (stored.format and stored.format.private):
         return False
-    if (axis := _packing_axis(stored, tensor)) is None:
+    axis = _packing_axis(stored, tensor)
+    if axis is None:
         return False
     if tensor.format.private:
         return tensor.shape != tensor.storage_shape

@@ -60,10 +60,12 @@ def value_table(dtype: DType) -> Array:
         magnitudes = np.array([_hifloat8_magnitude(code) for code in range(128)])
         magnitudes[_HIFLOAT8_INFINITY] = np.inf
         return np.concatenate([magnitudes, [np.nan], -magnitudes[1:]])
-    if (form := _MINIFLOATS.get(dtype)) is None:
+    form = _MINIFLOATS.get(dtype)
+    if form is None:
         raise NotModelled(f"the values of {dtype} are not modelled")
     exponent, mantissa = np.divmod(codes[: codes.size // 2], 1 << form.mantissa_bits)
-    significand = mantissa / (1 << form.mantissa_bits) + (exponent > 0)
+    leading_bit = np.where(exponent > 0, 1, 0)
+    significand = leading_bit + mantissa / (1 << form.mantissa_bits)
     magnitudes = significand * 2.0 ** (np.maximum(exponent, 1) - 1 + form.min_exponent)
     magnitudes[form.largest + 1 :] = np.nan
     if form.overflow not in (form.largest, form.nan):
@@ -130,7 +132,8 @@ def _encode_minifloat(numbers: Array, dtype: DType) -> Array:
 
 def _encode_e8m0(numbers: Array) -> Array:
     fraction, exponent = np.frexp(numbers)
-    codes = np.clip(exponent + 126 + (fraction >= 0.75), 0, 255)
+    nearest = np.where(fraction >= 0.75, exponent, exponent - 1)
+    codes = np.clip(nearest + 127, 0, 255)
     return np.where((numbers > 0) & np.isfinite(numbers), codes, 255)
 
 
@@ -140,7 +143,7 @@ def _encode_hifloat8(numbers: Array) -> Array:
     rising = np.argsort(magnitudes)
     midpoints = (magnitudes[rising[:-1]] + magnitudes[rising[1:]]) / 2
     codes = rising[np.searchsorted(midpoints, np.abs(numbers), side="right")]
-    signed = codes | ((numbers < 0) & (codes > 0)) << 7
+    signed = np.where((numbers < 0) & (codes > 0), codes | 0x80, codes)
     return np.where(np.isnan(numbers), _HIFLOAT8_NAN, signed)
 
 

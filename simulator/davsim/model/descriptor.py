@@ -21,6 +21,7 @@ _IN_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([,_\uff0c]\d{3})+")
 _COMMA_AS_IN_THOUSANDS = re.compile(r"(?<!\d)\d{1,3}[,\uff0c]\d{3}(?!\d)")
 _COMMA_THEN_ZERO = re.compile(r"[,\uff0c]0\d\d")
 _INT64 = range(-(2**63), 2**63)
+_OTHER_AXIS = {None: None, -1: -2, -2: -1}
 
 
 class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -79,6 +80,7 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         )
 
     def replace(self, **fields: Any) -> "Descriptor":
+        """A copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
     def as_dense(self, shape: Shape | None = None) -> "Descriptor":
@@ -97,25 +99,29 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         """The view with its last two axes exchanged. No byte moves."""
         if self.rank < 2:
             return self
-        axis = self.c0_axis and -3 - self.c0_axis
+        axis = _OTHER_AXIS[self.c0_axis]
         return self.replace(
             shape=swap_last(self.shape), strides=swap_last(self.strides), c0_axis=axis
         )
 
     @property
     def rank(self) -> int:
+        """The number of axes of the view."""
         return len(self.shape)
 
     @property
     def numel(self) -> int:
+        """The number of elements in the view."""
         return prod(self.shape)
 
     @property
     def empty(self) -> bool:
+        """Whether the view has no elements."""
         return 0 in self.shape
 
     @property
     def storage_numel(self) -> int:
+        """The number of elements in the storage."""
         return prod(self.storage_shape)
 
     @property
@@ -140,7 +146,7 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def contiguous(self) -> bool:
-        """Upstream's test, which every tensor in a private format passes."""
+        """Whether upstream takes it as contiguous: it is dense, or in a private format."""
         return self.format.private or self.dense
 
     @property
@@ -164,6 +170,7 @@ class Descriptor(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def in_bounds(self) -> bool:
+        """Whether the view lies within the storage."""
         reach = self.reach
         return reach.start >= 0 and reach.stop <= self.storage_numel
 
@@ -190,11 +197,12 @@ def whole_number(value: Any) -> int:
 
 
 def _number_in(text: str) -> int:
+    mark = _GROUP_MARK.search(text)
     if "x" in text.lower() and "," not in text:
         digits, base = text, 16
     elif _IN_THOUSANDS.fullmatch(text):
         digits, base = _GROUP_MARK.sub("", text), 10
-    elif mark := _GROUP_MARK.search(text):
+    elif mark:
         raise InputError(
             f"{text!r:.80} is not one number: {mark[0]!r} may only mark thousands, as in 7,168"
         )

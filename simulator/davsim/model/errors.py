@@ -46,7 +46,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not in a table, with the likeliest one that is."""
     by_key = {candidate.casefold(): candidate for candidate in known}
     text = str(name)[:200]
-    if close := get_close_matches(text.casefold(), by_key, n=1):
+    close = get_close_matches(text.casefold(), by_key, n=1)
+    if close:
         advice = f"did you mean {by_key[close[0]]!r}?"
     else:
         advice = f"known: {listed(by_key.values(), 40) or 'none'}"

@@ -20,10 +20,12 @@ class Hint(NamedTuple):
 
     @classmethod
     def parse(cls, text: str | None) -> "Hint":
+        """Split a hint's text into its parts."""
         fix, *causes = re.split(f"(?:^|; )(?={_CAUSE})", text or "")
         return cls(fix, tuple(causes))
 
     def with_cause(self, id: str, text: str) -> "Hint":
+        """The same hint with one more likely cause."""
         return Hint(self.fix, (*self.causes, f"{_CAUSE}{id}: {text}"))
 
     def __str__(self) -> str:

@@ -53,6 +53,7 @@ class Format(CannEnum):
 
     @property
     def is_nz(self) -> bool:
+        """Whether this is FRACTAL_NZ, with or without a C0 in its name."""
         return bool(self.named_c0) or self is Format.FRACTAL_NZ
 
     def c0(self, dtype: DType) -> int:
@@ -62,11 +63,12 @@ class Format(CannEnum):
         return self.named_c0 or 256 // dtype.bits
 
     def strip_bits(self, dtype: DType) -> int:
-        """The same width in bits. FP4 in C0_32, UINT8 in C0_16 and INT32 in C0_4 lie alike."""
+        """A fractal's width in bits. FP4 in C0_32, UINT8 in C0_16 and INT32 in C0_4 lie alike."""
         return self.c0(dtype) * dtype.bits
 
 
 def nz_storage_shape(shape: Shape, c0: int) -> Shape:
     """The storage of `[..., R, C]` with C0 along C. Rank 1 is one row, as the kernel takes it."""
-    *batch, rows, columns = (1,) * (2 - len(shape)) + tuple(shape)
+    *_, rows, columns = (1, 1, *shape)
+    batch = shape[:-2]
     return (*batch, ceil_div(columns, c0), ceil_div(rows, FRACTAL_ROWS), FRACTAL_ROWS, c0)

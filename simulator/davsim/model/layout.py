@@ -38,10 +38,12 @@ class Layout:
 
     @classmethod
     def strided(cls, shape: Shape, strides: Shape, offset: int = 0) -> "Layout":
+        """The layout of a view with these strides, in elements."""
         return cls(tuple(map(Axis, shape, strides)), offset)
 
     @classmethod
     def nz(cls, shape: Shape, c0: int, c0_axis: int = -1, offset: int = 0) -> "Layout":
+        """The layout of NZ fractals that are `c0` wide along `c0_axis`."""
         stored = shape if c0_axis == -1 else swap_last(shape)
         *batch, strip, _, _, _ = row_major(nz_storage_shape(stored, c0))
         *_, rows, columns = (1, 1, *stored)
@@ -65,6 +67,7 @@ class Layout:
 
     @property
     def shape(self) -> Shape:
+        """The logical shape."""
         return tuple(axis.size for axis in self.axes)
 
     def elements(self, index: ArrayLike) -> Array:
@@ -109,8 +112,9 @@ class Layout:
         """A storage that holds these logical codes, and zeros everywhere else."""
         storage = np.zeros(storage_numel, dtype.code_type)
         blocks = self._blocks(storage)
-        if tails := [(0, -axis.size % axis.block) for axis in self.axes]:
-            codes = np.pad(codes, tails) if any(tail for _, tail in tails) else codes
+        padding = [(0, -axis.size % axis.block) for axis in self.axes]
+        if any(after for _, after in padding):
+            codes = np.pad(codes, padding)
         blocks[...] = codes.reshape(blocks.shape)
         return pack(storage, dtype)
 
@@ -178,7 +182,7 @@ class Layout:
         return np.unique(self._every_element(), return_index=True)
 
     def _every_element(self) -> Array:
-        """Where strides interleave there is no formula, and only listing the view helps."""
+        """The storage element of every index, for strides that interleave and have no inverse."""
         if prod(self.shape) > _MAX_LISTED:
             raise NotModelled(
                 f"the strides of a view of shape {list(self.shape)} interleave, and it has more "
@@ -207,9 +211,9 @@ def c0_axis_of(tensor: Descriptor) -> int:
     c0 = fractal_width(tensor)
     shapes = {-1: tensor.shape, -2: swap_last(tensor.shape)}
     needs = {axis: nz_storage_shape(shape, c0) for axis, shape in shapes.items()}
-    fits = [axis for axis, need in needs.items() if need[-4:] == tensor.storage_shape[-4:]] or [
-        axis for axis, need in needs.items() if prod(need) == tensor.storage_numel
-    ]
+    fits = [axis for axis, need in needs.items() if need[-4:] == tensor.storage_shape[-4:]]
+    if not fits:
+        fits = [axis for axis, need in needs.items() if prod(need) == tensor.storage_numel]
     if len(fits) != 1:
         problem = "fits both axes" if fits else "fits neither axis"
         raise InputError(

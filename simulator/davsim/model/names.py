@@ -90,8 +90,9 @@ def spread_lists(arguments: Mapping[str, Any]) -> dict[str, Any]:
         items = {name: value}
         if isinstance(value, list | tuple):
             items = {item_name(name, at): each for at, each in enumerate(value)} or {name: None}
-        for twice in items.keys() & spread.keys():
-            raise InputError(f"{twice} is given twice")
+        repeated = items.keys() & spread.keys()
+        if repeated:
+            raise InputError(f"{min(repeated)} is given twice")
         spread |= items
     return spread
 

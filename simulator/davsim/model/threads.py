@@ -14,7 +14,8 @@ _MOST_THREADS = 8  # A few threads saturate the memory bus.
 
 def thread_count() -> int:
     """The cores that this process may use, or `DAVSIM_THREADS`."""
-    if (wanted := os.environ.get("DAVSIM_THREADS", "")).isdecimal():
+    wanted = os.environ.get("DAVSIM_THREADS", "")
+    if wanted.isdecimal():
         return max(1, int(wanted))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
@@ -24,7 +25,8 @@ def map_blocks(
     work: Callable[[_Item], _Result], blocks: Sequence[_Item], nbytes: int
 ) -> list[_Result]:
     """`work` on each block, in order; on threads when `nbytes` in all makes that pay."""
-    if nbytes < _WORTH_A_THREAD_BYTES or (threads := min(thread_count(), len(blocks))) < 2:
+    threads = min(thread_count(), len(blocks)) if nbytes >= _WORTH_A_THREAD_BYTES else 1
+    if threads < 2:
         return [work(block) for block in blocks]
 
     def share(thread: int) -> list[_Result]:

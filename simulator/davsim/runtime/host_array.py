@@ -33,7 +33,10 @@ def as_storage(
     storage_shape: Iterable[int] | None,
     c0_axis: int | None,
 ) -> tuple[Descriptor, Bytes]:
-    """The array, in row-major order, is the storage. Its values are never rounded."""
+    """Return the descriptor and the storage bytes for the arguments of `Device.tensor`.
+
+    The array, in row-major order, is the storage. Its values are never rounded.
+    """
     is_bytes = isinstance(values, bytes | bytearray | memoryview)
     array = np.frombuffer(values, np.uint8) if is_bytes else np.asarray(values)  # type: ignore[arg-type]
     if array.dtype.byteorder == ">":
@@ -88,7 +91,8 @@ def _warn_if_a_file_differs(given: Bytes, own: DType, storage: Bytes, wanted: DT
 def _refuse_reordered(array: Array, tensor: Descriptor, holds_bytes: bool) -> None:
     """Catch the ways in which a transposed array would be misread in silence."""
     packed = holds_bytes and tensor.dtype.bits == 4 and array.size == tensor.nbytes
-    if packed and array.ndim >= 2 and abs(array.strides[-2]) == 1 < min(array.shape[-2:]):
+    is_matrix = array.ndim >= 2 and min(array.shape[-2:]) > 1
+    if packed and is_matrix and abs(array.strides[-2]) == 1:
         raise InputError(
             "the array is a transposed view of packed bytes, and copying it in row-major order "
             "would scramble the pairs; pass it untransposed, and take .T of the tensor"

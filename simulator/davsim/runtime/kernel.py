@@ -35,6 +35,7 @@ class Operand(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The length of the range in bytes."""
         return self.stop - self.start
 
     def as_dense(self) -> "Operand":

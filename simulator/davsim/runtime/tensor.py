@@ -32,26 +32,32 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.descriptor.dtype
 
     @property
     def shape(self) -> Shape:
+        """The shape of the view, in elements."""
         return self.descriptor.shape
 
     @property
     def strides(self) -> Shape:
+        """The strides of the view, in elements."""
         return self.descriptor.strides
 
     @property
     def format(self) -> Format:
+        """The tag that says how the storage is laid out."""
         return self.descriptor.format
 
     @property
     def storage_shape(self) -> Shape:
+        """The shape of the storage, in elements."""
         return self.descriptor.storage_shape
 
     @property
     def address(self) -> int:
+        """Where the storage begins in GM."""
         return self.allocation.address + self.start
 
     @property

@@ -37,6 +37,7 @@ class ArrayHeader(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The array's length in bytes."""
         return prod(self.shape) * self.itemsize
 
     def tensor(self, name: str, path: Path, load_file: Callable[[], Bytes]) -> StoredTensor:

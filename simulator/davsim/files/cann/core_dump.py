@@ -32,7 +32,8 @@ def read(source: Source, elf: Elf) -> TensorFile:
     with suppress(InputError):
         kernel = kernel_json.parse(parse_json(content(_KERNEL_JSON).rstrip(b"\0")))
     details: dict[str, object] = {}
-    if len(device := content(_DEVICE)) >= _DEVICE_ROW.size:
+    device = content(_DEVICE)
+    if len(device) >= _DEVICE_ROW.size:
         *bitmaps, device_id, chip = _DEVICE_ROW.unpack_from(device)
         details = {
             "device_id": device_id,

@@ -17,6 +17,8 @@ _MOST_JSON_FILES = 256
 
 
 class Parameter(NamedTuple):
+    """One input or output of a kernel, in the file's own words."""
+
     name: str
     dtype: str
     format: str
@@ -25,6 +27,8 @@ class Parameter(NamedTuple):
 
 
 class KernelJson(NamedTuple):
+    """What davsim uses of a kernel's .json."""
+
     name: str
     tiling_keys: tuple[int, ...]
     inputs: tuple[Parameter, ...]
@@ -32,10 +36,13 @@ class KernelJson(NamedTuple):
 
 
 def tiling_key_in(symbol: str) -> int | None:
-    return int(match[1]) if (match := _KEY.search(symbol)) else None
+    """The tiling key that ends a kernel's symbol, if there is one."""
+    match = _KEY.search(symbol)
+    return int(match[1]) if match else None
 
 
 def parse(document: Any) -> KernelJson | None:
+    """Read a JSON document as a kernel's. None if it is something else."""
     if not isinstance(document, dict) or not isinstance(document.get("kernelName"), str):
         return None
     support = next(_objects(document.get("supportInfo")), {})
@@ -57,7 +64,8 @@ def parse(document: Any) -> KernelJson | None:
 
 
 def read(path: Path, document: Any) -> TensorFile | None:
-    if (kernel := parse(document)) is None:
+    kernel = parse(document)
+    if kernel is None:
         return None
     facts = ("magic", "coreType", "blockDim", "opParaSize", "binFileName")
     details = {key: document[key] for key in facts if isinstance(document.get(key), str | int)}
@@ -78,7 +86,8 @@ def kernel_beside(dump: Source, log: bytes) -> KernelJson | None:
             continue
     found = [kernel for kernel in kernels if kernel]
     named = [kernel for kernel in found if kernel.name in log.decode(errors="replace")]
-    return (named or found)[0] if len(named or found) == 1 else None
+    candidates = named or found
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def labelled(tensors: Sequence[StoredTensor], kernel: KernelJson) -> list[StoredTensor]:

@@ -25,7 +25,8 @@ def read(source: Source, elf: Elf) -> TensorFile:
     variants = []
     for symbol in dict.fromkeys(elf.functions):
         variant: dict[str, Any] = {"symbol": symbol, "tiling_key": tiling_key_in(symbol)}
-        if section := sections.get(f".ascend.meta.{symbol}"):
+        section = sections.get(f".ascend.meta.{symbol}")
+        if section:
             try:
                 variant |= _meta(source.header(section.start, section.size, _MAX_META_BYTES))
             except struct.error:

@@ -17,7 +17,8 @@ _LOCAL_TIME_DIGITS = 17
 def real_name(path: Path) -> str:
     """The file's name, or the one in mapping.csv where that was too long for the file system."""
     number = path.name.removesuffix(".csv")
-    if not number.isdecimal() or not (mapping := file_within(path.parent, "mapping.csv")):
+    mapping = file_within(path.parent, "mapping.csv") if number.isdecimal() else None
+    if mapping is None:
         return path.name
     status = mapping.stat()
     names = _mapping(mapping.absolute(), status.st_mtime_ns, status.st_size)
@@ -25,24 +26,29 @@ def real_name(path: Path) -> str:
 
 
 def is_dump_name(name: str) -> bool:
+    """Whether a file is named as CANN names its dumps."""
     return _DUMP_NAME.fullmatch(name) is not None
 
 
 def op_type_in(name: str) -> str | None:
-    """None for a file that was renamed, and for a brief exception dump."""
+    """The op type in a dump's name. None for a renamed file, and for a brief exception dump."""
     op_type, *rest = name.split(".")
     return op_type if len(rest) > 1 and op_type != "exception_info" else None
 
 
 def op_name_in(name: str) -> str | None:
+    """The op's own name, which follows its type."""
     return name.split(".")[1] if op_type_in(name) else None
 
 
 def time_in(name: str) -> int:
-    return int(match["time"]) if (match := _DUMP_NAME.fullmatch(name)) else 0
+    """The time stamp in a dump's name, or 0."""
+    match = _DUMP_NAME.fullmatch(name)
+    return int(match["time"]) if match else 0
 
 
 def names_a_fault(name: str) -> bool:
+    """Whether the name is an exception dump's. Those are stamped with the local time."""
     return name.startswith("exception_info.") or len(str(time_in(name))) == _LOCAL_TIME_DIGITS
 
 

@@ -63,9 +63,10 @@ def read(source: Source) -> TensorFile:
     )
     if after_fault:
         tensors = _with_hinted_addresses(tensors, header.dfx_message)
-    if after_fault and not origin.op_name and (kernel := kernel_beside(source, header.dfx_message)):
-        origin = replace(origin, kernel=kernel.name, tiling_keys=kernel.tiling_keys)
-        tensors = labelled(tensors, kernel)
+        kernel = None if origin.op_name else kernel_beside(source, header.dfx_message)
+        if kernel:
+            origin = replace(origin, kernel=kernel.name, tiling_keys=kernel.tiling_keys)
+            tensors = labelled(tensors, kernel)
     return TensorFile(
         path=source.path,
         kind="exception dump" if after_fault else "operator dump",

@@ -13,7 +13,8 @@ SYNTHETIC = b"synthetic: written by davsim, not by a device"
 
 _NUMBERED_APART = "UNDEFINED FLOAT FLOAT16 INT8 UINT8 INT16 UINT16 INT32 INT64 UINT32 UINT64 BOOL"
 DTYPE_CODES = {
-    **{dtype: dtype.number - (dtype.number > DType.BF16.number) for dtype in DType},
+    **{dtype: dtype.number for dtype in DType},
+    **{dtype: dtype.number - 1 for dtype in DType if dtype.number > DType.BF16.number},
     **{DType[name]: code for code, name in enumerate(_NUMBERED_APART.split())},
     DType.DOUBLE: 12,
 }
@@ -54,6 +55,7 @@ _MESSAGES = {
 
 
 def argument_role(code: int) -> tuple[Role, str]:
+    """The role and the word for a code, known or not."""
     return ARGUMENT_ROLES.get(code, ("other", f"role_{code}"))
 
 

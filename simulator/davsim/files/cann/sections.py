@@ -14,6 +14,8 @@ _USER_TYPES = 0x8000_0000
 
 
 class Section(NamedTuple):
+    """One section, and where it lies in the file."""
+
     name: str
     kind: int | None
     """The type, counted from the first that ELF leaves to vendors. None for a standard type."""
@@ -22,12 +24,15 @@ class Section(NamedTuple):
 
 
 class Elf(NamedTuple):
+    """What davsim uses of an ELF file."""
+
     sections: list[Section]
     functions: list[str]
     """The global ones."""
 
     @classmethod
     def parse(cls, source: Source) -> "Elf":
+        """Read the tables of sections and symbols. Raises `InputError` if they are damaged."""
         from elftools.elf.elffile import ELFFile
 
         if source.head[:4] != b"\x7fELF":

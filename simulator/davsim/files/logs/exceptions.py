@@ -52,6 +52,7 @@ class Exceptions:
             self._read_rest(line)
 
     def close(self) -> None:
+        """End every exception that still waits for lines."""
         while self._open:
             self._end(self._open.pop(0).call)
 
@@ -76,9 +77,12 @@ class Exceptions:
         return max(reversed(self._open), key=alike, default=None)
 
     def _read_head(self, line: str) -> None:
-        if head := _CALL.search(line):
+        head = _CALL.search(line)
+        if head:
             self._start(head[1], line).call.status = int(head[2]) if head[2] else None
-        elif head := _FROM_QUEUE.search(line):
+            return
+        head = _FROM_QUEUE.search(line)
+        if head:
             earlier = self._nearest(line)  # The queue's own thread may have told of it already.
             if earlier and earlier.call.op in (None, head[1]):
                 earlier.call.op = head[1]

@@ -75,7 +75,7 @@ class LogReader:
         yield from self._release(0)
 
     def _matters(self, line: str) -> bool:
-        """Most lines are of steps and lists that nobody wants. A few words tell them."""
+        """Whether a line is worth parsing. Most are of steps and lists that nobody wants."""
         found = _FUNCTION_LINE.search(line)
         if found is None:
             return "[ERROR]" in line or "[DFX]" in line or "ing function " in line
@@ -139,16 +139,23 @@ class LogReader:
             self._read_list_end(line, tag, message)
         elif message.startswith(_STEP_END):
             self._read_step_end(line, tag)
-        elif phase := _PHASE_ONE.fullmatch(message):
+        else:
+            self._read_event(line, tag, message)
+
+    def _read_event(self, line: _Line, tag: _Line | None, message: str) -> None:
+        """Read a line that begins or ends a phase, or that adds an argument."""
+        phase, added = _PHASE_ONE.fullmatch(message), _ADDED.match(message)
+        if phase:
             self._read_phase(line, tag, phase)
-        elif tag and (added := _ADDED.match(message)):
+        elif tag and added:
             self._read_added(line, tag, added)
         elif tag and not tag["step"]:
             self._read_launch(line, tag, message)
 
     def _read_garbled(self, text: str) -> None:
         """An error whose thread cannot be read still counts, for the process's latest call."""
-        if not (line := _ANY_ERROR.search(text)):
+        line = _ANY_ERROR.search(text)
+        if line is None:
             return
         ours = [call for call in self._open.values() if call.pid == line["pid"]]
         call = ours[-1] if ours else self._begin(op_in(text))
@@ -163,7 +170,7 @@ class LogReader:
         return self._by_tag.get((line["pid"], tag["tag"]))
 
     def _in_phase_one(self, line: _Line, tag: _Line | None) -> LoggedCall | None:
-        """The same, or else a call whose first line is lost."""
+        """The call that a line of phase one belongs to. It is begun here if its start is lost."""
         call = self._known(line, tag)
         if tag and (call is None or (call.returned and not tag["step"])):
             call = self._open[line["pid"], line["tid"]] = self._begin(tag["op"], line)
@@ -177,7 +184,9 @@ class LogReader:
             entered = self._open[thread] = self._begin(phase[2], line)
             entered.entered = True
             self._tag(entered, tag)
-        elif call := self._in_phase_one(line, tag):
+            return
+        call = self._in_phase_one(line, tag)
+        if call:
             call.returned = True
             self._open.pop(thread, None)
 
@@ -191,7 +200,10 @@ class LogReader:
 
     def _read_piece(self, line: _Line, tag: _Line | None, message: str) -> None:
         call = self._in_phase_one(line, tag)
-        if call is None or (steps := self._steps_of(call.op or "")) is None:
+        if call is None:
+            return
+        steps = self._steps_of(call.op or "")
+        if steps is None:
             return
         step = tag["step"] if tag else None
         if (step or call.lists_ended == len(_LIST_ENDS)) and step not in steps:
@@ -204,9 +216,11 @@ class LogReader:
             call.damage = "a line of its arguments is cut"
 
     def _read_list_end(self, line: _Line, tag: _Line | None, message: str) -> None:
-        if (call := self._in_phase_one(line, tag)) is None:
+        call = self._in_phase_one(line, tag)
+        if call is None:
             return
-        if not message.startswith(_LIST_ENDS[call.lists_ended :][:1]):
+        all_ended = call.lists_ended == len(_LIST_ENDS)
+        if all_ended or not message.startswith(_LIST_ENDS[call.lists_ended]):
             call.damage = "lines of its arguments are lost or repeated"
             return
         call.lists_ended += 1

@@ -48,9 +48,11 @@ class LoggedCall:
 
     @property
     def failed(self) -> bool:
+        """Whether the log has an error line or an exception for it."""
         return self.raised or self.error is not None
 
     def add_error(self, sentence: str, errno: int | None = None) -> None:
+        """Keep an error sentence if it is the first, or the first that gives a reason."""
         sentence = sentence[:_LONGEST_SENTENCE]
         if self.error is None:
             self.error, self.errno, self.failed_later = sentence, errno, self.returned

@@ -104,6 +104,7 @@ def lines_of(path: Path) -> Iterator[str]:
 
 
 def name_of(path: Path) -> str:
+    """What messages call a log."""
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 

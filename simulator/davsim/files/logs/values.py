@@ -34,6 +34,8 @@ _ADDED_ATTRIBUTE = re.compile(r"dtype=\w+, value=(.*), attrLen=\d+, addr=\S+\.")
 
 
 class LoggedTensor(NamedTuple):
+    """A tensor as a log prints it."""
+
     descriptor: Descriptor
     pointer: str
     """The address of the view's first element, as printed."""
@@ -53,7 +55,8 @@ def tensors_in(text: str) -> list[LoggedTensor | None]:
     tensors: list[LoggedTensor | None] = []
     at = 0
     while at < len(text):
-        if not (item := _ITEM.match(text, at)):
+        item = _ITEM.match(text, at)
+        if item is None:
             raise InputError(f"this is not a tensor: {text[at:]:.80}")
         tensors.append(LoggedTensor(_descriptor(item[1]), item[2]) if item[2] else None)
         at = item.end()
@@ -62,7 +65,8 @@ def tensors_in(text: str) -> list[LoggedTensor | None]:
 
 @lru_cache(maxsize=1024)
 def _descriptor(text: str) -> Descriptor:
-    if not (fields := _FIELDS.fullmatch(text)):
+    fields = _FIELDS.fullmatch(text)
+    if fields is None:
         raise InputError(f"this is not a tensor: {text:.80}")
     shape, strides, offset, storage, format, dtype = fields.groups()
     view = (_sizes(shape), _sizes(strides), int(offset))
@@ -82,7 +86,8 @@ def added_tensor(text: str) -> LoggedTensor | None:
     """Read a generated entry's tensor. It has no storage shape, so it gets one that fits."""
     if text == f"addr={NULL}.":
         return None
-    if not (fields := _ADDED_TENSOR.fullmatch(text)):
+    fields = _ADDED_TENSOR.fullmatch(text)
+    if fields is None:
         raise InputError(f"this is not a tensor: {text:.80}")
     dtype, format, pointer, shape, strides, offset = fields.groups()
     tensor = Descriptor.of(dtype, _sizes(shape), _sizes(strides) or None, int(offset), format)
@@ -93,6 +98,7 @@ def added_tensor(text: str) -> LoggedTensor | None:
 
 def added_attribute(text: str) -> str:
     """Read the value of a generated entry's attribute."""
-    if not (fields := _ADDED_ATTRIBUTE.fullmatch(text)):
+    fields = _ADDED_ATTRIBUTE.fullmatch(text)
+    if fields is None:
         raise InputError(f"this is not an attribute: {text:.80}")
     return fields[1]

@@ -27,7 +27,8 @@ _NOTHING = f'statistics only; {_NO_BYTES}, or "summary_mode" to "md5" for a chec
 def read(path: Path, document: Any) -> TensorFile | None:
     if not isinstance(document, dict) or "task" not in document:
         return None
-    if not isinstance(calls := document.get("data"), dict):
+    calls = document.get("data")
+    if not isinstance(calls, dict):
         return None
     tensors = tuple(
         _tensor(path, call, *found)
@@ -41,7 +42,9 @@ def read(path: Path, document: Any) -> TensorFile | None:
 
 
 def _items(call: str, parts: Any) -> Iterator[tuple[str, Role, dict[str, Any]]]:
-    for part, value in parts.items() if isinstance(parts, dict) else ():
+    if not isinstance(parts, dict):
+        return
+    for part, value in parts.items():
         word, role = _PARTS.get(part, (part, "tensor"))
         for name, item in leaves(value, f"{call}.{word}", _is_tensor):
             yield name, role, item
@@ -56,10 +59,11 @@ def _tensor(path: Path, call: str, name: str, role: Role, item: dict[str, Any]) 
     digest, data_name = _digest(item.get("md5")), item.get("data_name")
     saved = isinstance(data_name, str) and data_name.endswith((".pt", ".npy"))
     in_pairs = dtype is not None and item["dtype"].endswith("x2")
+    values = 2 * prod(shape) if in_pairs else prod(shape)
     listed = StoredTensor(
         name=str(data_name).rpartition(".")[0] if saved else name,
         path=path,
-        size=dtype.nbytes(prod(shape) * (1 + in_pairs)) if dtype else 0,
+        size=dtype.nbytes(values) if dtype else 0,
         load=None,
         dtype=dtype,
         shape=shape,
@@ -74,8 +78,9 @@ def _tensor(path: Path, call: str, name: str, role: Role, item: dict[str, Any]) 
 
 
 def _with_file(listed: StoredTensor, name: str) -> StoredTensor:
-    """The file lies beside the JSON: its `dump_data_dir` is a path on another machine."""
-    if (path := file_within(listed.path.parent, name)) is None:
+    """Add the bytes from the file beside the JSON. `dump_data_dir` is another machine's path."""
+    path = file_within(listed.path.parent, name)
+    if path is None:
         return replace(listed, note=f"{name} is missing (msprobe saves no FRACTAL_NZ tensor)")
     try:
         saved = (pt.read if path.suffix == ".pt" else npy.read)(Source.of(path)).tensor()
@@ -94,7 +99,7 @@ def _with_file(listed: StoredTensor, name: str) -> StoredTensor:
 
 
 def _digest(text: object) -> Digest | None:
-    """The key is called `md5`, but never holds one."""
+    """The checksum under the key `md5`, which is a CRC-32 or an XOR and never an MD5."""
     if isinstance(text, str) and re.fullmatch(r"0x[0-9a-fA-F]{16}|[0-9a-fA-F]{8}", text):
         return Digest("xor" if text.startswith("0x") else "crc32", int(text, 16))
     return None
