@@ -87,6 +87,8 @@ class Pair:
         if self.dtype is not self.tensor.dtype or self.tensor.empty:
             return None
         if self.tensor.format.private:
+            if self.tensor.numel > self.tensor.storage_numel:  # `last` could pass 64 bits.
+                return None
             last = layout.elements(np.subtract(layout.shape, 1))
             return layout if layout.offset >= 0 and last < self.tensor.storage_numel else None
         return layout if self.tensor.in_bounds else None
