@@ -56,6 +56,13 @@ def pt_that_claims(member, size, pickle):
     return "a.pt"
 
 
+def npz_that_claims(size):
+    with zipfile.ZipFile("a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.npy", b"")
+        archive.getinfo("a.npy").file_size = size
+    return "a.npz"
+
+
 def elf_with_sections(count):
     """A count too large for the ELF header stands in the first section's size."""
     data = bytearray(elf_bytes(2, []))
@@ -123,6 +130,7 @@ PAST_A_LIMIT = {
         inspect(pt_that_claims, "data/0", GIB + 1, tensor_pickle("uint8", [GIB + 1], [1])),
         GIB,
     ),
+    "compressed array": (inspect(npz_that_claims, GIB + 1), GIB),
     "elf sections": (inspect(elf_with_sections, 100_001), 100_000),
     "elf symbols": (inspect(elf_with_symbols, 100_001), 100_000),
     "size": (lambda: ("run", case(n=1 << 64)), "64 bits"),

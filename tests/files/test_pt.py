@@ -73,6 +73,8 @@ def test_pickled_code_never_runs(tmp_path):
 
     file = saved(tmp_path, pickle.dumps(Makes(), 2))
     assert (file.tensors, file.warnings[0].endswith(".mkdir")) == ((), True)
+    with pytest.raises(InputError, match="holds no tensors; passed over"):
+        file.tensor()
     assert not (tmp_path / "ran").exists()
 
 
@@ -112,7 +114,9 @@ def test_tensors_are_found_among_other_objects(tmp_path, protocol):
         "experts": {(0, 1): tagged, Phase.DECODE: plain},
     }
     torch.save(contents, tmp_path / "t.pt", pickle_protocol=protocol)
-    found = {each.name: each.payload().tolist() for each in open_file(tmp_path / "t.pt").tensors}
+    file = open_file(tmp_path / "t.pt")
+    assert "the attributes of tensors" in file.warnings[0]
+    found = {each.name: each.payload().tolist() for each in file.tensors}
     assert found == {
         "tagged": [3],
         "parameter": [2],

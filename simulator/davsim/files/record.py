@@ -187,7 +187,8 @@ class TensorFile:
         """The tensor of this name; with no name, the only one."""
         names = [tensor.name for tensor in self.tensors]
         if not names:
-            raise InputError(f"{self.path} ({self.kind}) holds no tensors")
+            reasons = "".join(f"; {each}" for each in (self.damage, *self.warnings) if each)
+            raise InputError(f"{self.path} ({self.kind}) holds no tensors{reasons}")
         if name is None:
             if len(names) == 1:
                 return self.tensors[0]

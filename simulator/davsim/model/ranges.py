@@ -143,12 +143,14 @@ class ChangingRanges:
 
     def splice(self, start: int, stop: int, part: Ranges) -> None:
         """Replace `[start, stop)` by `part`, which counts from `start`."""
+        # A long part stays one page, until a short change to it pays for cutting it up.
+        most = _PAGE_RANGES + len(part.edges) // 2
         with self._lock:
             if not self._pages or (start <= self._pages[0][0] and self._pages[-1][-1] <= stop):
-                self._pages = _paged(_shifted(part.edges, start))  # Nothing is kept.
+                self._pages = _paged(_shifted(part.edges, start), most)  # Nothing is kept.
             else:
                 pages, near = self._near(start, stop)
-                self._pages[pages] = _paged(near.spliced(start, stop, part).edges)
+                self._pages[pages] = _paged(near.spliced(start, stop, part).edges, most)
 
     def add(self, start: int, stop: int) -> None:
         """Put the bytes `[start, stop)` in."""
@@ -170,12 +172,12 @@ class ChangingRanges:
         return slice(low, high), Ranges(tuple(chain.from_iterable(pages[low:high])))
 
 
-def _paged(edges: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Cut edges into pages of about equal length, so that none starts out nearly empty."""
+def _paged(edges: tuple[int, ...], most: int) -> list[tuple[int, ...]]:
+    """Cut edges into pages of up to `most` ranges: equal ones, so that none is nearly empty."""
     ranges = len(edges) // 2
-    if ranges <= _PAGE_RANGES:
+    if ranges <= most:
         return [edges] if edges else []
-    step = 2 * ceil_div(ranges, ceil_div(ranges, _PAGE_RANGES))
+    step = 2 * ceil_div(ranges, ceil_div(ranges, most))
     return [edges[at : at + step] for at in range(0, len(edges), step)]
 
 

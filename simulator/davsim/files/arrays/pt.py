@@ -32,6 +32,7 @@ _STORAGES = {
     "Untyped": DType.UINT8,
 }
 _BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_npu_tensor")
+_WITH_ATTRIBUTES = ("_rebuild_from_type_v2", "_rebuild_parameter_with_state")
 _HOLD_NO_DATA = ("torch.Size", "torch.device", "_codecs.encode")
 """Objects that are passed over without a word."""
 
@@ -82,10 +83,12 @@ def read(source: Source) -> TensorFile:
             tensors.append(_tensor(archive, name, plain))
         else:
             unread.append(f"{name} ({plain.function:.100})")
+    if any(call.function.endswith(_WITH_ATTRIBUTES) for _, call in calls):
+        objects.insert(0, "the attributes of tensors")
     damage = f"only dense tensors are read, so save a dense copy of {listed(unread)}"
     if unread and not tensors:
         raise InputError(damage)
-    warning = f"objects that are no tensors are passed over, and never run: {listed(objects)}"
+    warning = f"passed over, and never run: {listed(objects)}"
     return TensorFile(
         path=source.path,
         kind="pt",
