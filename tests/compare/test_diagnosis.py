@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from davsim.compare.diagnosis import leftovers, numbers
+from davsim.compare.diagnosis import batches, leftovers, numbers
 from davsim.compare.diagnosis.kinds import registry as kinds
 from davsim.crosscheck.causes import inputs
 from davsim_ops.quant.integers import INTEGER_MISTAKES
@@ -237,7 +237,7 @@ def test_the_manual_has_a_row_for_every_kind():
     mistakes = (*INTEGER_MISTAKES, *TCG_MISTAKES, C0_MISTAKE, *A16_MISTAKES)
     numeric = {*numbers.ADVICE, *(each.id for each in mistakes)}
     others = {*leftovers.CAUSELESS, *inputs.ADVICE, "output-unwritten", "format-label-wrong"}
-    assert listed == {*kinds.ADVICE, *others, *numeric}
+    assert listed == {*kinds.ADVICE, batches.ID, *others, *numeric}
 
 
 def test_every_small_shape_gets_an_answer():

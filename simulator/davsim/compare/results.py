@@ -12,6 +12,9 @@ Verdict = Literal["equal", "close", "different", "not_compared"]
 """How a comparison came out."""
 Region = Literal["data", "padding", "outside"]
 
+WEAK_BYTES = 16
+"""A finding that rests on fewer differing bytes than this is weak."""
+
 
 class Difference(msgspec.Struct, frozen=True, kw_only=True):
     """One element that differs. Values are text, so that -0 and NaN survive JSON."""

@@ -1,245 +1,155 @@
-"""Naming the fault behind a mismatch.
+"""Names the fault behind a mismatch.
 
-Every kind offers guesses. A guess is screened on a sample, and a survivor is built and held
-against every byte. What it leaves goes to the coverage kinds. The explanations with the fewest
+Every kind offers guesses. A guess is tried on a sample, and one that passes is built and compared
+with every byte. What it leaves wrong goes to the coverage kinds. The explanations with the fewest
 faults win, and kinds that predict the same bytes are listed together.
 """
 
-from collections.abc import Iterable, Iterator
-from functools import partial
-from itertools import chain
-from typing import NamedTuple
-
-import msgspec
-
-from davsim.model import NEVER_WRITTEN, Bytes
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from ..pair import Pair
 from ..results import Diagnosis
-from . import leftovers
-from .blind_spots import revealing_shape
-from .kinds import registry
-from .kinds.registry import Cover, Guess, Kind
+from . import batches, candidates, leftovers
+from .candidates import Candidate
+from .covering import cover
+from .leftovers import NearMiss
 from .remainder import Remainder
-from .screen import STRAY_BYTES, Screen
+from .spot_check import SpotCheck
 from .subject import Subject
+from .ties import Explanation, as_findings, merge, order_by_role
 
-WEAK_BYTES = 16
 _PROOF_BUDGET_BYTES = 1 << 29
-_MOST_PROOFS = 48
-_MOST_COVERS = 4
-
-Explanation = list[list[Diagnosis]]
-"""One list for each fault: the kinds that tie for it."""
-
-
-class Suspect(NamedTuple):
-    guess: Guess
-    causes: tuple[tuple[Kind, str], ...]
-    """Each kind that the guess assumes, with what it would show."""
+_FEWEST_PROOFS, _MOST_PROOFS = 4, 48
+_MOST_CUT_OFF = 4
+"""How many times longer than its buffer a layout may be, unless it predicts every byte."""
+_TIE_WITH_BATCHES = ("tail-unwritten", "core-share-missing", "stale-data")
 
 
 def diagnose(pair: Pair) -> tuple[Diagnosis, ...]:
-    """The findings on two storages that differ."""
+    """Return the findings on two storages that differ. There is always at least one."""
     if pair.actual_dtype and not pair.differing and pair.actual.size == pair.expected.size:
         return (leftovers.mislabelled(pair),)
     if not pair.common:
         return (leftovers.size_mismatch(pair, pair.expected.size),)
-    if (nothing := leftovers.output_unwritten(pair)) is not None:
-        return _flattened(pair, [[nothing]])
-    subject, screen = Subject.of(pair), Screen.of(pair)
-    plain, complete = _covered(Remainder.after(subject, subject.storage, None), pair.expected.size)
-    found = [plain] if complete else []
-    nearest: list[tuple[int, str]] = []
-    for faults, suspects in ((1, _single), (1, _last_resorts), (2, _combined), (2, _desperate)):
-        # A shift leaves bytes open, so a last resort that accounts for them is worth naming too.
-        firm = [one for one in found if suspects is not _last_resorts or one[0][0].id != "shifted"]
-        if suspects is not _single and any(_cost(one) <= faults for one in firm):
+    unwritten = leftovers.output_unwritten(pair)
+    if unwritten is not None:
+        return as_findings(pair, [[unwritten]])
+
+    subject = Subject.of(pair)
+    coverage = cover(Remainder.of(subject), pair.expected.size)
+    search = _Search(subject, SpotCheck.of(pair), coverage.faults if coverage.complete else None)
+    search.add(candidates.one_fault(subject))
+    # A shift leaves bytes open, so a last resort that accounts for them is named too.
+    if not any(_cost(one) == 1 and one[0][0].id != "shifted" for one in search.explanations):
+        search.add(candidates.last_resort(subject))
+
+    # A copy of another batch looks like a shift, but a real shift leaves no batch right.
+    if _kinds(search.best()) in ([], ["shifted"]):
+        wrong_batches = batches.diagnose_batches(subject, diagnose)
+        if wrong_batches:
+            return as_findings(pair, wrong_batches)
+
+    for faults, several in candidates.SEVERAL_FAULTS:
+        if any(_cost(one) <= faults for one in search.explanations):
             break
-        found += _proven(subject, screen, suspects(subject), nearest)
-    if not found:
-        left = Remainder.after(subject, subject.storage, None)
-        last = leftovers.unexplained(left, plain, min(nearest, default=None))
-        return _flattened(pair, [*plain, [last]])
-    least = min(map(_cost, found))
-    best = [one for one in found if _cost(one) == least]
-    best.sort(key=lambda one: one is plain)  # Among ties, a named cause comes first.
-    return _flattened(pair, _merged(best))
+        search.add(several(subject))
+    best = search.best()
+    if len(best) == 1 and best[0][0].id in _TIE_WITH_BATCHES:
+        best = [best[0] + batches.known_batches(subject)]
+    if not best:
+        nearest = min(search.near_misses, default=None)
+        rest = leftovers.unexplained(Remainder.of(subject), coverage.faults, nearest)
+        best = [*coverage.faults, [rest]]
+    return as_findings(pair, best)
+
+
+@dataclass
+class _Search:
+    """The complete explanations that have been proved so far."""
+
+    subject: Subject
+    spot_check: SpotCheck
+    by_coverage: Explanation | None
+    """The explanation by coverage kinds alone, if there is one."""
+    proved: list[Explanation] = field(default_factory=list)
+    near_misses: list[NearMiss] = field(default_factory=list)
+
+    @property
+    def explanations(self) -> list[Explanation]:
+        """All of them. Among ties, a named cause comes before the coverage kinds."""
+        if self.by_coverage is None:
+            return self.proved
+        return [*self.proved, self.by_coverage]
+
+    def best(self) -> Explanation:
+        """Merge the explanations with the fewest faults. The result is empty if there is none."""
+        if not self.explanations:
+            return []
+        least = min(map(_cost, self.explanations))
+        merged = merge([one for one in self.explanations if _cost(one) == least])
+        return [order_by_role(self.subject, tied) for tied in merged]
+
+    def add(self, offered: Iterable[Candidate]) -> None:
+        """Score some candidates on the sample, and try to prove those with the best scores."""
+        scored = []
+        for candidate in offered:
+            score = self.spot_check.score(candidate.guess)
+            if score is not None:
+                scored.append((score, candidate))
+        scored.sort(key=lambda item: item[0])
+        affordable = _PROOF_BUDGET_BYTES // self.subject.actual.size
+        proofs_left = min(_MOST_PROOFS, max(_FEWEST_PROOFS, affordable))
+        exact: set[tuple[str, ...]] = set()
+        for score, candidate in scored:
+            if candidate.ids in exact:
+                continue
+            if not proofs_left or (exact and score.missed):
+                break
+            proofs_left -= 1
+            explanation = self._prove(candidate)
+            if explanation is None:
+                continue
+            self.proved.append(explanation)
+            if len(explanation) == len(candidate.causes):
+                exact.add(candidate.ids)
+
+    def _prove(self, candidate: Candidate) -> Explanation | None:
+        """Compare a candidate with every byte. None if some differences stay unexplained."""
+        pair, predicted = self.subject.pair, candidate.guess.predicted
+        left = Remainder.after(self.subject, predicted, candidate.guess.claims)
+        remaining = left.count
+        # A faulty layout may need another length than the buffer that it was written to has.
+        fills_the_buffer = pair.actual.size == pair.expected.size
+        if fills_the_buffer and remaining and predicted.size > _MOST_CUT_OFF * pair.actual.size:
+            return None  # Little of the data is in sight, and the rest would count as padding.
+        rest = cover(left, pair.actual.size if fills_the_buffer else predicted.size)
+        if not rest.complete:
+            self.near_misses.append(NearMiss(remaining, " with ".join(candidate.ids)))
+            return None
+        return _explanation_of(candidate, pair, remaining) + rest.faults
+
+
+def _kinds(explanation: Explanation) -> list[str]:
+    """Return the first kind of each fault."""
+    return [tied[0].id for tied in explanation]
 
 
 def _cost(explanation: Explanation) -> float:
-    """The faults that it assumes. To name no cause is worse than to name one."""
-    return sum(1.5 if tied[0].id == "isolated-bits" else 1 for tied in explanation)
+    """Count the faults that it assumes. To name no cause is worse than to name one."""
+    return sum(1.5 if id == "isolated-bits" else 1 for id in _kinds(explanation))
 
 
-def _repacked(subject: Subject, alone: bool) -> Iterator[tuple[Subject, tuple[Kind, str]]]:
-    if subject.dtype.bits == 4:
-        for kind, (change, observation, source_only) in registry.packing.tried_on(subject):
-            if not source_only:
-                yield subject.after(change), (kind, observation)
-            resized = subject.plain and subject.actual.size != subject.storage.size
-            if source_only or not (alone and resized):
-                yield subject.before(change), (kind, observation)
-
-
-def _alone(stage: registry.Stage[Subject, Guess], subject: Subject) -> Iterator[Suspect]:
-    return (Suspect(guess, ((kind, guess.observation),)) for kind, guess in stage.tried_on(subject))
-
-
-def _single(subject: Subject) -> Iterator[Suspect]:
-    for faulty, cause in _repacked(subject, alone=True):
-        yield Suspect(Guess(faulty.storage, cause[1]), (cause,))
-    yield from chain(_alone(registry.layout, subject), _alone(registry.values, subject))
-
-
-def _last_resorts(subject: Subject) -> Iterator[Suspect]:
-    return _alone(registry.last_resort, subject)
-
-
-def _combined(
-    subject: Subject, stage: registry.Stage[Subject, Guess] = registry.layout
-) -> Iterator[Suspect]:
-    if subject.pair.differing >= WEAK_BYTES:
-        for faulty, cause in _repacked(subject, alone=False):
-            for guess, causes in _alone(stage, faulty):
-                yield Suspect(guess, (cause, *causes))
-
-
-def _desperate(subject: Subject) -> Iterator[Suspect]:
-    return _combined(subject, registry.last_resort)
-
-
-def _proven(
-    subject: Subject, screen: Screen, suspects: Iterable[Suspect], nearest: list[tuple[int, str]]
-) -> Iterator[Explanation]:
-    """The complete explanations that start from these guesses. `nearest` takes the near misses."""
-    pair, size = subject.pair, subject.actual.size
-    scored = ((screen.score(suspect.guess), suspect) for suspect in suspects)
-    likely = sorted(((s, one) for s, one in scored if s is not None), key=lambda item: item[0])
-    proofs = min(_MOST_PROOFS, max(4, _PROOF_BUDGET_BYTES // size))
-    exact: set[tuple[str, ...]] = set()
-    for score, (guess, causes) in likely:
-        ids = tuple(kind.id for kind, _ in causes)
-        if ids in exact:
-            continue
-        if not proofs or (exact and score.excused):
-            return
-        proofs -= 1
-        left = Remainder.after(subject, guess.predicted, guess.claims)
-        remaining = left.count
-        # A faulty layout may need another length than the buffer that it was written to has.
-        resized = guess.predicted.size != pair.expected.size == size
-        rest, complete = _covered(left, size if resized else guess.predicted.size)
-        del left
-        if not complete:
-            nearest.append((remaining, " with ".join(ids)))
-            continue
-        if not rest:
-            exact.add(ids)
-        first = [
-            [
-                Diagnosis(
-                    id=kind.id,
-                    observation=observation,
-                    advice=kind.advice,
-                    explained_bytes=max(0, pair.differing - remaining),
-                    remaining_bytes=remaining,
-                    details=dict(guess.details) if observation == guess.observation else {},
-                )
-            ]
-            for kind, observation in causes
-        ]
-        yield first + rest
-
-
-def _covered(left: Remainder, size: int) -> tuple[Explanation, bool]:
-    """The coverage faults in a remainder, and whether they leave nothing unexplained."""
-    found: Explanation = []
-    proven: Explanation = []
-    few = leftovers.isolated_bits(left) if 0 < left.count <= STRAY_BYTES else None
-    while left.count and len(found) < _MOST_COVERS:
-        tied, cover = _best_cover(left)
-        if cover is None:
-            break
-        found.append(tied)
-        if (
-            cover.fill is not None
-            and tied[0].explained_bytes >= WEAK_BYTES
-            and found[:-1] == proven
-        ):
-            proven.append(tied)
-        left = left.without(cover.bits)
-    slight = any(tied[0].explained_bytes < WEAK_BYTES for tied in found)
-    if left.count > STRAY_BYTES or (left.count and slight and not few):
-        return proven, False
-    if few and (left.count or len(found) > 1):
-        found = [[few]]
-    elif left.count:
-        found.append([leftovers.isolated_bits(left)])
-    if left.pair.actual.size != size:
-        found.append([leftovers.size_mismatch(left.pair, size)])
-    return found, True
-
-
-def _best_cover(left: Remainder) -> tuple[list[Diagnosis], Cover | None]:
-    """The part that explains the most, with every kind that explains as much."""
-    tied: dict[str, Diagnosis] = {}
-    best, most = None, 1
-    for kind, cover in registry.coverage.tried_on(left):
-        explained = left.explained_by(cover.bits, cover.fill)
-        if explained < max(most, _evidence(cover.fill)):
-            continue
-        if best is None or explained > most:
-            best, most, tied = cover, explained, {}
-        elif explained < left.count:  # As many bytes, but are they the same ones?
-            both = partial(_overlap, best, cover)
-            if left.explained_by(both, None) < explained:
-                continue
+def _explanation_of(candidate: Candidate, pair: Pair, remaining: int) -> Explanation:
+    guess, faults = candidate.guess, []
+    for kind, observation in candidate.causes:
         finding = Diagnosis(
             id=kind.id,
-            observation=cover.observation,
+            observation=observation,
             advice=kind.advice,
-            explained_bytes=explained,
-            remaining_bytes=left.count - explained,
-            details=dict(cover.details),
+            explained_bytes=max(0, pair.differing - remaining),
+            remaining_bytes=remaining,
+            details=dict(guess.details) if observation == guess.observation else {},
         )
-        tied.setdefault(kind.id, finding)
-    return list(tied.values()), best
-
-
-def _overlap(one: Cover, other: Cover, window: slice) -> Bytes:
-    return one.bits(window) & other.bits(window)
-
-
-def _evidence(fill: Bytes | int | None) -> int:
-    """The differing bytes that a part must hold: any one byte is a repeated byte."""
-    if not isinstance(fill, int):
-        return 1
-    return 2 if fill in (0, NEVER_WRITTEN) else 4
-
-
-def _merged(explanations: list[Explanation]) -> Explanation:
-    merged: Explanation = [[] for _ in range(max(map(len, explanations)))]
-    for explanation in explanations:
-        for tied, more in zip(merged, explanation, strict=False):
-            tied += more
-    return merged
-
-
-def _flattened(pair: Pair, explanation: Explanation) -> tuple[Diagnosis, ...]:
-    if pair.actual_dtype and all(f.id != "dtype-converted" for f in chain(*explanation)):
-        explanation = [*explanation, [leftovers.mislabelled(pair)]]
-    findings: dict[str, Diagnosis] = {}
-    by_shape = {kind.id for kind in (*registry.packing.kinds, *registry.layout.kinds)}
-    by_shape.remove("scale-transposed")  # It is a transposed source at every shape.
-    for tied in explanation:
-        ids = list(dict.fromkeys(finding.id for finding in tied))
-        shape = revealing_shape(pair) if len(by_shape.intersection(ids)) > 1 else None
-        for finding in tied:
-            by_length = pair.actual.size != pair.expected.size and not finding.remaining_bytes
-            causeless = finding.id in leftovers.CAUSELESS
-            weak = finding.explained_bytes < WEAK_BYTES and not (by_length or causeless)
-            ties = tuple(id for id in ids if id != finding.id)
-            final = msgspec.structs.replace(finding, ties=ties, weak=weak, better_shape=shape)
-            findings.setdefault(finding.id, final)
-    return tuple(findings.values())
+        faults.append([finding])
+    return faults

@@ -27,7 +27,16 @@ class LazyBytes(ABC):
         """Some bytes. Offsets are in range."""
 
     @abstractmethod
-    def build(self) -> Bytes: ...
+    def build(self) -> Bytes:
+        """Work out all the bytes."""
+
+    def codes(self, elements: Array, dtype: DType) -> Array:
+        """Work out the codes of some elements."""
+        if dtype.bits == 4:
+            return np.asarray(self.at(elements >> 1) >> 4 * (elements & 1) & 15, np.uint8)
+        width = dtype.bits // 8
+        offsets = elements[:, None] * width + np.arange(width)
+        return self.at(offsets.ravel()).view(dtype.code_type)
 
     @property
     def placed(self) -> "Moved | None":

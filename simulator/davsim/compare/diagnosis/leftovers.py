@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ from ..relayout import relayout
 from ..results import Diagnosis
 from .kinds import registry
 from .remainder import Remainder
-from .screen import STRAY_BYTES
+from .spot_check import STRAY_BYTES
 from .subject import dense
 from .wording import holding, spans
 
@@ -22,6 +22,13 @@ CAUSELESS = ("dtype-mislabelled", "size-mismatch", "isolated-bits", "unexplained
 """Kinds that state a fact and so cannot be weak."""
 _EXAMPLES = 3
 _WORST_FRACTALS = 8
+
+
+class NearMiss(NamedTuple):
+    """A guess that was built in full, and left some bytes wrong."""
+
+    remaining_bytes: int
+    fault: str
 
 
 def mislabelled(pair: Pair) -> Diagnosis:
@@ -105,7 +112,7 @@ def isolated_bits(left: Remainder) -> Diagnosis:
 
 
 def unexplained(
-    left: Remainder, before: Sequence[Sequence[Diagnosis]], nearest: tuple[int, str] | None
+    left: Remainder, before: Sequence[Sequence[Diagnosis]], nearest: NearMiss | None
 ) -> Diagnosis:
     """`left` holds all the differences, and `before` what explains some of them."""
     pair, remaining = left.pair, before[-1][0].remaining_bytes if before else left.count
@@ -137,9 +144,10 @@ def unexplained(
         worst = max(cores, key=lambda core: core["share"])
         who = f"cores {spans(core['core'] for core in cores)}, most of all " * (len(cores) > 1)
         seen.append(f"They fall to {who}core {worst['core']} ({worst['share']:.0%} of its bytes).")
-    if nearest and nearest[0] < remaining / 2:
-        details["nearest"] = {"fault": nearest[1], "remaining_bytes": nearest[0]}
-        seen.append(f"The nearest miss is {nearest[1]}, which leaves {nearest[0]:,} bytes wrong.")
+    if nearest and nearest.remaining_bytes < remaining / 2:
+        wrong, fault = nearest
+        details["nearest"] = {"fault": fault, "remaining_bytes": wrong}
+        seen.append(f"The nearest miss is {fault}, which leaves {wrong:,} bytes wrong.")
     return Diagnosis(
         id="unexplained", observation=" ".join(seen), remaining_bytes=remaining, details=details
     )

@@ -12,10 +12,10 @@ import numpy as np
 
 from davsim.model import FRACTAL_ROWS, Array, listed
 
-from ..results import Diagnosis
+from ..results import WEAK_BYTES, Diagnosis
 from ..values import Fit, Values
-from . import leftovers
-from .diagnosis import WEAK_BYTES, diagnose
+from . import batches, leftovers
+from .diagnosis import diagnose
 from .wording import spans
 
 ADVICE = {
@@ -149,6 +149,7 @@ def _byte_faults(values: Values) -> tuple[Diagnosis, ...]:
         return ()
     # A result is no scale, though it has the shape of one.
     kept = {finding.id for finding in findings if not finding.id.startswith("scale-")}
+    kept.discard(batches.ID)  # `_place` names the wrong rows, and allows for rounding.
     return tuple(
         msgspec.structs.replace(finding, ties=tuple(id for id in finding.ties if id in kept))
         for finding in findings

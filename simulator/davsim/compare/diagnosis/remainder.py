@@ -40,7 +40,13 @@ class Remainder:
     """The length of the storage in that layout."""
 
     @classmethod
+    def of(cls, subject: Subject) -> "Remainder":
+        """Return all the differences, before any fault is assumed."""
+        return cls.after(subject, subject.storage, None)
+
+    @classmethod
     def after(cls, subject: Subject, predicted: LazyBytes, claims: slice | None) -> "Remainder":
+        """Return the differences from predicted bytes, among those that the guess claims."""
         pair, built = subject.pair, predicted.build()
         flips = np.empty(min(built.size, pair.actual.size), np.uint8)
 

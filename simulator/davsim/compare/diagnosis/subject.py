@@ -2,9 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
-from davsim.model import FRACTAL_ROWS, Bytes, DType, Layout, Shape, fractal_width, row_major
+import numpy as np
+
+from davsim.model import (
+    FRACTAL_ROWS,
+    Array,
+    Bytes,
+    Descriptor,
+    DType,
+    Format,
+    Layout,
+    Shape,
+    ceil_div,
+    codes_at,
+    fractal_width,
+    row_major,
+)
 
 from ..pair import Pair
 from .lazy_bytes import LazyBytes, Moved, Stored
@@ -13,7 +29,38 @@ Repack = Callable[[LazyBytes], LazyBytes]
 
 
 def dense(shape: Shape, offset: int = 0) -> Layout:
+    """Return the row-major layout of a shape."""
     return Layout.strided(shape, row_major(shape), offset)
+
+
+def mx_scale_fractals(groups: int, columns: int) -> Descriptor:
+    """Describe an MX scale `[groups, columns, 2]` in its fractal format."""
+    stored = (ceil_div(columns, FRACTAL_ROWS), groups, FRACTAL_ROWS, 2)
+    tensor = Descriptor.of(DType.FLOAT8_E8M0, (groups, columns, 2), storage_shape=stored)
+    return tensor.replace(format=Format.FRACTAL_NZ_C0_2)
+
+
+def _padded_layout(pair: Pair) -> Layout | None:
+    """Return the layout of an NZ storage whose K and N are unknown, with its padding as data."""
+    tensor, stored = pair.tensor, pair.tensor.storage_shape
+    if not tensor.format.is_nz or pair.dtype is not tensor.dtype or len(stored) < 4:
+        return None
+    *batch, across, down, height, width = stored
+    if height != FRACTAL_ROWS or width <= 1 or 0 in stored:
+        return None
+    if tensor.dtype is DType.FLOAT8_E8M0 and width == 2 and not batch:
+        return Layout.of(mx_scale_fractals(down, across * height))
+    return Layout.nz((*batch, down * height, across * width), width)
+
+
+def _is_turned(layout: Layout, tensor: Descriptor) -> bool:
+    """Whether it is the last axis but one that runs along memory."""
+    if len(layout.axes) < 2:
+        return False
+    rows, columns = layout.axes[-2:]
+    if tensor.format.private:
+        return rows.inner == 1
+    return 1 not in (rows.size, columns.size) and 0 < rows.stride < columns.stride
 
 
 def _unchanged(source: LazyBytes) -> LazyBytes:
@@ -39,28 +86,23 @@ class Subject:
     finish: Repack = _unchanged
     """A fault that is taken to follow the layout step."""
     repacked: bool = False
+    """Whether a packing fault was put in, before the layout step or after it."""
 
     @classmethod
     def of(cls, pair: Pair) -> "Subject":
-        dtype, layout, tensor = pair.dtype, pair.layout, pair.tensor
-        stored = tensor.storage_shape
-        if layout is None and tensor.format.is_nz and dtype is tensor.dtype and len(stored) >= 4:
-            *batch, across, down, height, width = stored  # K and N are unknown, so padded.
-            if height == FRACTAL_ROWS and width > 1 and all(stored):
-                layout = Layout.nz((*batch, down * height, across * width), width)
+        """Describe the expected tensor of a pair, with no fault in it."""
+        dtype, tensor = pair.dtype, pair.tensor
+        layout = pair.layout or _padded_layout(pair)
         if layout is None or not layout.nested or not layout.axes:
             layout = dense((pair.expected.size * 8 // dtype.bits,))
-        axes, c0, turned = layout.axes, None, False
-        if len(axes) >= 2:
-            rows, columns = axes[-2:]
-            if not tensor.format.private:
-                turned = 1 not in (rows.size, columns.size) and 0 < rows.stride < columns.stride
-            elif rows.inner == 1 or columns.inner == 1:
-                turned = rows.inner == 1
-            layout = replace(layout, axes=(*axes[:-2], columns, rows)) if turned else layout
+        turned = _is_turned(layout, tensor)
+        if turned:
+            *batch, rows, columns = layout.axes
+            layout = replace(layout, axes=(*batch, columns, rows))
+        c0 = None
         if tensor.format.is_nz and layout.axes[-1].inner == 1:
             c0 = fractal_width(tensor)
-            if len(axes) == 1:
+            if len(layout.axes) == 1:
                 layout = Layout.nz((1, *layout.shape), c0, offset=layout.offset)
         storage, shape = Stored(pair.expected), layout.shape
         size = dtype.nbytes(prod(shape))
@@ -89,7 +131,7 @@ class Subject:
     def actual(self) -> Bytes:
         return self.pair.actual
 
-    @property
+    @cached_property
     def plain(self) -> bool:
         """Whether the storage is just the elements in row-major order."""
         tensor = self.pair.tensor
@@ -113,8 +155,29 @@ class Subject:
         return "scale" in name or "offset" in name or self.dtype is DType.FLOAT8_E8M0
 
     @property
+    def has_paired_groups(self) -> bool:
+        """Whether it has the form of an MX scale, which keeps two groups on its last axis."""
+        is_paired = self.rank >= 3 and self.shape[-1] == 2
+        return is_paired and self.may_be_scale and self.dtype.bits == 8
+
+    @property
+    def repacked_after(self) -> bool:
+        """Whether a packing fault was put in after the layout step."""
+        return self.finish is not _unchanged
+
+    def expected_codes(self, numbers: Array) -> Array:
+        """Return the codes of some elements of the source, counted in row-major order."""
+        return self.source.codes(numbers, self.dtype)
+
+    def actual_codes(self, numbers: Array) -> Array:
+        """Return the actual codes in the places where those elements should lie."""
+        if not self.plain:
+            numbers = self.layout.elements(np.stack(np.unravel_index(numbers, self.shape), -1))
+        return codes_at(self.actual, numbers, self.dtype)
+
+    @property
     def unfinished(self) -> "Subject":
-        """The subject for a step that is not the last."""
+        """The subject without the fault that follows the layout step, for an earlier step."""
         return replace(self, finish=_unchanged)
 
     def written_as(self, layout: Layout, elements: int, over: Bytes | None = None) -> LazyBytes:
@@ -143,4 +206,8 @@ class Subject:
 
     def after(self, repack: Repack) -> "Subject":
         """The subject with a packing fault on its stored bytes."""
-        return replace(self, finish=repack, storage=repack(self.storage), repacked=True)
+
+        def finish(stored: LazyBytes) -> LazyBytes:
+            return repack(self.finish(stored))
+
+        return replace(self, finish=finish, storage=repack(self.storage), repacked=True)

@@ -4,7 +4,7 @@ Each of these kinds is its own inverse, or offers its inverse too. So what it pr
 faulty bytes includes the right ones, and a digest tells which those are.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from davsim.model import Bytes, Descriptor, DType, decode, encode, pack, unpack
 from ..expected import Expected
 from ..pair import Pair
 from .kinds import layout, packing
+from .kinds.registry import Repacking
 from .subject import Subject
 
 _PACKINGS = (
@@ -25,18 +26,28 @@ _LAYOUTS = (layout.scale_transposed, layout.source_transposed)
 
 
 def undone(name: str, tensor: Descriptor, faulty: Bytes) -> Iterator[Bytes]:
-    """The storage as it would be without each fault that loses nothing, the likeliest first."""
+    """Yield the storage as it would be without each fault that loses nothing, likeliest first."""
     source = Expected(name=name, descriptor=tensor, load=faulty.view)
     subject = Subject.of(Pair(source, faulty, faulty))
     if subject.dtype.bits == 4:
         for kind in _PACKINGS:
-            for change, _, source_only in kind(subject):
-                mended = subject.before(change) if source_only else subject.after(change)
-                yield mended.storage.build()
+            yield from (each.storage.build() for each in _repacked(subject, kind))
     if subject.is_scale and subject.dtype in (DType.BF16, DType.FLOAT16, DType.FLOAT):
         yield from _as_exponents(faulty, subject.dtype)
     for find in _LAYOUTS:
         yield from (guess.predicted.build() for guess in find(subject))
+    if subject.dtype is DType.INT4:  # Real formats store it plus 8, besides their own order.
+        (signed,) = _repacked(subject, packing.sign_bit_flipped)
+        for kind in _PACKINGS:
+            if kind is not packing.sign_bit_flipped:
+                yield from (each.storage.build() for each in _repacked(signed, kind))
+
+
+def _repacked(
+    subject: Subject, kind: Callable[[Subject], Iterator[Repacking]]
+) -> Iterator[Subject]:
+    for change, _, source_only in kind(subject):
+        yield subject.before(change) if source_only else subject.after(change)
 
 
 def _as_exponents(faulty: Bytes, dtype: DType) -> Iterator[Bytes]:

@@ -1,7 +1,6 @@
 """Small pieces of wording that findings share."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 from davsim.model import Bytes, listed
 
@@ -9,15 +8,20 @@ from ..pair import Pair
 
 
 def spans(numbers: Iterable[int], most: int = 12) -> str:
-    """`0-3, 7` for 0, 1, 2, 3 and 7."""
-    grouped = groupby(enumerate(numbers), key=lambda item: item[1] - item[0])
-    runs = [[number for _, number in run] for _, run in grouped]
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return listed(parts, most)
+    """Write rising numbers as runs: `0-3, 7` for 0, 1, 2, 3 and 7."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return listed((str(low) if low == high else f"{low}-{high}" for low, high in runs), most)
 
 
 def holding(fill: Bytes | int, pair: Pair) -> str:
-    """What unwritten bytes hold."""
+    """Say what unwritten bytes hold."""
     if not isinstance(fill, int):
         return "the prior contents"
-    return f"the byte {fill:#04x}" + " (the prior contents are unknown)" * (pair.prior is None)
+    if pair.prior is None:
+        return f"the byte {fill:#04x} (the prior contents are unknown)"
+    return f"the byte {fill:#04x}"

@@ -2,5 +2,5 @@
 
 from importlib import import_module
 
-for _module in ("packing", "layout", "pitch", "position", "values", "coverage"):
+for _module in ("packing", "layout", "views", "pitch", "position", "values", "coverage"):
     import_module(f"{__name__}.{_module}")

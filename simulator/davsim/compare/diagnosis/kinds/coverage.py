@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -19,6 +19,8 @@ _PROBES = 1 << 18
 _TRANSFER_BYTES = 32
 _EXACT_CORES_BYTES = 1 << 20
 _CORE_GRAIN_BYTES = 64
+_FEWEST_ROWS, _SAMPLED_ROWS = 3, 64
+_LONGEST_GAP = 128
 
 Bits = Callable[[slice], Bytes]
 
@@ -244,16 +246,41 @@ def _only_there(left: Remainder, part: Layout) -> bool:
 
 @coverage("odd-nibble-lost")
 def odd_edges(left: Remainder) -> Iterator[Cover]:
-    subject, columns = left.subject, left.subject.shape[-1]
+    subject = left.subject
     if subject.dtype.bits != 4 or not left.in_place:
         return
-    if gaps := _gaps(left):
+    gaps = _gaps(left)
+    if gaps is not None:
         seen = "The other nibble of the bytes at the tensor's odd edges was overwritten."
         yield Cover(lambda window: gaps(window) * (gaps(window) != 0xFF), seen)
-    (ends,) = _from(subject.layout, subject.rank - 1, columns - 1, columns)
-    if columns % 2 and columns > 1 and _lie_in(left, ends).any(axis=0).all():
-        seen = f"The last element of the rows, whose length {columns} is odd, is lost."
-        cover = partial(Cover, left.mask_of(ends), seen, {"extent": columns})
-        yield from map(cover, (*left.fills, 0))
-        if left.count >= max(3, prod(ends.shape) // 2):
-            yield cover(None)
+    length = _row_length(left)
+    if length % 2 == 0 or length == 1:
+        return
+    (ends,) = _from(subject.layout, subject.rank - 1, length - 1, length)
+    if not _lie_in(left, ends).any(axis=0).all():
+        return
+    seen = f"The last element of the rows, whose length {length} is odd, is lost."
+    if length != subject.shape[-1]:
+        seen += f" They lie {subject.shape[-1]} apart, with blank elements between them."
+    bits = left.mask_of(ends)
+    for fill in (*left.fills, 0):
+        yield Cover(bits, seen, {"extent": length}, fill)
+    if left.count >= max(3, prod(ends.shape) // 2):
+        yield Cover(bits, seen, {"extent": length})
+
+
+def _row_length(left: Remainder) -> int:
+    """Return the length of the rows, less the blank columns at their end.
+
+    A raw file is often described by its pitch. A column is blank if the expected rows all hold the
+    same code in it as in the last one.
+    """
+    subject, columns = left.subject, left.subject.shape[-1]
+    rows = subject.numel // columns
+    if not subject.plain or rows < _FEWEST_ROWS:
+        return columns
+    starts = np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS), dtype=int) * columns
+    last = np.arange(max(0, columns - _LONGEST_GAP), columns)
+    codes = subject.expected_codes((starts[:, None] + last).ravel()).reshape(starts.size, -1)
+    used = last[(codes != codes[0, -1]).any(axis=0)]
+    return int(used[-1]) + 1 if used.size else columns

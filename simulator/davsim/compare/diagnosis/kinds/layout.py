@@ -8,6 +8,7 @@ from math import prod
 from davsim.model import (
     FRACTAL_ROWS,
     Axis,
+    Descriptor,
     Format,
     Layout,
     Shape,
@@ -17,8 +18,9 @@ from davsim.model import (
     swap_last,
 )
 
+from ...expected import Content
 from ..lazy_bytes import Moved, Stored
-from ..subject import Subject, dense
+from ..subject import Subject, dense, mx_scale_fractals
 from .registry import Guess, layout
 
 _WIDTHS = (2, 4, 8, 16, 32, 64)
@@ -69,23 +71,58 @@ def _width_name(subject: Subject, c0: int) -> str:
     "copied the tensor to the host, the capture converted it back: dump the raw storage.",
 )
 def nd_not_converted(subject: Subject) -> Iterator[Guess]:
-    if subject.pair.tensor.format.private:
-        seen = "The values are right, but in row-major (ND) order and not in fractals."
-        yield Guess(subject.written_as(dense(subject.shape), subject.numel), seen)
-        if subject.turned:
-            yield Guess(subject.written_as(*_column_major(subject)), seen)
+    pair = subject.pair
+    if not pair.tensor.format.private:
+        return
+    seen = "The values are right, but in row-major (ND) order and not in fractals."
+    other_way = "The values are right, but in ND order, transposed, and not in fractals."
+    is_mx_scale = subject.has_paired_groups and not subject.c0
+    remark = " Older CANN keeps this scale ND, and the newest does not." if is_mx_scale else ""
+    yield Guess(subject.written_as(dense(subject.shape), subject.numel), seen + remark)
+    if is_mx_scale:
+        by_column = _reordered(subject.shape, (1, 0, 2))
+        yield Guess(subject.written_as(by_column, subject.numel), other_way + remark)
+    elif subject.turned:  # The subject is the transpose, so this is the logical tensor's order.
+        yield Guess(subject.written_as(*_column_major(subject)), seen)
+    elif subject.rank >= 2 and subject.shape[-2] != subject.c0:  # Else it is `source-transposed`.
+        yield Guess(subject.written_as(*_column_major(subject)), other_way)
+    for other, view in _source_views(subject):
+        if pair.layout and view.in_bounds and other.size == subject.actual.size:
+            moves = ((pair.layout, Layout.of(view)),)
+            predicted = Moved(subject.storage, subject.dtype, moves, other.size, other.load())
+            yield Guess(predicted, f"The bytes are those of {other.name}, an ND view.{remark}")
+
+
+def _source_views(subject: Subject) -> Iterator[tuple[Content, Descriptor]]:
+    """Yield the strided ND inputs that the tensor may have been copied from."""
+    if subject.repacked:
+        return
+    for other in subject.pair.source.others:
+        view = other.descriptor
+        if view is None or view.format.private:
+            continue
+        if (view.dtype, view.shape) == (subject.dtype, subject.pair.tensor.shape):
+            yield other, view
 
 
 @layout("nz-not-converted", "Convert the tensor back to ND, or declare its format.")
 def nz_not_converted(subject: Subject) -> Iterator[Guess]:
-    if not subject.pair.tensor.format.private and subject.rank >= 2:
-        for axis, way in ((-1, "rows"), (-2, "columns")):
-            for c0 in _WIDTHS:
-                yield Guess(
-                    subject.written_as(*_nz(subject.shape, c0, axis)),
-                    f"The bytes are NZ with {_width_name(subject, c0)} along the stored {way}.",
-                    {"c0": c0},
-                )
+    if subject.pair.tensor.format.private or subject.rank < 2:
+        return
+    for axis, way in ((-1, "rows"), (-2, "columns")):
+        for c0 in _WIDTHS:
+            yield Guess(
+                subject.written_as(*_nz(subject.shape, c0, axis)),
+                f"The bytes are NZ with {_width_name(subject, c0)} along the stored {way}.",
+                {"c0": c0},
+            )
+    if subject.has_paired_groups and subject.rank == 3:
+        fractals = mx_scale_fractals(*subject.shape[:2])
+        yield Guess(
+            subject.written_as(Layout.of(fractals), fractals.storage_numel),
+            f"The bytes are an MX scale in {fractals.format}, as the newest CANN writes it.",
+            {"c0": 2},
+        )
 
 
 @layout("converted-twice", "Post-load processing probably ran again on a converted weight.")
@@ -211,35 +248,38 @@ def _simplified(view: Layout) -> Iterator[tuple[Layout, str]]:
 
 @layout("strides-ignored", "A view was taken as contiguous. Honour its strides and offset.")
 def strides_ignored(subject: Subject) -> Iterator[Guess]:
-    pair, elements = subject.pair, subject.pair.tensor.storage_numel
-    if pair.layout is None or not pair.layout.nested or pair.layout.shape == ():
+    own = subject.pair.layout
+    if own is None or not own.nested or own.shape == ():
         return
-    logical = replace(subject, layout=pair.layout)
-    if not pair.tensor.format.private and not subject.plain:
-        known = [old for old in (pair.prior, pair.actual) if old is not None]
-        for wrong, dropped in _simplified(pair.layout):
-            for over in (old for old in known if old.size == pair.expected.size):
-                if wrong.offset + subject.numel <= elements:
-                    moves = ((pair.layout, wrong),)
-                    stored = replace(subject, source=Stored(pair.expected))
-                    seen = f"The view was written without its {dropped}."
-                    yield Guess(stored.moved(moves, elements, over), seen)
-        if pair.actual.size == subject.source.size:
-            stored = replace(subject, source=Stored(pair.expected))
-            alone = stored.moved(((pair.layout, dense(pair.layout.shape)),), subject.numel)
-            yield Guess(alone, "The file holds the view's elements alone, without the gaps.")
-    for other in pair.source.others:
-        view = other.descriptor
-        if view is None or view.format.private or subject.repacked:
-            continue
-        if (view.dtype, view.shape) != (subject.dtype, pair.tensor.shape):
-            continue
+    if not subject.pair.tensor.format.private and not subject.plain:
+        yield from _written_as_dense(subject, own)
+    logical = replace(subject, layout=own)
+    for other, view in _source_views(subject):
         if view.rank >= 2 and view.T.dense and not view.offset:
             continue  # A plain transpose has its own kind.
         for wrong, dropped in _simplified(Layout.of(view)):
             if view.in_bounds and wrong.offset + view.numel <= view.storage_numel:
                 seen = f"{other.name} was read without its {dropped}."
                 yield Guess(logical.reread(Stored(other.load()), wrong), seen)
+
+
+def _written_as_dense(subject: Subject, view: Layout) -> Iterator[Guess]:
+    """The tensor is itself a strided view, and its writer took it as contiguous."""
+    pair, elements = subject.pair, subject.pair.tensor.storage_numel
+    stored = replace(subject, source=Stored(pair.expected))
+    backgrounds = [
+        old
+        for old in (pair.prior, pair.actual)
+        if old is not None and old.size == pair.expected.size
+    ]
+    for wrong, dropped in _simplified(view):
+        if wrong.offset + subject.numel <= elements:
+            for background in backgrounds:
+                seen = f"The view was written without its {dropped}."
+                yield Guess(stored.moved(((view, wrong),), elements, background), seen)
+    if pair.actual.size == subject.source.size:
+        alone = stored.moved(((view, dense(view.shape)),), subject.numel)
+        yield Guess(alone, "The file holds the view's elements alone, without the gaps.")
 
 
 def _chunk_heights(subject: Subject, c0: int) -> set[int]:

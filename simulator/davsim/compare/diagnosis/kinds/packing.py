@@ -1,19 +1,28 @@
 """Faults in how 4-bit values share bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 
 import numpy as np
 
-from davsim.model import Array, Axis, Bytes, DType, Layout, pack, unpack
+from davsim.model import Array, Axis, Bytes, DType, Layout, codes_at, listed, pack, unpack
 
 from ..lazy_bytes import LazyBytes, Mapped, Moved, Shifted, bytewise
 from ..subject import Repack, Subject, dense
-from .registry import Repacking, packing
+from .registry import Repacking, packing, rare_packing
 
-_HALF_BLOCKS = np.arange(32).reshape(2, 16).T.ravel()
 _EVENS_FIRST = np.array([0, 2, 4, 6, 1, 3, 5, 7])
+_PACKED_UNITS = {2: "two values of a byte", 8: "eight values of a 32-bit word (GPTQ)"}
+_RUN_LENGTHS = (8, 16, 32, 64, 128)
+_FEWEST_RUNS, _SAMPLED_RUNS = 8, 64
+_AGREEING_SHARE = 0.6
+"""An order is read from the data if it fits this share of the runs. The proof holds it to all."""
+
+
+def _half_blocks(length: int) -> Array:
+    """Return the order in which byte j of a run holds element j of each of its halves."""
+    return np.arange(length).reshape(2, -1).T.ravel()
 
 
 def _reordered(order: Array) -> Repack:
@@ -57,15 +66,19 @@ def nibbles_swapped(subject: Subject) -> Iterator[Repacking]:
 )
 def nibbles_split(subject: Subject) -> Iterator[Repacking]:
     yield Repacking(
-        _reordered(_HALF_BLOCKS), "In each run of 32 elements, byte j holds elements j and j+16."
+        _reordered(_half_blocks(32)),
+        "In each run of 32 elements, byte j holds elements j and j+16.",
     )
     yield Repacking(
-        _reordered(np.argsort(_HALF_BLOCKS)),
+        _reordered(np.argsort(_half_blocks(32))),
         "In each run of 32 elements, the 16 even ones come first and then the 16 odd ones.",
     )
 
 
-@packing("nibbles-interleaved", "AWQ's word order and linear order were confused. Repack linearly.")
+@packing(
+    "nibbles-interleaved",
+    "Another word order, such as AWQ's, was taken as linear. Repack linearly.",
+)
 def nibbles_interleaved(subject: Subject) -> Iterator[Repacking]:
     for order in (_EVENS_FIRST, np.argsort(_EVENS_FIRST)):
         yield Repacking(
@@ -99,19 +112,32 @@ def nibbles_unpacked(subject: Subject) -> Iterator[Repacking]:
     "unpack, transpose and repack.",
 )
 def packed_axis_wrong(subject: Subject) -> Iterator[Repacking]:
-    if subject.rank >= 2 and subject.shape[-2] % 2 == 0:
-        rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
-        paired_rows = Layout((Axis(rows, 2 * columns, 2, 1), Axis(columns, 2)))
-        yield Repacking(
-            _moved(subject, dense((rows, columns)), paired_rows),
-            "The two values of a byte are neighbours in a column, but were read as in a row.",
-            source_only=True,
-        )
+    if subject.rank < 2:
+        return
+    height, columns = subject.shape[-2:]
+    rows = prod(subject.shape[:-1])
+    for count, unit in _PACKED_UNITS.items():
+        if height % count == 0:
+            down_the_columns = Layout((Axis(rows, count * columns, count, 1), Axis(columns, count)))
+            yield Repacking(
+                _moved(subject, dense((rows, columns)), down_the_columns),
+                f"The {unit} are neighbours in a column, but were read as in a row.",
+                source_only=True,
+            )
+        if columns % count == 0 and columns > count and height > 1:
+            matrices = Axis(rows // height, height * columns)
+            axes = (matrices, Axis(height, count), Axis(columns, height * count, count, 1))
+            yield Repacking(
+                _moved(subject, dense((matrices.size, height, columns)), Layout(axes)),
+                f"The matrix was transposed with the {unit} kept together.",
+                source_only=True,
+            )
 
 
 @packing(
     "sign-bit-flipped",
-    "Values stored plus 8 and two's complement were confused. Flip the top bit of each nibble.",
+    "Values stored plus 8, as in AWQ, GPTQ and compressed-tensors, and two's complement were "
+    "confused. Flip the top bit of each nibble.",
 )
 def sign_bit_flipped(subject: Subject) -> Iterator[Repacking]:
     effect = "off by 8" if subject.dtype is DType.INT4 else "negated"
@@ -145,6 +171,58 @@ def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
             f"Every other row of {columns} elements was read from one nibble too early.",
             source_only=True,
         )
+
+
+@rare_packing("nibbles-split")
+def halves_of_other_runs(subject: Subject) -> Iterator[Repacking]:
+    """Half-block packing with runs of another length than 32, or with whole rows."""
+    rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+    for length in (16, 64, 128):
+        seen = f"In each run of {length} elements, byte j holds elements j and j+{length // 2}."
+        yield Repacking(_reordered(_half_blocks(length)), seen)
+    if columns % 2 == 0:
+        shape = (rows, 2, columns // 2)
+        yield Repacking(
+            _moved(subject, dense(shape), Layout.strided(shape, (columns, 1, 2))),
+            f"In each row, byte j holds elements j and j+{columns // 2}.",
+            source_only=True,
+        )
+
+
+@rare_packing("nibbles-interleaved")
+def order_from_the_data(subject: Subject) -> Iterator[Repacking]:
+    """Any other order that is the same in every word, or in every run of a few words."""
+    if subject.actual.size != subject.storage.size:
+        return
+    order = _find_order(subject.expected_codes, subject.actual_codes, subject.numel)
+    if order is None and not subject.plain:
+        expected = partial(subject.storage.codes, dtype=subject.dtype)
+        actual = partial(codes_at, subject.actual, dtype=subject.dtype)
+        order = _find_order(expected, actual, 2 * subject.actual.size)
+    if order is None or (order.size > 8 and np.array_equal(order, _half_blocks(order.size))):
+        return
+    unit = "32-bit word" if order.size == 8 else f"run of {order.size}"
+    seen = f"Each {unit} holds elements {listed(order, 32)}; 0 to {order.size - 1} are needed."
+    yield Repacking(_reordered(order), seen)
+
+
+def _find_order(
+    expected: Callable[[Array], Array], actual: Callable[[Array], Array], count: int
+) -> Array | None:
+    """Find which element each place of a run holds, for the shortest run that has one order."""
+    for length in _RUN_LENGTHS:
+        runs = count // length
+        if runs < _FEWEST_RUNS:
+            break
+        chosen = np.linspace(0, runs - 1, min(runs, _SAMPLED_RUNS), dtype=int)
+        elements = (chosen[:, None] * length + np.arange(length)).ravel()
+        wanted, found = (codes(elements).reshape(-1, length) for codes in (expected, actual))
+        agreement = (found[:, :, None] == wanted[:, None, :]).mean(axis=0)
+        order = agreement.argmax(axis=1)
+        is_an_order = np.unique(order).size == length
+        if is_an_order and agreement.max(axis=1).min() >= _AGREEING_SHARE:
+            return None if np.array_equal(order, np.arange(length)) else order
+    return None
 
 
 def _displaced(subject: Subject, by: int, base: LazyBytes) -> LazyBytes:

@@ -12,6 +12,7 @@ from ..subject import Subject
 from .layout import matrices
 from .registry import Guess, last_resort, layout
 from .search import displacements
+from .views import fitted_views, has_only_longer_rows
 
 _ALIGNMENTS = (2, 8, 16, 32, 64, 128, 256, 512, 1024)
 
@@ -22,9 +23,18 @@ def wrong_pitch(subject: Subject) -> Iterator[Guess]:
 
 
 @last_resort("wrong-pitch")
-def short_pitch(subject: Subject) -> Iterator[Guess]:
-    """Each run overwrites the end of the one before. What is left fits other kinds too."""
-    return (one for one in _pitches(subject, overlapping=True) if _ends_cleanly(subject, one))
+def pitch_that_loses_data(subject: Subject) -> Iterator[Guess]:
+    """Runs overlap, or the last ones lie past the end. What is left fits other kinds too."""
+    for guess in _pitches(subject, overlapping=True):
+        if _ends_cleanly(subject, guess):
+            yield guess
+    if not subject.plain:
+        return
+    for view, predicted in fitted_views(subject):
+        if has_only_longer_rows(view):
+            pitch, needed = view.axes[-2].stride, subject.shape[-1]
+            seen = f"Rows lie {pitch} elements apart; {needed} is needed."
+            yield Guess(predicted, seen, {"found": pitch, "needed": needed})
 
 
 def _ends_cleanly(subject: Subject, guess: Guess) -> bool:

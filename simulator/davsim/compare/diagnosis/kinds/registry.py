@@ -46,6 +46,8 @@ class Cover:
 
 
 class Kind(NamedTuple):
+    """A fault kind: its stable id, and how to fix it."""
+
     id: str
     advice: str
 
@@ -59,17 +61,27 @@ class Stage(Generic[_Given, _Yielded]):
     def __call__(
         self, id: str, advice: str = ""
     ) -> Callable[[Callable[[_Given], Iterator[_Yielded]]], Callable[[_Given], Iterator[_Yielded]]]:
-        """A kind that has a second function gives its advice only once."""
+        """Register a function for the kind `id`. A kind in two stages gives its advice once."""
         ADVICE.setdefault(id, advice)
         return lambda find: self.kinds.setdefault(Kind(id, ADVICE[id]), find)
 
-    def tried_on(self, given: _Given) -> Iterator[tuple[Kind, _Yielded]]:
-        return ((kind, found) for kind, find in self.kinds.items() for found in find(given))
+    def tried_on(
+        self, given: _Given, only: tuple[str, ...] = ()
+    ) -> Iterator[tuple[Kind, _Yielded]]:
+        """Yield all that each kind offers, or each of those whose ids are in `only`."""
+        for kind, find in self.kinds.items():
+            if not only or kind.id in only:
+                for found in find(given):
+                    yield kind, found
 
 
 ADVICE: dict[str, str] = {}
+"""The advice for each id, in the order in which the kinds were registered."""
 
 packing: Stage[Subject, Repacking] = Stage()
+"""Tried alone, and then two at once."""
+rare_packing: Stage[Subject, Repacking] = Stage()
+"""Tried when no two of the other kinds fit."""
 layout: Stage[Subject, Guess] = Stage()
 """Tried alone, and then with each packing fault."""
 values: Stage[Subject, Guess] = Stage()

@@ -151,28 +151,29 @@ def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
     if layout is None or subject.rank < 2 or has_gaps:
         return
     paired = subject.rank >= 3 and layout.shape[-1] == 2
-    other = _regrouped(layout, -2 - paired, actual.size, size)
-    if other is None or layout.shape[-1 - paired] * dtype.bits < 16:
+    group_axis = -3 if paired else -2
+    other = _regrouped(layout, group_axis, actual.size, size)
+    if other is None or layout.shape[group_axis + 1] * dtype.bits < 16:
         return
-    rows, wanted = (
-        _group_rows(where.read(storage, dtype), paired)
-        for where, storage in ((layout, pair.expected), (other, actual))
-    )
-    groups, found = ((1 + paired) * where.shape[-2 - paired] for where in (layout, other))
-    numbers = {row.tobytes(): number for number, row in reversed(list(enumerate(rows)))}
-    origins = np.array([numbers.get(row.tobytes(), -1) for row in wanted]).reshape(-1, found)
+    wanted = _group_rows(layout.read(pair.expected, dtype), paired)
+    found = _group_rows(other.read(actual, dtype), paired)
+    groups = wanted.shape[1]
+    origins = np.array([_origins(*matrices) for matrices in zip(wanted, found, strict=True)])
     # Groups that were never reached may follow, if they hold one repeated byte.
     used = int(np.argmin(np.append((origins >= 0).all(axis=0), False)))
-    rest = pack(wanted.reshape(len(origins), found, -1)[:, used:], dtype)
+    rest = pack(found[:, used:], dtype)
     if not used or (rest != rest[:1]).any():
         return
     kept = origins[:, :used]
-    in_order = np.array_equal(kept, np.arange(len(rows)).reshape(-1, groups)[:, :used])
-    permuted = used == groups and np.unique(kept).size == len(numbers)
     # Other kinds name whole rows of memory that moved, and a longer tail that is missing.
     by_rows = subject.plain and not subject.turned
-    long_tail = in_order and used not in (groups - 1, groups - 1 - paired)
-    if (permuted and by_rows) or (long_tail and (by_rows or used == groups or rest.size)):
+    if by_rows and used == groups:
+        own = np.array([_origins(matrix, matrix) for matrix in wanted])
+        if all(set(ours) == set(theirs) for ours, theirs in zip(own, kept, strict=True)):
+            return
+    in_order = bool((kept == np.arange(used)).all())
+    lacks_the_last = used == groups - 1 or (paired and used == groups - 2)
+    if in_order and not lacks_the_last and (by_rows or used == groups or rest.size):
         return
     distinct = np.unique(kept[0]).size
     order = listed(kept[0], 8)
@@ -199,6 +200,16 @@ def _regrouped(layout: Layout, dim: int, size: int, old_size: int) -> Layout | N
 
 
 def _group_rows(codes: Array, paired: bool) -> Array:
-    """One row for each group. An MX scale keeps two groups on its last axis."""
-    codes = codes.swapaxes(-1, -2) if paired else codes
-    return np.ascontiguousarray(codes.reshape(-1, codes.shape[-1]))
+    """Return the codes as [matrix, group, column]. An MX scale has two groups on its last axis."""
+    groups = codes.shape[-2]
+    if paired:
+        groups, codes = 2 * codes.shape[-3], codes.swapaxes(-1, -2)
+    return np.ascontiguousarray(codes.reshape(-1, groups, codes.shape[-1]))
+
+
+def _origins(wanted: Array, found: Array) -> list[int]:
+    """Return, for each row found, the first wanted row with the same codes, or else -1."""
+    numbers: dict[bytes, int] = {}
+    for number, row in enumerate(wanted):
+        numbers.setdefault(row.tobytes(), number)
+    return [numbers.get(row.tobytes(), -1) for row in found]
