@@ -201,3 +201,32 @@ def test_what_msaccucmp_converted_equals_its_dump(shared):
 )
 def test_bad_input_gets_one_message(args, message):
     assert message in error_of("compare", *args)
+
+
+def test_strides_and_an_offset_describe_a_view_in_raw_files():
+    memory = random_bytes(700)
+    memory.tofile("want.bin")
+    view = ("--dtype", "int8", "--shape", "10x20", "--strides", "64,1", "--offset", 8)
+    assert compare("want.bin", "want.bin", *view)[0] == 0
+    (memory ^ (np.arange(700) == 8 + 3 * 64 + 5)).tofile("got.bin")
+    assert compare("want.bin", "got.bin", *view)[1]["tensors"][0]["first"]["index"] == [3, 5]
+    dense = memory.copy()
+    dense[8:208] = memory[8:648].reshape(10, 64)[:, :20].ravel()
+    dense.tofile("got.bin")
+    status, result = compare("want.bin", "got.bin", *view)
+    assert (status, result["tensors"][0]["faults"]) == (1, ["strides-ignored"])
+
+
+@pytest.mark.parametrize(
+    ("expected", "flags", "message"),
+    [
+        ("good.bin", "--dtype int8 --shape 10x20 --strides 900,1", "reaches elements 0 to 8,119"),
+        ("good.bin", "--dtype int8 --shape 10x20 --offset -1", "reaches elements -1 to"),
+        ("good.bin", "--dtype int8 --shape 10x20 --strides 1", "needs 2 strides"),
+        ("good.bin", "--dtype int8 --offset 4", "need --shape"),
+        ("good.bin", "--dtype fp4 --shape 64x72 --format NZ_C0_32 --offset 4", "an ND view"),
+        ("t", "--strides 1,64", "are for raw files"),
+    ],
+)
+def test_a_view_that_cannot_be_is_refused(expected, flags, message):
+    assert message in error_of("compare", expected, "good.bin", *flags.split())

@@ -7,7 +7,14 @@ import click
 from davsim.jobs import compare_files, inspect_all, inspectable
 from davsim.report import comparison_lines, comparison_page
 
-from .options import c0_axis_option, html_option, json_option, tensor_options, tolerance_options
+from .options import (
+    c0_axis_option,
+    html_option,
+    json_option,
+    tensor_options,
+    tolerance_options,
+    view_options,
+)
 from .output import emit, finish, save_page
 
 _MOST_FILES_MAPPED = 200
@@ -19,6 +26,7 @@ _MOST_FILES_MAPPED = 200
 @click.option("--all", "every", is_flag=True, help="Also list what agrees, and what follows.")
 @tensor_options
 @c0_axis_option
+@view_options
 @tolerance_options
 @html_option
 @json_option
@@ -39,6 +47,7 @@ def command(
     Example:
       davsim compare tcg.trace outWeight=device_output.bin --html report.html
       davsim compare want.bin got.bin --dtype fp4 --shape 64x128 --format NZ_C0_32
+      davsim compare want.bin got.bin --dtype int4 --shape 4x9 --strides 10,1
     """
     result = compare_files(expected, *actual, pictures=html is not None, **options)
     if html:

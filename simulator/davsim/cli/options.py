@@ -88,6 +88,13 @@ tolerance_options = _all_of(
     click.option("--atol", type=float, default=0.0, help="Widen it by this much."),
 )
 
+view_options = _all_of(
+    click.option("--strides", metavar="A,B", help="The view's strides in a raw file, in elements."),
+    click.option(
+        "--offset", type=NUMBER, default=0, metavar="N", help="The view's offset, in elements."
+    ),
+)
+
 tensor_options = _all_of(
     click.option("--dtype", metavar="NAME", help="The dtype, where the file does not say."),
     click.option("--shape", metavar="KxN", help="The logical shape, likewise."),

@@ -52,7 +52,7 @@ def compare_checksum(expected: Expected, actual: Digest) -> TensorComparison:
         return not_compared(name, str(error))
     if agrees and actual.kind == "xor":
         return not_compared(name, "the XOR digests agree, but XOR cannot see reordered words")
-    result = _judged(expected, agrees, title, sure=_view_is_written(expected))
+    result = _judged(expected, agrees, title, sure=view_is_written(expected))
     if result.equal and expected.descriptor.format.private:
         return result.replace(notes=(*result.notes, LAYOUT_UNSEEN))
     return result
@@ -122,7 +122,8 @@ def _other_length(expected: Expected, size: int, prefix_agrees: bool) -> TensorC
     )
 
 
-def _view_is_written(expected: Expected) -> bool:
+def view_is_written(expected: Expected) -> bool:
+    """Whether every element of the view was written. Padding and gaps need not be."""
     if not expected.unwritten:
         return True
     tensor = expected.descriptor

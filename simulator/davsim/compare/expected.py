@@ -58,3 +58,7 @@ class Expected:
     rtol: float = 0.0
     atol: float = 0.0
     """Each element of a reference value may be `atol + rtol * abs(reference)` further off."""
+
+
+class Golden(Expected):
+    """Values with no error bound. Each may be off by `atol + rtol * abs(value)`, and no more."""

@@ -11,7 +11,7 @@ from .diagnosis.subject import dense
 from .pair import Pair, windows
 from .relayout import relayout
 from .results import ErrorMap, Grid, Picture
-from .tolerance import Judged
+from .tolerance import ToleranceCheck
 
 MOST_PICTURES = 4
 """The most tensors that an HTML report draws: about as many as fit a page."""
@@ -28,8 +28,8 @@ class _Plan:
     fractal: tuple[int, int] | None = None
 
 
-def picture_of(pair: Pair, judged: Judged | None = None) -> Picture:
-    """Draw where the bytes differ and, for a reference output that was `judged`, by how much."""
+def picture_of(pair: Pair, tolerance: ToleranceCheck | None = None) -> Picture:
+    """Draw where the bytes differ and, for a reference output, by how much."""
     elements = pair.expected.size * 8 // pair.dtype.bits
     storage = _storage_plan(pair, elements)
     flips = np.zeros(pair.dtype.nbytes(max(elements, prod(storage.layout.shape))), np.uint8)
@@ -40,12 +40,12 @@ def picture_of(pair: Pair, judged: Judged | None = None) -> Picture:
     return Picture(
         _grid(pair, logical, flips) if logical else None,
         _grid(pair, storage, flips),
-        _error_map(judged) if judged else None,
+        _error_map(tolerance) if tolerance else None,
     )
 
 
-def _error_map(judged: Judged) -> ErrorMap:
-    ratio = judged.fit.ratio
+def _error_map(tolerance: ToleranceCheck) -> ErrorMap:
+    ratio = tolerance.fit.ratio
     rows, columns = ratio.shape
     height, width = _cell_size(rows, columns, _MOST_CELLS // 2)
     down, across = ceil_div(rows, height), ceil_div(columns, width)
@@ -54,7 +54,7 @@ def _error_map(judged: Judged) -> ErrorMap:
     row, column = np.divmod(cells.argmax(axis=2), width)
     top, left = np.indices((down, across))
     at = (top * height + row).ravel(), (left * width + column).ravel()
-    fields = (*at, judged.fit.reference[at], judged.values.found[at])
+    fields = (*at, tolerance.fit.reference[at], tolerance.values.found[at])
     worst = list(zip(*(field.tolist() for field in fields), strict=True))
     return ErrorMap((rows, columns), (height, width), ratio[at].tolist(), worst)
 

@@ -4,7 +4,6 @@ Tools save one tensor in many forms: its storage, the same bytes under a contain
 logical values in row-major order, one 4-bit value to a byte, or values widened to a float.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -39,31 +38,39 @@ LAYOUT_UNSEEN = "the file holds logical values, so layout and padding were not c
 
 
 class Reading(NamedTuple):
+    """A payload brought into the expected tensor's form, and what was done to it on the way."""
+
     pair: Pair
     basis: Basis
     notes: tuple[str, ...] = ()
 
 
-def readings(source: Expected, expected: Bytes, stored: StoredTensor) -> Iterator[Reading]:
-    """The ways to read a payload that its labels leave open: at least one."""
-    tensor, raw = source.descriptor, _as_stored(source, expected, stored)
+def best_reading(source: Expected, expected: Bytes, stored: StoredTensor) -> Reading:
+    """Read a payload in the way that agrees best, among those that its labels leave open."""
+    return min(_readings(source, expected, stored), key=lambda one: one.pair.differing)
+
+
+def _readings(source: Expected, expected: Bytes, stored: StoredTensor) -> list[Reading]:
+    tensor, as_storage = source.descriptor, _as_storage(source, expected, stored)
     converted = _one_item_each(tensor, stored)
-    if not converted and (raw.pair.actual_dtype or _from_device(stored)):
-        yield raw
-        return
+    if not converted and (as_storage.pair.actual_dtype or _from_device(stored)):
+        return [as_storage]
+
     # An array in the view's shape may be the values, or the storage under that shape.
     as_view = stored if tensor.dense else replace(stored, strided=True)
     is_view = holds_view(as_view, tensor)
-    if is_view and raw.pair.layout is None and tensor.format.is_nz:
-        Layout.of(tensor)  # Says what it needs to know.
-    found = [_as_values(raw.pair, as_view, is_view)] if converted or is_view else []
-    certain = stored.logical or stored.strided
-    if is_view and not certain and converted and tensor.numel == tensor.storage_numel:
-        found.append(_as_values(raw.pair, replace(stored, shape=(tensor.numel,)), False))
-    usable = [reading for reading in found if reading is not None]
-    yield from usable
-    if not usable or (not certain and not converted and stored.size == expected.size):
-        yield raw
+    may_be_storage = not (stored.logical or stored.strided)
+    if is_view and as_storage.pair.layout is None and tensor.format.is_nz:
+        Layout.of(tensor)  # Raises an error that says what it needs to know.
+    tried = []
+    if converted or is_view:
+        tried.append(_as_values(as_storage.pair, as_view, is_view))
+    if converted and is_view and may_be_storage and tensor.numel == tensor.storage_numel:
+        tried.append(_as_values(as_storage.pair, replace(stored, shape=(tensor.numel,)), False))
+    readings = [reading for reading in tried if reading is not None]
+    if not readings or (may_be_storage and not converted and stored.size == expected.size):
+        readings.append(as_storage)
+    return readings
 
 
 def holds_values(tensor: Descriptor, stored: StoredTensor) -> bool:
@@ -91,7 +98,7 @@ def _from_device(stored: StoredTensor) -> bool:
     return not stored.logical and (stored.format is not None or stored.address is not None)
 
 
-def _as_stored(source: Expected, expected: Bytes, stored: StoredTensor) -> Reading:
+def _as_storage(source: Expected, expected: Bytes, stored: StoredTensor) -> Reading:
     tensor, payload, label, notes = source.descriptor, stored.payload(), stored.dtype, []
     if _from_device(stored) and label and stored.shape:
         need = label.nbytes(prod(stored.element_shape or ()))

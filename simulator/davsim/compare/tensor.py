@@ -15,7 +15,7 @@ from .digests import compare_checksum, compare_digests, compare_hashed
 from .expected import Expected
 from .pair import Pair
 from .picture import picture_of
-from .reading import Reading, labels_agree, readings
+from .reading import Reading, best_reading, labels_agree
 from .results import (
     Diagnosis,
     Difference,
@@ -24,7 +24,7 @@ from .results import (
     not_compared,
     nothing_to_compare,
 )
-from .tolerance import Judged, judge
+from .tolerance import ToleranceCheck, check_tolerance
 
 
 def compare_tensor(
@@ -56,8 +56,7 @@ def compare_tensor(
     storage = expected.load()
     if storage.size != tensor.nbytes:
         raise InputError(f"{name}: {tensor} takes {tensor.nbytes:,} bytes, not {storage.size:,}")
-    reading = min(readings(expected, storage, actual), key=lambda one: one.pair.differing)
-    return _judge(reading, diagnose, picture)
+    return _compare_reading(best_reading(expected, storage, actual), diagnose, picture)
 
 
 def compare_traced(
@@ -65,19 +64,20 @@ def compare_traced(
 ) -> TensorComparison:
     """Compare the tensors of two traces, either of which may hold only digests."""
     if actual.load is not None:
-        result = compare_tensor(expected, _stored(actual), picture=picture, diagnose=diagnose)
+        result = compare_tensor(expected, as_stored(actual), picture=picture, diagnose=diagnose)
     elif expected.load is not None:
         hashed = replace(actual, name=expected.name, exact=expected.exact)
-        result = compare_tensor(hashed, _stored(expected))
+        result = compare_tensor(hashed, as_stored(expected))
         result = result.replace(expected_size=result.actual_size, actual_size=result.expected_size)
     else:
-        result = _labelled(compare_digests(expected, actual), expected, _stored(actual))
+        result = _labelled(compare_digests(expected, actual), expected, as_stored(actual))
     if actual.descriptor == expected.descriptor:
         return result
     return result.replace(notes=(*result.notes, f"the other trace has it as {actual.descriptor}"))
 
 
-def _stored(tensor: Expected) -> StoredTensor:
+def as_stored(tensor: Expected) -> StoredTensor:
+    """Describe a tensor's storage as a device dump would, so that it can be the actual side."""
     return StoredTensor(
         name=tensor.name,
         path=Path(),
@@ -116,21 +116,21 @@ def _from_start(
     return skipped, replace(actual, load=lambda: storage, size=storage.size)
 
 
-def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
+def _compare_reading(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
+    """Give the verdict on two storages: by their bytes, or else by a reference value's bound."""
     pair, basis, notes = reading
     source, written = pair.source, pair.written.size
-    agrees = pair.expected.size == pair.actual.size and pair.actual_dtype is None
-    if agrees and not written:
+    same_form = pair.expected.size == pair.actual.size and pair.actual_dtype is None
+    if same_form and not written:
         return nothing_to_compare(source.name)
-    verdict: Verdict = "equal" if agrees and not pair.differing else "different"
-    judged = None
-    if not source.exact and verdict == "different":
-        judged = judge(pair, every_bound=draw)
-    if judged is not None:
-        basis, verdict, notes = "tolerance", judged.verdict, (*judged.notes, *notes)
-    findings = _findings(pair, judged) if explain and verdict == "different" else ()
-    passed = explain and verdict == "equal" and basis == "bytes"
-    return TensorComparison(
+    verdict: Verdict = "equal" if same_form and not pair.differing else "different"
+    tolerance = None
+    if verdict == "different" and not source.exact:
+        tolerance = check_tolerance(pair, every_bound=draw)
+    if tolerance is not None:
+        basis, verdict, notes = "tolerance", tolerance.verdict, (*tolerance.notes, *notes)
+
+    result = TensorComparison(
         name=source.name,
         verdict=verdict,
         equal=verdict == "equal",
@@ -141,22 +141,28 @@ def _judge(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
         compared_bytes=written,
         differing_bytes=pair.differing,
         counts=pair.counts,
-        first=_first(pair, judged),
-        faults=tuple(finding.id for finding in findings),
-        findings=findings,
-        distance=judged.distance if judged else None,
-        blind_spots=blind_spots(pair) if passed else (),
+        first=_first_difference(pair, tolerance),
+        distance=tolerance.distance if tolerance else None,
         notes=notes,
-        picture=picture_of(pair, judged) if draw and verdict != "equal" and pair.common else None,
     )
+    if explain and verdict == "different":
+        findings = _findings(pair, tolerance)
+        result = result.replace(findings=findings, faults=tuple(each.id for each in findings))
+    if explain and verdict == "equal" and basis == "bytes":
+        result = result.replace(blind_spots=blind_spots(pair))
+    if draw and verdict != "equal" and pair.common:
+        result = result.replace(picture=picture_of(pair, tolerance))
+    return result
 
 
-def _findings(pair: Pair, judged: Judged | None) -> tuple[Diagnosis, ...]:
-    return diagnose(pair) if judged is None else diagnose_numbers(judged.values, judged.fit)
+def _findings(pair: Pair, tolerance: ToleranceCheck | None) -> tuple[Diagnosis, ...]:
+    if tolerance is None:
+        return diagnose(pair)
+    return diagnose_numbers(tolerance.values, tolerance.fit)
 
 
-def _first(pair: Pair, judged: Judged | None) -> Difference | None:
-    """The first difference. In a wrong reference output, the first that is out of tolerance."""
-    if judged is not None and judged.verdict == "different":
-        return judged.values.describe(int(judged.fit.failing.argmax()))
+def _first_difference(pair: Pair, tolerance: ToleranceCheck | None) -> Difference | None:
+    """Locate the first difference. In a wrong reference output, the first out of tolerance."""
+    if tolerance is not None and tolerance.verdict == "different":
+        return tolerance.values.describe(int(tolerance.fit.failing.argmax()))
     return next(iter(pair.differences(1)), None)

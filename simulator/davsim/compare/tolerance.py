@@ -7,6 +7,7 @@ import numpy as np
 from davsim.model import Array, Bytes, DType, decode, encode, unpack
 from davsim.runtime.error_bound import ErrorBound, Variant
 
+from .expected import Golden
 from .pair import Pair
 from .results import Distance, Verdict
 from .values import PRECISIONS, Fit, Values
@@ -23,7 +24,7 @@ _TOO_WIDE = (
 )
 
 
-class Judged(NamedTuple):
+class ToleranceCheck(NamedTuple):
     """The verdict on a reference output whose bytes differ, and what it rests on."""
 
     verdict: Verdict
@@ -33,7 +34,7 @@ class Judged(NamedTuple):
     fit: Fit
 
 
-def judge(pair: Pair, *, every_bound: bool = False) -> Judged | None:
+def check_tolerance(pair: Pair, *, every_bound: bool = False) -> ToleranceCheck | None:
     """Hold a pair to its tolerance. None for integers, other lengths, or bytes outside the view.
 
     Columns that agree to one unit in the last place need no bound. `every_bound` works it out
@@ -46,21 +47,32 @@ def judge(pair: Pair, *, every_bound: bool = False) -> Judged | None:
     values = Values(pair, pair.source.bound() if pair.source.bound else None)
     if values.dtype not in PRECISIONS:
         return None
-    if values.bound is None:
-        fit, behaviour = _fit_upstream(values, values.reference), None
-    else:
+    behaviour = None
+    if values.bound is not None:
         fit, behaviour = _fit_bound(values, values.bound, every_bound)
+    elif isinstance(pair.source, Golden):
+        fit = _fit_golden(values)
+    else:
+        fit = _fit_upstream(values, values.reference)
     distance = _distance(values, fit, behaviour)
     notes = (f"on this device, {behaviour.observation}",) if behaviour else ()
     if distance.failing > distance.allowed or distance.not_finite:
-        return Judged("different", distance, notes, values, fit)
+        return ToleranceCheck("different", distance, notes, values, fit)
     if _proves_nothing(values, fit):
-        return Judged("not_compared", distance, (_TOO_WIDE, *notes), values, fit)
-    return Judged("close", distance, notes, values, fit)
+        return ToleranceCheck("not_compared", distance, (_TOO_WIDE, *notes), values, fit)
+    return ToleranceCheck("close", distance, notes, values, fit)
 
 
 def _fit_upstream(values: Values, reference: Array) -> Fit:
+    """Hold each element to upstream's absolute and relative tolerance."""
     return values.fit(reference, reference, ABSOLUTE + RELATIVE * np.abs(reference), slice(None))
+
+
+def _fit_golden(values: Values) -> Fit:
+    """Hold each element to the user's `rtol` and `atol` alone."""
+    reference = values.reference
+    fit = values.fit(reference, reference, np.zeros(reference.shape), slice(None))
+    return fit._replace(allowed=values.widening(reference))
 
 
 def _fit_bound(values: Values, bound: ErrorBound, every_bound: bool) -> tuple[Fit, Variant | None]:
@@ -106,16 +118,17 @@ def _distance(values: Values, fit: Fit, behaviour: Variant | None) -> Distance:
     ranks = [_rank(encode(each, values.dtype), values.dtype) for each in (reference, found)]
     elements = int(np.count_nonzero(values.counted))
     upstream_allowed = int(elements * FAILING_SHARE)
+    every_element_counts = values.bound is not None or isinstance(values.pair.source, Golden)
     return Distance(
         elements=elements,
         differing=int(np.count_nonzero(differs)),
         failing=fit.failures,
-        allowed=0 if values.bound else upstream_allowed,
+        allowed=0 if every_element_counts else upstream_allowed,
         max_ulp=int(np.abs(ranks[0] - ranks[1]).max()) if errors.size else None,
         max_absolute=float(errors.max()) if errors.size else None,
         max_relative=float(relative.max()) if relative.size else None,
         not_finite=not_finite,
-        criterion="bound" if values.bound else "upstream",
+        criterion="bound" if every_element_counts else "upstream",
         behaviour=behaviour.id if behaviour else None,
         upstream_failing=_count_upstream_failures(values, fit.reference),
         upstream_allowed=upstream_allowed,

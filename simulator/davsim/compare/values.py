@@ -120,7 +120,8 @@ class Values:
 
     def widening(self, reference: Array) -> Array:
         """What the user allows on top of the bound."""
-        return np.asarray(self.pair.source.atol + self.pair.source.rtol * np.abs(reference))
+        with np.errstate(invalid="ignore"):  # Zero times an infinite reference.
+            return np.asarray(self.pair.source.atol + self.pair.source.rtol * np.abs(reference))
 
     def fit(self, centre: Array, reference: Array, allowed: Array, columns: Array | slice) -> Fit:
         """Hold some columns to `centre`, plus or minus `allowed`. The reference itself passes."""

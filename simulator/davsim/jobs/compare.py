@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from davsim.compare import TensorComparison, Verdict
-from davsim.crosscheck.expected import Description, ExpectedCall
+from davsim.compare import Expected, TensorComparison, Verdict, labels_agree
+from davsim.crosscheck.expected import Description, ExpectedCall, from_stored
 from davsim.crosscheck.history import History
 from davsim.crosscheck.pair_files import (
     Actual,
@@ -27,8 +27,9 @@ from davsim.crosscheck.verdict import (
     verdict,
     with_few_pictures,
 )
-from davsim.files import DumpTree, read_tree, split_spec
-from davsim.model import InputError
+from davsim.files import DumpTree, StoredTensor, read_tree, split_spec
+from davsim.files.arrays.raw import View
+from davsim.model import InputError, tensor_named
 from davsim.trace import is_trace
 
 from .exit_status import ExitStatus, Judged
@@ -71,6 +72,8 @@ def compare_files(
     shape: Iterable[int] | str | None = None,
     format: str | None = None,
     c0_axis: int | None = None,
+    strides: Iterable[int] | str | None = None,
+    offset: int = 0,
     pictures: bool = False,
     rtol: float = 0.0,
     atol: float = 0.0,
@@ -79,8 +82,9 @@ def compare_files(
 
     Each side is a trace, a dump file or folder, or a tensor file. `PATH:NAME` picks one tensor,
     and `NAME=PATH` names the partner of an actual one. `dtype`, `shape`, `format` and `c0_axis`
-    describe raw files. `pictures` keeps what an HTML report draws. `rtol` and `atol` widen the
-    error bound of a reference output, such as a matmul's.
+    describe raw files; with `strides` or `offset`, in elements, each file is the storage of that
+    view. `pictures` keeps what an HTML report draws. `rtol` and `atol` widen the error bound of a
+    reference output, such as a matmul's.
     """
     said = Description(dtype=dtype, shape=shape, format=format, c0_axis=c0_axis)
     options = Options(pictures=pictures, rtol=rtol, atol=atol, blind_spots=True)
@@ -91,7 +95,7 @@ def compare_files(
         (trace,) = found
         found = [Actual(None, path, name or trace.partner)]
         path, name = trace.path, trace.name
-    opened = open_reference(path, said)
+    opened = _with_view(open_reference(path, said), said, View(strides, offset))
     if name is not None:
         one = opened.reference.expected(name, None)
         narrowed = replace(opened.reference, sizes={one.name: one.descriptor.nbytes}, inputs=())
@@ -101,7 +105,39 @@ def compare_files(
     checked += with_few_pictures(_checks(opened, found, said, options))
     if any(each.inputs for each in checked) and not any(each.outputs for each in checked):
         checked.append(left_open("only inputs were compared, which says nothing about a result"))
-    return _comparison(checked, opened, str(expected), tuple(map(str, actual)))
+    reference, paths = opened.reference, tuple(map(str, actual))
+    return as_comparison(checked, reference.path, reference.sizes, str(expected), paths)
+
+
+def described_with_view(name: str, stored: StoredTensor, said: Description, view: View) -> Expected:
+    """Return a payload as the expected side, with the dtype, shape and view that the user gives."""
+    if not view.is_given:
+        return from_stored(name, stored, None, said)
+    if said.shape is None:
+        raise InputError("--strides and --offset need --shape, which is the shape of the view")
+    dense = stored.descriptor(said.dtype, said.shape, said.format)
+    if not labels_agree(dense.dtype, stored) or stored.widened_from or stored.logical:
+        raise InputError(
+            f"{stored.label} holds values, and not the storage of a {dense.dtype} view"
+        )
+    return Expected(name=name, descriptor=view.on(stored, dense), load=stored.payload)
+
+
+def _with_view(opened: Opened, said: Description, view: View) -> Opened:
+    """Return the expected side with each of its tensors taken as the storage of `view`."""
+    reference, contents = opened.reference, opened.contents
+    if not view.is_given:
+        return opened
+    if contents is None or contents.calls:
+        raise InputError(
+            f"{reference.path} describes its tensors: --strides and --offset are for raw files"
+        )
+
+    def expected(name: str, _partner: StoredTensor | None) -> Expected:
+        name = tensor_named(name, contents.tensors, reference.path)
+        return described_with_view(name, contents.tensors[name], said, view)
+
+    return opened._replace(reference=replace(reference, expected=expected))
 
 
 def _checks(
@@ -175,12 +211,17 @@ def _paired_calls(checked: Sequence[CheckedCall]) -> Iterator[PairedCall]:
         start = stop
 
 
-def _comparison(
-    checked: Sequence[CheckedCall], opened: Opened, expected: str, actual: tuple[str, ...]
+def as_comparison(
+    checked: Sequence[CheckedCall],
+    reference: Path,
+    outputs: Iterable[str],
+    expected: str,
+    actual: tuple[str, ...],
 ) -> Comparison:
+    """Sum up what was checked. Each of the reference's `outputs` without a result is listed."""
     results = [tensor for each in checked for tensor in each.tensors]
     tensors = tuple(each for each in results if each.verdict != "not_compared")
-    reasons = dict.fromkeys(opened.reference.sizes, "nothing was given to compare it with")
+    reasons = dict.fromkeys(outputs, "nothing was given to compare it with")
     for tensor in tensors:
         reasons.pop(tensor.name, None)
     reasons |= {each.name: each.notes[0] for each in results if each.verdict == "not_compared"}
@@ -190,7 +231,7 @@ def _comparison(
         verdict=found,
         expected=expected,
         actual=actual,
-        reference=str(opened.reference.path),
+        reference=str(reference),
         tensors=tensors,
         not_compared=tuple(reasons),
         reasons=reasons,

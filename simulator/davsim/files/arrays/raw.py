@@ -1,10 +1,12 @@
 """Bytes with no header, and what converters write into the names of such files."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
-from davsim.model import DType, Format, InputError
+from davsim.model import Descriptor, DType, Format, InputError, parse_shape
 
 from ..record import Role, StoredTensor, TensorFile
 from ..source import Source, known
@@ -27,7 +29,44 @@ _WIDENED_BY_MSACCUCMP = {
 }
 
 
+class View(NamedTuple):
+    """The strides and the offset of a view, in elements, for a file that holds its storage."""
+
+    strides: Iterable[int] | str | None = None
+    offset: int = 0
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it says anything: by default a file is dense, from its first byte."""
+        return self.strides is not None or self.offset != 0
+
+    def on(self, stored: StoredTensor, dense: Descriptor) -> Descriptor:
+        """Describe the whole payload as the storage of this view, with `dense`'s dtype and shape.
+
+        Raises `InputError` for a fractal format, and for a view that leaves the payload.
+        """
+        dtype = dense.dtype
+        if dense.format.private:
+            raise InputError(f"--strides and --offset describe an ND view, and not {dense.format}")
+        elements = stored.size * 8 // max(1, dtype.bits)
+        if dtype.nbytes(elements) != stored.size:
+            raise InputError(f"{stored.label} has {stored.size:,} bytes: no whole {dtype} elements")
+        strides = None if self.strides is None else parse_shape(self.strides)
+        view = Descriptor.of(dtype, dense.shape, strides, self.offset, dense.format, (elements,))
+        if view.in_bounds:
+            return view
+        message = (
+            f"{stored.label} holds {elements:,} {dtype} elements, but the view with strides "
+            f"{list(view.strides)} and offset {view.offset} reaches elements "
+            f"{view.reach.start:,} to {view.reach.stop - 1:,}"
+        )
+        if elements == view.numel:
+            message += "; if it holds just the view's values, leave out --strides and --offset"
+        raise InputError(message)
+
+
 def read(source: Source) -> TensorFile:
+    """Read a whole file as one payload."""
     if not source.size:
         raise InputError("the file is empty")
     tensor = StoredTensor(
