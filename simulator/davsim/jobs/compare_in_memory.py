@@ -5,7 +5,7 @@ a manifest), or a `StoredTensor`, which has at most a dtype and a shape (an arra
 """
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -198,8 +198,7 @@ def _as_golden(expected: Expected, options: Options) -> Expected:
     """Return a side that has no error bound, held to `rtol` and `atol` if either is given."""
     if not (options.rtol or options.atol):
         return expected
-    known = {field.name: getattr(expected, field.name) for field in fields(expected)}
-    return Golden(**known | {"exact": False})
+    return replace(Golden(**vars(expected)), exact=False)
 
 
 def _is_dumped(stored: StoredTensor) -> bool:

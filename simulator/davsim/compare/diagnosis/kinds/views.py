@@ -152,6 +152,6 @@ def _is_borne_out(subject: Subject, part: Layout, count: int) -> bool:
     if (moved != found[in_view]).any():
         return False
     is_right = found == subject.expected_codes(places)
-    if subject.dtype.nbytes(np.count_nonzero(in_view & ~is_right)) < _EVIDENCE_BYTES:
+    if subject.dtype.nbytes(int(np.sum(in_view & ~is_right))) < _EVIDENCE_BYTES:
         return False
     return bool(is_right[~in_view].sum() <= _MOST_RIGHT_IN_GAPS * np.count_nonzero(~in_view))
