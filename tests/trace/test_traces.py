@@ -5,6 +5,8 @@ import resource
 import signal
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from davsim import (
     replay,
     safe_name,
 )
+from davsim_ops.view_copy import VIEW_COPY
 from davsim_ops.weight_quant_preprocess import preprocess
 from support.cli import davsim, error_of
 from support.formulas import random_bytes, tcg_case, write_cases
@@ -194,3 +197,88 @@ def test_a_digest_only_trace_holds_no_tensor_bytes(tmp_path):
     assert [path.name for path in (tmp_path / "t").iterdir()] == ["trace.jsonl"]
     assert "digest-only" in error_of("extract", tmp_path / "t", "weight", "-o", tmp_path / "w.bin")
     assert "digest-only" in error_of("replay", tmp_path / "t")
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError])
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("rename", [1, 2])
+def test_a_replacement_that_is_cut_off_leaves_one_of_the_traces(
+    trace, monkeypatch, stop, when, rename
+):
+    renames, real = [], Path.rename
+
+    def interrupted(self, target):
+        renames.append(target)
+        if (len(renames), when) != (rename, "before"):
+            real(self, target)
+        if len(renames) == rename:
+            raise stop
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises((KeyboardInterrupt, InputError)):
+        Device(trace=trace).close()
+    assert list(trace.parent.iterdir()) == [trace]
+    assert len(read_trace(trace).calls) == (0 if (rename, when) == (2, "after") else 1)
+
+
+def test_a_kill_between_the_renames_leaves_the_old_trace_beside_it(trace):
+    program = (
+        "import davsim, os, pathlib, sys; real = pathlib.Path.rename;"
+        "pathlib.Path.rename = lambda *args: (real(*args), os._exit(9));"
+        "davsim.Device(trace=sys.argv[1]).close()"
+    )
+    assert subprocess.run([sys.executable, "-c", program, trace], check=False).returncode == 9
+    Device(trace=trace).close()
+    (old,) = trace.parent.glob("t.old-*")
+    assert len(read_trace(old).calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "tiling"),
+    [
+        ("MAX_RANGES", 3, {}),
+        ("MAX_LINE_BYTES", 300, {}),
+        ("MAX_RECORDS", 4, {}),
+        ("MAX_RANGES", 4, {"share": 0.5}),
+        ("MAX_RANGES", 4, {"rows": np.int64(3)}),
+    ],
+)
+def test_no_trace_is_written_that_could_not_be_read(trace, monkeypatch, limit, value, tiling):
+    monkeypatch.setattr(f"davsim.trace.writer.{limit}", value)
+    plan = VIEW_COPY.plan
+
+    def retiled(call, soc):
+        (kernel,) = (planned := plan(call, soc)).launches
+        return planned.replace(launches=(replace(kernel, tiling=kernel.tiling | tiling),))
+
+    monkeypatch.setattr(VIEW_COPY, "plan", retiled)
+    gapped = Descriptor.of("INT8", [4], [2], storage_shape=[8])
+    with pytest.raises(InputError, match="a trace "), Device(trace=trace) as device:
+        device.call(VIEW_COPY, {"src": device.tensor(np.ones(4, np.int8)), "dst": gapped})
+    assert read_trace(trace).calls[0].record.op == "aclnnWeightQuantPreprocess"
+
+
+def resealed(trace, kind, change):
+    records = records_of(trace)
+    record = next(each for each in records if each["record"] == kind)
+    change(record)
+    del record["seal"]
+    text = json.dumps(record, sort_keys=True, separators=(",", ":"))
+    record["seal"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+    (trace / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+
+@pytest.mark.parametrize("side", ["reads", "writes"])
+def test_a_launch_without_operands_is_an_error_of_ours(trace, side):
+    resealed(trace, "launch", lambda record: record[side].clear())
+    assert f"{side} nothing" in error_of("locate", trace, "outWeight", "--byte", 3)
+
+
+def test_a_storage_larger_than_gm_is_an_error_of_ours(trace, tmp_path):
+    def enlarge(record):
+        record["inputs"]["weightScale"]["descriptor"]["storage_shape"] = [3, 2**63 - 1]
+
+    davsim("export", trace, "-o", tmp_path / "dump")
+    resealed(trace, "call", enlarge)
+    assert "larger than GM" in error_of("compare", trace, tmp_path / "dump")
+    assert "larger than GM" in error_of("cut", trace, "-o", tmp_path / "c")

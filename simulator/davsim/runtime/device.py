@@ -18,6 +18,7 @@ from davsim.model import (
     Descriptor,
     DType,
     Fault,
+    Finding,
     Format,
     GlobalMemory,
     InputError,
@@ -28,11 +29,14 @@ from davsim.model import (
     Soc,
 )
 from davsim.trace import TraceWriter
+from davsim.trace.records import KERNEL_ERROR
 
 from .host_array import as_storage
-from .launch import admit, launch
+from .kernel import Kernel
+from .launch import admit, launch, spoil
 from .op import Op
 from .outcome import Observer, Outcome
+from .plan import Plan
 from .plugins import find_op
 from .recorder import Recorder
 from .tensor import Tensor
@@ -44,6 +48,7 @@ A bare descriptor gets fresh memory, but only once the call is accepted.
 """
 
 _ENDINGS: dict[type, str] = {Refused: "refused", Fault: "fault", NotModelled: "not-modelled"}
+_LONGEST_TEXT = 1000
 
 
 class Device:
@@ -70,6 +75,7 @@ class Device:
         self.observers = list(observers)
         self._lock = RLock()
         self._closed = self._cut_off = False
+        self._kernel_error: Exception | None = None
         self._label: str | None = None
         if trace is not None:
             writer = TraceWriter(Path(trace), digest_only)
@@ -85,12 +91,10 @@ class Device:
 
     @label.setter
     def label(self, text: str | None) -> None:
-        if text is None:
-            self._label = None
-        else:  # A file name may hold bytes that are no UTF-8, and JSON cannot.
-            self._label = str(text).encode(errors="backslashreplace").decode()
+        self._label = None if text is None else _for_a_trace(str(text))
 
     def allocate(self, size: int) -> Allocation:
+        """A block of fresh, never-written GM."""
         with self._lock:
             self._require_open()
             allocation = self.memory.allocate(size)
@@ -177,14 +181,19 @@ class Device:
                 self._require_room(call.tensors[name] for name in call.tensors.keys() - addresses)
             placed: dict[str, Tensor] = {}
             for name, descriptor in call.tensors.items():
-                if isinstance(argument := arguments[name], Tensor):
+                argument = arguments[name]
+                if isinstance(argument, Tensor):
                     placed[name] = argument
                 elif plan.runs:
                     placed[name] = make(name, descriptor) if make else self.empty(descriptor)
+            outcome = Outcome(op, call, plan, placed, self.strict, self.label)
+            tensors = self._with_workspace(outcome)
+            outcome = replace(outcome, plan=_admitted(outcome, tensors))
             try:
-                return self._carry_out(Outcome(op, call, plan, placed, self.strict, self.label))
-            except BaseException:
-                self._cut_off = True  # Half a call cannot be replayed.
+                return self._carry_out(outcome, tensors)
+            except BaseException as error:
+                if error is not self._kernel_error:  # The observers saw only half of the call.
+                    self._cut_off = True
                 raise
 
     def close(self, ending: str = "completed") -> None:
@@ -214,6 +223,8 @@ class Device:
     ) -> None:
         if kind is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
+        elif error is self._kernel_error:
+            self.close("error")
         elif issubclass(kind, InputError | KeyboardInterrupt):
             self.abandon()
         else:  # A failing program is when its trace is wanted most.
@@ -230,31 +241,21 @@ class Device:
             return "auto"
         raise InputError(f"{name} is a {type(argument).__name__}: make it with device.tensor(...)")
 
-    def _carry_out(self, outcome: Outcome) -> Outcome:
-        plan = outcome.plan
+    def _with_workspace(self, outcome: Outcome) -> dict[str, Tensor]:
         tensors = dict(outcome.tensors)
-        if plan.runs:
-            for name, descriptor in plan.workspace.items():
+        if outcome.plan.runs:
+            for name, descriptor in outcome.plan.workspace.items():
                 tensors[name] = Tensor(self, Allocation(-1, 0, descriptor.nbytes), 0, descriptor)
-            try:
-                for kernel in plan.launches:
-                    admit(kernel, tensors)
-                storages = {n: tensors[n].raw() for n in outcome.op.steering if n in tensors}
-                plan = outcome.op.steer(outcome.call, plan, storages)
-            except Fault as fault:
-                plan = plan.replace(fault=str(fault))
-        outcome = replace(outcome, plan=plan)
+        return tensors
+
+    def _carry_out(self, outcome: Outcome, tensors: Mapping[str, Tensor]) -> Outcome:
+        plan = outcome.plan
         for observer in self.observers:
             observer.call_started(outcome)
         if plan.runs:
             warnings = [*plan.warnings]
             for kernel in plan.launches:
-                for observer in self.observers:
-                    observer.launching(kernel, tensors)
-                found = launch(outcome.op.name, kernel, tensors)
-                warnings += found
-                for observer in self.observers:
-                    observer.launched(kernel, tensors, found)
+                warnings += self._launch(kernel, outcome, tensors)
             oriented = {
                 name: tensors[name].view(tensors[name].descriptor.replace(c0_axis=axis))
                 for name, axis in plan.c0_axes.items()
@@ -265,9 +266,30 @@ class Device:
             observer.call_ended(outcome)
         return outcome
 
+    def _launch(
+        self, kernel: Kernel, outcome: Outcome, tensors: Mapping[str, Tensor]
+    ) -> Sequence[Finding]:
+        """Run one kernel. If it raises, its call ends as a fault, so that the trace stays whole."""
+        for observer in self.observers:
+            observer.launching(kernel, tensors)
+        try:
+            warnings = launch(outcome.op.name, kernel, tensors)
+        except Exception as error:
+            spoil(kernel, tensors, outcome.outputs.values())
+            message = f"{KERNEL_ERROR}{type(error).__name__} in {kernel.name}: {error}"
+            failed = replace(outcome, plan=outcome.plan.replace(fault=_for_a_trace(message)))
+            for observer in self.observers:
+                observer.call_ended(failed)
+            self._kernel_error = error
+            raise
+        for observer in self.observers:
+            observer.launched(kernel, tensors, warnings)
+        return warnings
+
     def _require_room(self, tensors: Iterable[Descriptor]) -> None:
-        """Otherwise the first of them would be filled before the last is found not to fit."""
-        if (size := sum(tensor.nbytes for tensor in tensors)) > self.soc.gm_bytes:
+        """Raise unless all of these fit in GM, before the first of them is filled."""
+        size = sum(tensor.nbytes for tensor in tensors)
+        if size > self.soc.gm_bytes:
             raise InputError(
                 f"out of GM: the call's tensors take {size} bytes, and {self.soc.name} has "
                 f"{self.soc.gm_bytes}"
@@ -276,3 +298,22 @@ class Device:
     def _require_open(self) -> None:
         if self._closed:
             raise InputError("the device is closed")
+
+
+def _admitted(outcome: Outcome, tensors: Mapping[str, Tensor]) -> Plan:
+    """The plan for the memory and the data at hand: steered by its inputs, or with a fault."""
+    op, plan = outcome.op, outcome.plan
+    if not plan.runs:
+        return plan
+    try:
+        for kernel in plan.launches:
+            admit(kernel, tensors)
+        storages = {name: tensors[name].raw() for name in op.steering if name in tensors}
+        return op.steer(outcome.call, plan, storages)
+    except Fault as fault:
+        return plan.replace(fault=str(fault))
+
+
+def _for_a_trace(text: str) -> str:
+    """The start of a text, with escapes for what UTF-8 cannot hold, as in some file names."""
+    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()

@@ -1,8 +1,8 @@
 """The second phase of a call: each launch, checked against GM and carried out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from davsim.model import Bytes, Fault, Finding, Ranges
+from davsim.model import NEVER_WRITTEN, Bytes, Fault, Finding, Ranges
 
 from .kernel import Kernel, Operand
 from .tensor import Tensor
@@ -45,7 +45,8 @@ def launch(op: str, kernel: Kernel, tensors: Tensors) -> Sequence[Finding]:
     target = tensors[kernel.output.tensor].allocation
     claim = target.overwrite if kernel.fills_output else target.update
     warnings = kernel.run(inputs, claim(*span(kernel.output, tensors), unwritten)) or ()
-    if not (any(undefined) and unwritten and kernel.carry(undefined, Ranges())):
+    spreads_undefined = any(undefined) and unwritten and kernel.carry(undefined, Ranges())
+    if not spreads_undefined:
         return warnings
     names = [each.tensor for each, ranges in zip(kernel.inputs, undefined, strict=True) if ranges]
     message = (
@@ -53,6 +54,20 @@ def launch(op: str, kernel: Kernel, tensors: Tensors) -> Sequence[Finding]:
         f"{unwritten.size} bytes of {kernel.output.tensor} are arbitrary on a device"
     )
     return (*warnings, Finding(op, "reads-never-written", message))
+
+
+def spoil(kernel: Kernel, tensors: Tensors, outputs: Iterable[Tensor]) -> None:
+    """Leave GM in a known state after a kernel raised an error halfway.
+
+    A replay leaves that call out, so a trace takes what its outputs now hold for host writes.
+    """
+    if kernel.fills_output:
+        target, whole = tensors[kernel.output.tensor].allocation, Ranges.span(0, kernel.output.size)
+        target.overwrite(*span(kernel.output, tensors), whole).fill(NEVER_WRITTEN)
+    for output in outputs:
+        if not output.allocation.freed:
+            unwritten = output.unwritten
+            output.allocation.host_write(output.start, output.raw(), unwritten)
 
 
 def _checked(kernel: Kernel, operand: Operand, tensors: Tensors) -> Bytes:

@@ -27,17 +27,22 @@ class Outcome:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        names = self.tensors if self.plan.runs else ()
-        return {name: self.tensors[name] for name in names if self.op.writes(name)}
+        """The tensors that the call wrote. A call that did not run has none."""
+        if not self.plan.runs:
+            return {}
+        return {name: tensor for name, tensor in self.tensors.items() if self.op.writes(name)}
 
-    def foreseen(self, soc: Soc) -> tuple[Finding, ...]:
+    def consumer_findings(self, soc: Soc) -> tuple[Finding, ...]:
         """What the op that consumes the outputs would refuse, or get wrong."""
         chain = self.op.chain(self.call, self.plan, soc, {}) if self.plan.runs else None
         return chain.violations + chain.warnings if chain else ()
 
+    foreseen = consumer_findings  # Its first name, which programs may use.
+
     def raise_unless_run(self) -> None:
-        if refusal := self.plan.refusal:
-            raise refusal.error()
+        """Raise `Refused`, `Fault` or `NotModelled` if the call did not run."""
+        if self.plan.refusal:
+            raise self.plan.refusal.error()
         if self.plan.fault:
             raise Fault(self.plan.fault)
         if self.plan.not_modelled:

@@ -148,7 +148,8 @@ class Recorder(Observer):
     def _states(self, outcome: Outcome) -> dict[str, TensorState]:
         states = {}
         for name in outcome.call.tensors:
-            if (tensor := outcome.tensors.get(name)) is None:
+            tensor = outcome.tensors.get(name)
+            if tensor is None:
                 states[name] = TensorState(descriptor=outcome.call.tensors[name])
             else:
                 blank = tensor.allocation.is_blank(tensor.start, tensor.stop)

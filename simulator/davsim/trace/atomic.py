@@ -21,12 +21,14 @@ _HOST = sha256(platform.node().encode()).hexdigest()[:8]
 _DRAFT = re.compile(rf"\.davsim-{_HOST}-(\d+)-[0-9a-f]+\.partial")
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f\ud800-\udfff/\\:*?"<>|%]|^[. ]|[. ]$')
 _MAX_NAME_BYTES = 200
+_KEPT_LETTERS = _MAX_NAME_BYTES // 4
 
 
 def safe_name(text: str) -> str:
     """One path component for any text. Different texts give different names."""
     name = _UNSAFE.sub(lambda unsafe: f"%{ord(unsafe[0]):02X}", text) or "%"
-    if len(encoded := name.encode()) <= _MAX_NAME_BYTES:
+    encoded = name.encode()
+    if len(encoded) <= _MAX_NAME_BYTES:
         return name
     head = encoded[: _MAX_NAME_BYTES - 17].decode(errors="ignore")
     return f"{head}%{sha256(encoded).hexdigest()[:16]}"
@@ -77,7 +79,7 @@ def atomic_folder(
     """
     check_folder(path, replaceable, kind)
     target = path.resolve()
-    with _draft_of(target) as draft, _draft_of(target) as previous:
+    with _draft_of(target) as draft:
         with writing(path):
             draft.mkdir()
         try:
@@ -87,15 +89,30 @@ def atomic_folder(
             raise
         check_folder(path, replaceable, kind)
         with writing(path):
-            if target.exists():
-                target.rename(previous)
-            draft.rename(target)
+            _replace_folder(target, draft)
+
+
+def _replace_folder(target: Path, draft: Path) -> None:
+    """Put `draft` at `target`. It takes two renames, and the old folder outlives both.
+
+    Between them the old one has a visible name that no later run clears away, in case of a kill.
+    """
+    old = target.with_name(f"{target.name[:_KEPT_LETTERS]}.old-{secrets.token_hex(4)}")
+    try:
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        _remove(old)
 
 
 def check_folder(path: Path, replaceable: Callable[[Path], bool], kind: str) -> None:
     """Raise unless `atomic_folder` may put a folder at `path`."""
     with writing(path):
-        if path.exists() and not (path.is_dir() and (not any(path.iterdir()) or replaceable(path))):
+        may_replace = path.is_dir() and (not any(path.iterdir()) or replaceable(path))
+        if path.exists() and not may_replace:
             raise InputError(f"{path} exists and is not {kind}; it is left as it is")
         if path.resolve() == Path.cwd():
             raise InputError(f"{path} is the working directory; name a folder inside it")
@@ -119,7 +136,8 @@ def _sweep(folder: Path, _process: int) -> None:
     if os.name != "posix":
         return
     for entry in folder.glob(".davsim-*.partial"):
-        if draft := _DRAFT.fullmatch(entry.name):
+        draft = _DRAFT.fullmatch(entry.name)
+        if draft:
             try:
                 os.kill(int(draft[1]), 0)
             except ProcessLookupError:

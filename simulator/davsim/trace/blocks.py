@@ -48,7 +48,8 @@ def _spans(nbytes: int, size: int) -> list[tuple[int, int]]:
 def _digests(storage: Bytes, unwritten: Ranges, size: int) -> tuple[str, ...]:
     def digest(span: tuple[int, int]) -> str:
         block = storage[slice(*span)]
-        if holes := unwritten.within(*span):  # Arbitrary on a device, so they count as zeros.
+        holes = unwritten.within(*span)
+        if holes:  # Arbitrary on a device, so they count as zeros.
             block = block * ~holes.mask(block.size)
         return hashlib.sha256(block.data).hexdigest()[:_HEX_DIGITS]
 

@@ -70,7 +70,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
                 if len(line) > MAX_LINE_BYTES:
                     raise InputError(f"{path}: a record may be at most {MAX_LINE_BYTES} bytes")
-                if text := _bare(line):
+                text = _bare(line)
+                if text:
                     yield number, text
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None

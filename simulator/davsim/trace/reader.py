@@ -14,11 +14,13 @@ from .lines import LineFormat, numbered_lines
 from .records import (
     CHUNKS_FOLDER,
     FORMAT,
+    KERNEL_ERROR,
     RECORDS_FILE,
     VERSION,
     CallRecord,
     End,
     Ending,
+    FaultRecord,
     Header,
     LaunchRecord,
     Record,
@@ -50,6 +52,15 @@ class TracedCall:
     def result(self) -> Result | None:
         return self.ending if isinstance(self.ending, Result) else None
 
+    @property
+    def verdict(self) -> str:
+        """How the call ended: `ok`, `refused`, `fault`, `not-modelled`, or `error` in a kernel."""
+        if isinstance(self.ending, Result):
+            return "ok"
+        if not isinstance(self.ending, FaultRecord):
+            return "refused"
+        return "error" if self.ending.message.startswith(KERNEL_ERROR) else self.ending.kind
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -70,7 +81,8 @@ class Trace:
     @property
     def outcome(self) -> str | None:
         """How the run ended, such as `completed` or `crashed`. None without an end record."""
-        return last.outcome if isinstance(last := self.records[-1], End) else None
+        last = self.records[-1]
+        return last.outcome if isinstance(last, End) else None
 
     @cached_property
     def calls(self) -> tuple[TracedCall, ...]:
@@ -86,6 +98,12 @@ class Trace:
                 calls.append(TracedCall(len(calls), started, tuple(launches), record))
                 started = None
         return tuple(calls)
+
+    def call(self, number: int) -> TracedCall:
+        """The call with this number, from 0."""
+        if not 0 <= number < len(self.calls):
+            raise InputError(f"{self.path} has {len(self.calls)} calls, from 0: not {number}")
+        return self.calls[number]
 
     def chunk(self, sha256: str) -> Bytes:
         """The bytes with this digest, mapped read-only and checked against it."""
@@ -124,7 +142,9 @@ def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
     damage: str | None = "the end record is missing"
     for step, (_, line) in enumerate(_TRACE.lines(file)):
         try:
-            records.append(_record_at(step, line, after_end=damage is None))
+            if damage is None:
+                raise ValueError("it follows the end record")
+            records.append(read_record(step, line))
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             damage = f"the record cannot be trusted: {error}"
             break
@@ -136,14 +156,15 @@ def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
     return Trace(folder, header, tuple(records), damage)
 
 
-def _record_at(step: int, line: bytes, after_end: bool) -> Record:
+def read_record(step: int, line: bytes) -> Record:
+    """The record on the line of a step. Raises `ValueError` if it cannot be trusted."""
     record: Record = _decode(line)
-    if after_end:
-        raise ValueError("it follows the end record")
     if record.step != step:
         raise ValueError(f"it is that of step {record.step}, so one is missing or out of order")
     if sealed(record, step).seal != record.seal:
         raise ValueError("it was changed after it was written")
+    if isinstance(record, LaunchRecord) and not record.writes:
+        raise ValueError("it is a launch that writes nothing")
     return record
 
 

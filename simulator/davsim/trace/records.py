@@ -16,6 +16,8 @@ VERSION = 1
 RECORDS_FILE = "trace.jsonl"
 """The file in a trace's folder that holds the records, one to a line."""
 CHUNKS_FOLDER = "chunks"
+KERNEL_ERROR = "a kernel raised an error: "
+"""How the message of a fault begins when a kernel's own Python code failed."""
 
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -178,6 +180,15 @@ def sealed(record: _AnyRecord, step: int) -> _AnyRecord:
         bare = msgspec.structs.replace(bare, label=None)
     seal = hashlib.sha256(msgspec.json.encode(bare, order="sorted")).hexdigest()[:16]
     return msgspec.structs.replace(record, step=step, seal=seal)
+
+
+def states_of(record: Record) -> list[TensorState]:
+    """The state of each tensor in a record."""
+    if isinstance(record, CallRecord):
+        return list(record.states.values())
+    if isinstance(record, Result):
+        return list(record.outputs.values())
+    return []
 
 
 def digest(data: Bytes) -> str:

@@ -9,11 +9,22 @@ from typing import Protocol
 
 import msgspec
 
-from davsim.model import Bytes, InputError
+from davsim.model import Bytes, InputError, Run
+from davsim.model.ranges import MAX_RANGES
 
 from .atomic import atomic_folder, check_folder, writing
-from .reader import MAX_RECORDS, is_trace
-from .records import CHUNKS_FOLDER, RECORDS_FILE, End, Record, digest, sealed
+from .lines import MAX_LINE_BYTES
+from .reader import MAX_RECORDS, is_trace, read_record
+from .records import (
+    CHUNKS_FOLDER,
+    RECORDS_FILE,
+    End,
+    HostWrite,
+    Record,
+    digest,
+    sealed,
+    states_of,
+)
 
 _OVERLAP_BYTES = 1 << 20
 _CHUNK_NAME = re.compile("[0-9a-f]{64}")
@@ -69,8 +80,23 @@ class TraceWriter:
         with self._guard():
             if self._steps >= MAX_RECORDS:
                 raise InputError(f"{self.path}: a trace holds at most {MAX_RECORDS} records")
-            self._lines.write(msgspec.json.encode(sealed(record, self._steps)) + b"\n")
+            self._lines.write(self._readable_line(record))
         self._steps += 1
+
+    def _readable_line(self, record: Record) -> bytes:
+        """The record's line. Raises if a reader would refuse it, so that no such trace appears."""
+        try:
+            line = msgspec.json.encode(sealed(record, self._steps)) + b"\n"
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"a record may be at most {MAX_LINE_BYTES:,} bytes")
+            for runs in _never_written(record):
+                if sum(count for _, _, count, _ in runs) > MAX_RANGES:
+                    raise ValueError(f"a tensor has over {MAX_RANGES:,} never-written ranges")
+            read_record(self._steps, line)
+        except (msgspec.MsgspecError, ValueError, TypeError, OverflowError) as error:
+            kind = record.__struct_config__.tag
+            raise InputError(f"{self.path}: a trace cannot hold this {kind}: {error}") from None
+        return line
 
     def store(self, data: Bytes, sha256: str | None = None) -> str:
         if self._digest_only or sha256 in self._stored:
@@ -108,6 +134,12 @@ class TraceWriter:
         except InputError as error:
             self._failure = error
             raise
+
+
+def _never_written(record: Record) -> list[tuple[Run, ...]]:
+    if isinstance(record, HostWrite):
+        return [record.unwritten]
+    return [state.unwritten for state in states_of(record)]
 
 
 def check_trace_folder(path: Path) -> None:
