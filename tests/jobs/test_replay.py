@@ -3,7 +3,19 @@ import json
 import numpy as np
 import pytest
 
-from davsim import NEVER_WRITTEN, Descriptor, Device, KernelOp, Operand, Plan, Ranges, replay
+from davsim import (
+    NEVER_WRITTEN,
+    Descriptor,
+    Device,
+    Fault,
+    InputError,
+    KernelOp,
+    Operand,
+    Plan,
+    Ranges,
+    read_trace,
+    replay,
+)
 from davsim.runtime import Kernel, plugins
 from davsim_ops.trans_data import TRANS_DATA
 from davsim_ops.trans_data.kernel import NdToNz
@@ -192,3 +204,56 @@ def test_a_replaced_input_shows_what_follows_from_it(trace, tmp_path):
     davsim("extract", tmp_path / "new", "outWeight", "-o", tmp_path / "out.bin")
     assert (tmp_path / "out.bin").read_bytes() == tcg_nz(nibbles(other).reshape(64, 40)).tobytes()
     assert verdict(tmp_path / "new") == (0, True, None, None)
+
+
+def test_a_replaced_input_is_followed_to_where_it_stops(tmp_path):
+    def move(src, dst="auto"):
+        return device.call("TensorMove", {"src": src, "dst": dst}).outputs["dst"]
+
+    with Device(trace=tmp_path / "t") as device:
+        first = move(device.tensor(np.arange(4, dtype=np.uint8)))
+        second, third = move(first), move(first)
+        second.allocation.host_write(0, second.raw() + 1)
+        move(second)
+        move(device.tensor(np.zeros(4, np.uint8)), third)
+        tail = Descriptor.of("UINT8", [2], offset=2, storage_shape=[4])
+        device.call("ViewCopy", {"src": first.view(tail), "dst": "auto"})
+        last = move(first)
+        move(device.tensor(last.numpy()))
+    (tmp_path / "x.bin").write_bytes(bytes([9, 1, 2, 3]))
+    replacing = ("replay", tmp_path / "t", "--input", f"0:src={tmp_path / 'x.bin'}")
+    stops = davsim(*replacing, "--json").object["stops"]
+    assert [(each["tensor"], each["reason"]) for each in stops] == [
+        ("1:dst", "host-write"),
+        ("2:dst", "overwritten"),
+        ("5:src", "same-outputs"),
+        ("6:dst", "not-read"),
+    ]
+    assert all('"host_write"' in lines_of(tmp_path / "t")[stops[at]["step"]] for at in (0, 3))
+    text = davsim(*replacing).out
+    assert (
+        "reaches 5 of 8 calls: 0, 1, 2, 5, 6" in text and "stops at 1:dst: the host write" in text
+    )
+
+
+@pytest.mark.parametrize("error", [ValueError, InputError, Fault])
+def test_an_error_in_a_kernel_keeps_the_trace(tmp_path, monkeypatch, error):
+    def broken(self, inputs, output):
+        raise error("my bug \udcff")
+
+    with pytest.raises(error), Device(trace=tmp_path / "t") as device:
+        src = device.tensor(np.ones((16, 16), np.float16))
+        dst = device.call(TRANS_DATA, {"src": src, "dst": "auto"}).outputs["dst"]
+        monkeypatch.setattr(NdToNz, "run", broken)
+        with pytest.raises(error):
+            device.call(TRANS_DATA, {"src": src, "dst": dst})
+        device.call("TensorMove", {"src": dst, "dst": "auto"})  # It reads what the error left.
+        device.call(TRANS_DATA, {"src": src, "dst": "auto"})
+    monkeypatch.undo()
+    trace = read_trace(tmp_path / "t")
+    assert [call.verdict for call in trace.calls] == ["ok", "error", "ok", "error"]
+    result = replay(trace).result
+    assert (result.equal, result.outcome, result.left_out) == (True, "error", (1, 3))
+    assert davsim("check", trace.path).status == 1
+    assert "my bug" in davsim("cut", trace.path, "--call", 3, "-o", tmp_path / "c").out
+    assert (tmp_path / "c/inputs/src.bin").read_bytes() == src.raw().tobytes()

@@ -182,3 +182,33 @@ def test_a_page_of_only_wrong_calls_keeps_its_limit():
     result = run_of(4, 2500, lambda *_: True)
     assert len(verification_page(result).encode()) < 600_000
     assert len(list(verification_lines(result))) < 600
+
+
+def copies(name, *calls):
+    """A trace of some calls, each an op with a value to copy and its attributes."""
+    with Device(trace=name) as device:
+        for line, (op, value, attrs) in enumerate(calls):
+            device.label = f"{name}.py:{line}"
+            data = device.tensor(np.full((1, 16), value, np.float32))
+            names = ("src", "dst") if op == "TensorMove" else ("scale", "out")
+            device.call(op, {names[0]: data, names[1]: "auto"}, attrs)
+
+
+MOVE, PACK = ("TensorMove", 1.0, {}), ("aclnnTransQuantParamV3", 1.0007, {"roundMode": 0})
+
+
+def test_two_traces_lead_with_the_attribute_that_explains_the_bytes():
+    copies("a", MOVE, PACK)
+    copies("b", MOVE, (*PACK[:2], {"roundMode": 1}))
+    headline = davsim("compare", "a", "b").out.splitlines()[0]
+    assert headline.startswith("DIFFERENT: call 1 (b.py:1): roundMode is 1, and 0 was expected")
+
+
+def test_a_call_that_one_trace_lacks_is_named():
+    copies("a", MOVE, MOVE)
+    copies("b", MOVE, PACK, MOVE)
+    ran = davsim("compare", "a", "b")
+    assert ran.status == 2
+    assert ran.out.startswith(f"NOT COMPARED: call 1 of b ({PACK[0]}, b.py:1) has no partner")
+    copies("b", MOVE, PACK, ("TensorMove", 2.0, {}))
+    assert "different: call 2 (call 1 of the expected side)" in davsim("compare", "a", "b").out

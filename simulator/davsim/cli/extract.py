@@ -25,8 +25,8 @@ from .output import emit
 def command(source: Path, name: str | None, output: Path, as_json: bool, **options: Any) -> None:
     """Save one tensor of a trace or a dump.
 
-    A .npy file gets the logical values, and any other file the storage bytes. In a trace with
-    several calls, N:NAME picks call N, from 0.
+    A .npy file gets the logical values, and any other file the storage bytes. In a trace or a
+    dump folder with several calls, N:NAME picks call N, as inspect numbers them.
 
     \b
     Example:

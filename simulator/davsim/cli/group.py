@@ -17,7 +17,18 @@ from davsim._entry_points import installed
 
 from .bus_errors import reporting_bus_errors
 
-BUILT_IN = ("verify", "compare", "inspect", "export", "run", "extract", "replay", "locate", "rules")
+BUILT_IN = (
+    "compare",
+    "cut",
+    "export",
+    "extract",
+    "inspect",
+    "locate",
+    "replay",
+    "rules",
+    "run",
+    "verify",
+)
 """Each is `command` in the module of its name."""
 
 
@@ -31,7 +42,8 @@ def _docstring(entry: EntryPoint) -> str | None:
     """That of a command's function, read from its source without running any of it."""
     source, folders = "", None
     for name in accumulate(entry.module.split("."), "{}.{}".format):
-        if not (spec := PathFinder.find_spec(name, folders)):
+        spec = PathFinder.find_spec(name, folders)
+        if spec is None:
             return None
         source, folders = spec.origin or "", spec.submodule_search_locations
     try:

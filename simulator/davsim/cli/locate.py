@@ -8,17 +8,21 @@ from davsim.report import location_lines
 
 from .options import NUMBER, json_option
 from .output import emit
+from .verify import dump_options
 
 
 @click.command("locate")
-@click.argument("trace", type=Path)
+@click.argument("trace", metavar="TRACE_OR_DUMP", type=Path)
 @click.argument("name", required=False)
 @click.option("--byte", type=NUMBER, help="An offset into the tensor's storage.")
 @click.option("--index", metavar="K,N", help="A logical index.")
-@click.option("--address", type=NUMBER, help="A GM address of the trace. It needs no NAME.")
+@click.option("--address", type=NUMBER, help="A GM address. In a trace it needs no NAME.")
+@dump_options
 @json_option
 def command(trace: Path, name: str | None, as_json: bool, **where: Any) -> None:
     """Find a byte's element, who wrote it, and from what.
+
+    With several calls, N:NAME picks call N, as inspect numbers them.
 
     \b
     Example:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,17 +12,33 @@ from .options import executor_options, html_option, json_option, tolerance_optio
 from .output import echo, finish, progress, save_page
 
 
+def dump_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `--soc`, `--op` and `--given`, which say what a dump does not."""
+    soc = click.option(
+        "--soc", metavar="NAME", help=f"The part that ran a dump's calls, such as {DEFAULT_SOC}."
+    )
+    op = click.option("--op", metavar="NAME", help="The kernel of exception dumps that name none.")
+    given = click.option(
+        "--given",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=lambda _context, _option, pairs: _by_name(pairs),
+        help="What the dump lacks: an attribute, or a tensor's .dtype, .format, .shape, .strides "
+        "or .offset.",
+    )
+    return soc(op(given(command)))
+
+
+def _by_name(pairs: tuple[str, ...]) -> dict[str, str]:
+    for each in pairs:
+        if "=" not in each:
+            raise InputError(f"--given takes NAME=VALUE, not {each!r}")
+    return dict(each.split("=", 1) for each in pairs)
+
+
 @click.command("verify")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
-@click.option("--soc", metavar="NAME", help=f"The part that ran the calls, such as {DEFAULT_SOC}.")
-@click.option("--op", metavar="NAME", help="The kernel of exception dumps that name none.")
-@click.option(
-    "--given",
-    metavar="NAME=VALUE",
-    multiple=True,
-    help="What the dump lacks: an attribute, or a tensor's .dtype, .format, .shape, .strides or "
-    ".offset.",
-)
+@dump_options
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Keep a trace of each mismatch.")
 @click.option("--all", "every", is_flag=True, help="List every call, and not only each cause.")
 @tolerance_options
@@ -32,7 +49,7 @@ def command(
     paths: tuple[Path, ...],
     soc: str | None,
     op: str | None,
-    given: tuple[str, ...],
+    given: dict[str, str],
     output: Path | None,
     every: bool,
     rtol: float,
@@ -52,8 +69,6 @@ def command(
       davsim verify dump/
       davsim verify dump/ --given src.strides=1,128 --given dst.strides=1,128
     """
-    if bare := [each for each in given if "=" not in each]:
-        raise InputError(f"--given takes NAME=VALUE, not {bare[0]!r}")
     if scheduler:  # A cluster's workers have another working directory.
         paths, output = tuple(path.absolute() for path in paths), output and output.absolute()
     with open_executor(jobs, scheduler) as executor:
@@ -61,7 +76,7 @@ def command(
             paths,
             soc=soc,
             op=op,
-            given=dict(each.split("=", 1) for each in given),
+            given=given,
             traces=output,
             rtol=rtol,
             atol=atol,

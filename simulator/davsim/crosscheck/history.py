@@ -10,7 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from davsim.compare import Content, Expected, Writers
-from davsim.model import Array, Bytes, Descriptor, InputError, Ranges, Run, listed, tensor_named
+from davsim.model import (
+    NEVER_WRITTEN,
+    Array,
+    Bytes,
+    Descriptor,
+    InputError,
+    Ranges,
+    Run,
+    listed,
+    tensor_named,
+)
 from davsim.runtime import (
     Device,
     ErrorBound,
@@ -39,6 +49,22 @@ HOST = "host"
 
 Place = int | tuple[int, str]
 """An allocation, or the (call, name) of a workspace tensor."""
+_MOST_DIGITS = 18
+
+
+def split_number(name: str) -> tuple[int | None, str]:
+    """`N:name` as the call's number and the bare name. The number is None if there is none."""
+    number, colon, bare = name.partition(":")
+    if colon and number.isdecimal() and len(number) <= _MOST_DIGITS:
+        return int(number), bare
+    return None, name
+
+
+def overlap(one: TensorState, other: TensorState) -> bool:
+    """Whether two tensors share a byte of GM."""
+    if one.allocation is None or one.allocation != other.allocation:
+        return False
+    return max(one.offset, other.offset) < min(one.offset + one.size, other.offset + other.size)
 
 
 @dataclass(frozen=True)
@@ -56,10 +82,13 @@ class TracedTensor:
     def descriptor(self) -> Descriptor:
         """With the C0 axis that a kernel read it by, if the caller gave none."""
         tensor = self.state.descriptor
-        reads = (read for launch in self.call.launches for read in launch.reads)
-        seen = (r.descriptor for r in reads if r.tensor == self.name and not tensor.c0_axis)
-        axis = next((each.c0_axis for each in seen if each.shape == tensor.shape), None)
-        return tensor.replace(c0_axis=axis) if axis else tensor
+        if tensor.c0_axis:
+            return tensor
+        for launch in self.call.launches:
+            for read in launch.reads:
+                if read.tensor == self.name and read.descriptor.shape == tensor.shape:
+                    return tensor.replace(c0_axis=read.descriptor.c0_axis)
+        return tensor
 
     @property
     def step(self) -> int:
@@ -82,7 +111,10 @@ class Write(NamedTuple):
 
 
 class History:
-    """Bytes and kernel names need no plugin. Cores, threads and sources need the op's own."""
+    """A trace that answers questions: which tensors it has, what they held and who wrote them.
+
+    Bytes and kernel names need no plugin. Cores, threads and sources need the op's own.
+    """
 
     def __init__(self, trace: Trace | Path | str) -> None:
         self.trace = trace if isinstance(trace, Trace) else read_trace(trace)
@@ -111,19 +143,16 @@ class History:
         return f"{call.index}:{name}" if len(self.trace.calls) > 1 else name
 
     def address(self, tensor: TracedTensor) -> int | None:
-        if (allocation := tensor.state.allocation) is None or allocation not in self.addresses:
+        """Where the tensor lay in GM. None if it had no memory."""
+        allocation = tensor.state.allocation
+        if allocation is None or allocation not in self.addresses:
             return None
         return self.addresses[allocation] + tensor.state.offset
 
     def find(self, name: str) -> TracedTensor:
         """The tensor `name`, or `N:name` for that of call N."""
-        number, colon, bare = name.partition(":")
-        index, bare = (int(number), bare) if colon and number.isdecimal() else (None, name)
-        if index is not None and index >= len(self.trace.calls):
-            raise InputError(
-                f"{self.trace.path} has {len(self.trace.calls)} calls, from 0: not {index}"
-            )
-        among = [each for each in self.tensors if index in (None, each.call.index)]
+        number, bare = split_number(name)
+        among = self.tensors if number is None else self.tensors_of(self.trace.call(number))
         proper = tensor_named(bare, (tensor.name for tensor in among), self.trace.path)
         found = [tensor for tensor in among if tensor.name == proper]
         if len(found) > 1:
@@ -140,14 +169,42 @@ class History:
             )
         return self.trace.chunk(tensor.state.sha256)
 
+    def whole_storage(self, state: TensorState) -> Bytes:
+        """A storage at its full size. Fresh memory, and what lies past the allocation, is 0xCD."""
+        data = self.trace.chunk(state.sha256) if state.sha256 else np.empty(0, np.uint8)
+        self._require_room(state.descriptor)
+        lacking = state.descriptor.nbytes - data.size
+        return np.pad(data, (0, lacking), constant_values=NEVER_WRITTEN) if lacking > 0 else data
+
+    def written_by(self, call: TracedCall, name: str) -> Array:
+        """For each byte of an output's storage, whether a launch wrote it under that name."""
+        written = np.zeros(call.record.outputs[name].descriptor.nbytes, bool)
+        for launch, kernel in zip(call.launches, self.kernels(call), strict=True):
+            access = launch.writes[0]
+            if access.tensor == name:
+                part = written[access.offset : access.offset + access.size]
+                if kernel is None or kernel.fills_output:
+                    part[:] = True
+                else:
+                    part |= kernel.provenance(np.arange(part.size)).written
+        return written
+
+    def _require_room(self, tensor: Descriptor) -> None:
+        if tensor.nbytes > self.trace.soc.gm_bytes:
+            raise InputError(f"{self.trace.path} has a tensor that is larger than GM: {tensor}")
+
     def expected(self, tensor: TracedTensor) -> Expected:
         """The tensor as one side of a comparison."""
+        self._require_room(tensor.descriptor)
         state, before = tensor.state, tensor.call.record.outputs.get(tensor.name)
         has_bytes = not self.trace.header.digest_only and state.sha256 is not None
         prior = before.sha256 if has_bytes and before else None
-        others: Sequence[Content] = self._contents[state.size] if has_bytes else ()
-        if has_bytes and (views := list(self._views(tensor))):
-            others = [*others, *views]
+        others: Sequence[Content] = ()
+        if has_bytes:
+            others = self._contents[state.size]
+            views = list(self._views(tensor))
+            if views:  # Otherwise the list is shared: a long trace has too many to copy.
+                others = [*others, *views]
         return Expected(
             name=tensor.label,
             descriptor=tensor.descriptor,
@@ -195,7 +252,9 @@ class History:
 
     def _views(self, output: TracedTensor) -> Iterator[Content]:
         """The inputs that its call read through strides or an offset."""
-        for name, state in output.call.record.inputs.items() if output.is_output else ():
+        if not output.is_output:
+            return
+        for name, state in output.call.record.inputs.items():
             view, sha256 = state.descriptor, state.sha256
             if sha256 and (view.offset or not view.dense):
                 load = partial(self.trace.chunk, sha256)
@@ -232,7 +291,8 @@ class History:
             kernel = self.kernels(write.call)[write.launch] if write.call else None
             at = offsets[pending[inside]] - write.start
             origin = kernel.provenance(at) if kernel else Provenance(np.ones(at.size, bool))
-            if (hit := origin.written).any():
+            hit = origin.written
+            if hit.any():
                 fields = (None if field is None else field[hit] for field in origin[1:])
                 yield write, pending[inside[hit]], Provenance(hit[hit], *fields)
                 pending = np.delete(pending, inside[hit])
@@ -305,7 +365,8 @@ class History:
         by_size: dict[int, list[Content]] = defaultdict(list)
         seen = set()
         for tensor in self.tensors:
-            if (sha256 := tensor.state.sha256) and sha256 not in seen:
+            sha256 = tensor.state.sha256
+            if sha256 and sha256 not in seen:
                 seen.add(sha256)
                 load = partial(self.trace.chunk, sha256)
                 size = tensor.state.size

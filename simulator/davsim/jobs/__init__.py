@@ -11,15 +11,16 @@ from davsim.crosscheck.verdict import KernelComparison, PairedCall
 from .cases import CaseResult
 from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare_files
+from .cut import Cut, cut
 from .executor import open_executor, spread
 from .exit_status import ExitStatus, Judged
 from .export import Exported, export_dump
 from .extract import Extracted, extract
-from .inspect import Inspected, InspectedTensor, Placement, inspect, inspect_all, inspectable
+from .inspect import Inspected, InspectedTensor, inspect, inspect_all, inspectable
 from .locate import Hop, Location, locate
 from .replay import Change, LiveTensor, Replay, ReplayResult, replay
 from .run import LaunchSummary, RunResult, run_case, run_cases
-from .verify import Verification, VerifiedCall, verify
+from .verify import Placement, Verification, VerifiedCall, verify
 
 __all__ = [
     "HOST",
@@ -28,6 +29,7 @@ __all__ = [
     "CheckResult",
     "Comparison",
     "Consumer",
+    "Cut",
     "ExitStatus",
     "ExpectedCall",
     "Exported",
@@ -57,6 +59,7 @@ __all__ = [
     "check_case",
     "check_file",
     "compare_files",
+    "cut",
     "dumped_calls",
     "export_dump",
     "extract",

@@ -101,7 +101,8 @@ def _start_worker(threads: int) -> None:
     from multiprocessing import parent_process
 
     def follow_parent() -> None:
-        if parent := parent_process():
+        parent = parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

@@ -1,4 +1,4 @@
-"""Takes one tensor out of a trace or any tensor file."""
+"""Takes one tensor out of a trace, a dump folder or any tensor file."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import msgspec
 
 from davsim.crosscheck.history import History
-from davsim.files import open_file, storage_for
+from davsim.crosscheck.runs.dumps import named_in
+from davsim.files import StoredTensor, open_file, storage_for
 from davsim.model import Bytes, Descriptor, InputError, Layout, widen
 from davsim.trace import is_trace, save_array
 
@@ -54,8 +55,8 @@ def extract(
     elif step is not None:
         raise InputError(f"--step needs a trace, and {source} is not one")
     else:
-        stored = open_file(source).tensor(name)
-        name, storage = stored.name, stored.payload()
+        name, stored = _stored(source, name)
+        storage = stored.payload()
         if logical or described:
             tensor = stored.descriptor(dtype, shape, format)
             storage = storage_for(stored, tensor)
@@ -67,6 +68,15 @@ def extract(
     else:
         save_array(output, storage)
     return Extracted(str(output), name, tensor, logical)
+
+
+def _stored(source: Path, name: str | None) -> tuple[str, StoredTensor]:
+    """A tensor of a file, or of a call in a dump folder, and what to call it."""
+    if source.is_dir():
+        call, bare = named_in(source, name)
+        return f"{call.number}:{bare}", call.tensor(bare)
+    stored = open_file(source).tensor(name)
+    return stored.name, stored
 
 
 def _require_logical_shape(tensor: Descriptor) -> None:

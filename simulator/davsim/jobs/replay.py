@@ -10,6 +10,7 @@ import msgspec
 
 from davsim.compare import within_one_ulp
 from davsim.crosscheck.history import History
+from davsim.crosscheck.runs.spread import Stop, stops
 from davsim.files import StoredTensor, storage_for
 from davsim.model import Allocation, Bytes, Descriptor, InputError, Ranges, Soc
 from davsim.runtime import (
@@ -40,6 +41,7 @@ from davsim.trace import (
     TracedCall,
     read_trace,
 )
+from davsim.trace.records import states_of
 
 from .exit_status import ExitStatus, Judged
 
@@ -53,6 +55,8 @@ class Change(msgspec.Struct, frozen=True):
     what: str
     of_bytes: bool
     """False for tiling, which another SoC changes without changing any byte."""
+    call: int | None = None
+    """The number of the call that the step belongs to."""
 
 
 class LiveTensor(msgspec.Struct, frozen=True):
@@ -80,6 +84,14 @@ class ReplayResult(Judged, frozen=True, kw_only=True):
     message: str | None
     changes: tuple[Change, ...]
     live: tuple[LiveTensor, ...] | None
+    calls: int = 0
+    """How many the trace has."""
+    reached: tuple[int, ...] = ()
+    """The calls that read or wrote other bytes than the recorded ones."""
+    stops: tuple[Stop, ...] = ()
+    """With replaced inputs: each place at which the change spreads no further."""
+    left_out: tuple[int, ...] = ()
+    """The calls that are not replayed, as a kernel of theirs raised an error."""
 
 
 @dataclass(frozen=True)
@@ -116,11 +128,10 @@ def replay(
     if until is not None and (until < 0 or (until > last and not trace.damage)):
         raise InputError(f"{trace.path} has steps 0 to {last}, not {until}")
     history = History(trace)
-    replaced = {
-        (tensor.call.index, tensor.name): storage_for(stored, tensor.descriptor)
-        for name, stored in (inputs or {}).items()
-        for tensor in [history.find(name)]
-    }
+    replaced = {}
+    for name, stored in (inputs or {}).items():
+        tensor = history.find(name)
+        replaced[tensor.call.index, tensor.name] = storage_for(stored, tensor.descriptor)
     with Device(soc or trace.soc, output, vector_cores=vector_cores, observers=observers) as device:
         player = _Player(history, device, until, replaced)
         result = player.play()
@@ -143,18 +154,18 @@ class _Player(Observer):
     ) -> None:
         self.trace, self.device, self.until, self.replaced = history.trace, device, until, replaced
         self.history = history
-        self.calls = {call.record.step: call for call in self.trace.calls}
+        self.calls = {c.record.step: c for c in self.trace.calls if c.verdict != "error"}
         self.what_if = bool(replaced) or device.soc != self.trace.soc
         self.memory: dict[int, Allocation] = {}
         self.changes: list[Change] = []
+        self.changed_tensors: dict[int, set[str]] = {}
         self.sink = MemorySink()
         self.launches_left: int | None = None
         # Without `until` nobody looks back, so memory is set by the largest call.
-        self.last_use = {
-            allocation: record.step
-            for record in (self.trace.records if until is None else ())
-            for allocation in _allocations_of(record)
-        }
+        self.last_use: dict[int, int] = {}
+        if until is None:
+            for record in self.trace.records:
+                self.last_use |= dict.fromkeys(_allocations_of(record), record.step)
         device.observers += [self, Recorder(self.sink, device.soc)]
 
     def play(self) -> ReplayResult:
@@ -168,7 +179,9 @@ class _Player(Observer):
                 return self._result(record.step, None, "plugin-missing", str(error))
             if self.changes and not self.what_if:
                 break
-        if first := next((c for c in self.changes if c.of_bytes or not self.what_if), None):
+        findings = [change for change in self.changes if change.of_bytes or not self.what_if]
+        if findings:
+            first = findings[0]
             steps = len(records) if self.what_if else first.step + 1
             return self._result(steps, first.step, *self._explain(first))
         if self.trace.damage and (self.until is None or self.until >= len(records)):
@@ -182,7 +195,7 @@ class _Player(Observer):
             self.launches_left -= 1
 
     def _step(self, record: Record) -> None:
-        for state in _states_of(record):
+        for state in states_of(record):
             if state.sha256:
                 self.trace.chunk(state.sha256)  # Raises if it is damaged.
         match record:
@@ -217,31 +230,43 @@ class _Player(Observer):
         recorded = [record, *call.launches, call.ending]
         if paused:
             recorded = recorded[: (self.until or 0) - record.step + 1]
-        if outcome and call.result and not record.exact and not self.replaced:
+        ours = [r for r in self.sink.records if isinstance(r, CallRecord)]
+        changed = _changed_tensors(record.inputs, ours[0].inputs)
+        if outcome and call.result and not record.exact and not changed:
             self._adopt_references(call.result, outcome)
-        self.changes += _differences(recorded, self.sink.records, whole=not paused)
+        if call.result and not paused:
+            ending = self.sink.records[-1]
+            outputs = ending.outputs if isinstance(ending, Result) else {}
+            changed |= _changed_tensors(call.result.outputs, outputs)
+        self.changed_tensors[call.index] = changed
+        for change in _differences(recorded, self.sink.records, whole=not paused):
+            self.changes.append(msgspec.structs.replace(change, call=call.index))
 
     def live(self) -> dict[str, Tensor]:
         """The tensors, of earlier or later calls, whose memory exists now."""
-        return {
-            each.label: tensor
-            for each in (self.history.tensors if self.until is not None else ())
-            if each.state.allocation in self.memory
-            and isinstance(tensor := self._tensor(each.state), Tensor)
-            and not tensor.allocation.freed
-        }
+        if self.until is None:
+            return {}
+        live = {}
+        for each in self.history.tensors:
+            if each.state.allocation in self.memory:
+                tensor = self._tensor(each.state)
+                if isinstance(tensor, Tensor) and not tensor.allocation.freed:
+                    live[each.label] = tensor
+        return live
 
     def _adopt_references(self, result: Result, outcome: Outcome) -> None:
         """Summation order differs between machines; go on from the recorded bytes if close."""
         close = {}
         for name, tensor in outcome.outputs.items():
-            if (state := result.outputs.get(name)) and state.sha256:
+            state = result.outputs.get(name)
+            if state and state.sha256:
                 with suppress(DamagedTrace):  # It is reported at its own step.
                     recorded = self.trace.chunk(state.sha256)
                     if within_one_ulp(recorded, tensor.raw(), tensor.dtype):
                         tensor.allocation.host_write(tensor.start, recorded, tensor.unwritten)
                         close[name] = state.sha256
-        if isinstance(ours := self.sink.records[-1], Result):
+        ours = self.sink.records[-1]
+        if isinstance(ours, Result):
             outputs = {
                 name: msgspec.structs.replace(state, sha256=close.get(name, state.sha256))
                 for name, state in ours.outputs.items()
@@ -261,7 +286,8 @@ class _Player(Observer):
 
     def _explain(self, change: Change) -> tuple[Cause, str]:
         record = self.calls[max(step for step in self.calls if step <= change.step)].record
-        if (revision := find_op(record.op).revision) != record.revision:
+        revision = find_op(record.op).revision
+        if revision != record.revision:
             return "model-changed", (
                 f"the model changed: the trace has revision {record.revision} of {record.op}, "
                 f"and this davsim has {revision}; {change.what}"
@@ -280,6 +306,7 @@ class _Player(Observer):
             LiveTensor(name, t.address, t.stop - t.start, t.descriptor, t.unwritten.size)
             for name, t in self.live().items()
         )
+        is_followed = cause == "replaced" and self.replaced and self.until is None
         return ReplayResult(
             equal=equal,
             exit_status=ExitStatus.of_comparison(equal),
@@ -290,19 +317,21 @@ class _Player(Observer):
             message=message,
             changes=tuple(self.changes),
             live=None if self.until is None else live,
+            calls=len(self.trace.calls),
+            reached=tuple(call for call, names in self.changed_tensors.items() if names),
+            stops=tuple(stops(self.history, self.changed_tensors)) if is_followed else (),
+            left_out=tuple(call.index for call in self.trace.calls if call.verdict == "error"),
         )
 
 
-def _states_of(record: Record) -> Sequence[TensorState]:
-    if isinstance(record, CallRecord):
-        return [*record.inputs.values(), *record.outputs.values()]
-    return list(record.outputs.values()) if isinstance(record, Result) else []
+def _changed_tensors(old: Mapping[str, TensorState], new: Mapping[str, TensorState]) -> set[str]:
+    return {name for name in old if name not in new or new[name].sha256 != old[name].sha256}
 
 
 def _allocations_of(record: Record) -> list[int]:
     if isinstance(record, Allocate | Free | HostWrite):
         return [record.allocation]
-    return [state.allocation for state in _states_of(record) if state.allocation is not None]
+    return [state.allocation for state in states_of(record) if state.allocation is not None]
 
 
 def _differences(
@@ -319,9 +348,8 @@ def _differences(
             yield Change(
                 old.step, f"the trace has {_title(old)}, and the replay {_title(new)}", True
             )
-            if not (whole and isinstance(recorded[-1], Result) and isinstance(ours[-1], Result)):
-                return
-            yield from _changed(recorded[-1], ours[-1], exact)
+            if whole and isinstance(recorded[-1], Result) and isinstance(ours[-1], Result):
+                yield from _changed(recorded[-1], ours[-1], exact)
             return
         yield from _changed(old, new, exact)
 
@@ -329,7 +357,8 @@ def _differences(
 def _changed(old: Record, new: Record, exact: bool) -> Iterator[Change]:
     before, after = _facts(old, exact), _facts(new, exact)
     for key in before | after:
-        if (was := before.get(key)) != (now := after.get(key)):
+        was, now = before.get(key), after.get(key)
+        if was != now:
             what = f"{_title(old)}: {key} was {was!s:.16}, and is now {now!s:.16}"
             yield Change(old.step, what, not key.startswith("tiling"))
 

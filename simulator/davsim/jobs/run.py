@@ -92,14 +92,9 @@ def run_cases(
     several = trace is not None and len(cases) > 1
     if several:
         _check_trace_folders(cases, Path(str(trace)))
-    for case in cases if len(cases) > 1 else ():
-        with naming_the_case(case):
-            op = find_op(case.op)
-            op.bind(case.descriptors, case.attrs)
-            expected_digests(case, op)
-            for spec in case.tensors.values():
-                if isinstance(spec, TensorSpec):
-                    spec.given_storage()
+    if len(cases) > 1:
+        for case in cases:
+            _check_names_and_files(case)
     for case in cases:
         yield run_case(
             case,
@@ -109,6 +104,16 @@ def run_cases(
             strict=strict,
             digest_only=digest_only,
         )
+
+
+def _check_names_and_files(case: Case) -> None:
+    with naming_the_case(case):
+        op = find_op(case.op)
+        op.bind(case.descriptors, case.attrs)
+        expected_digests(case, op)
+        for spec in case.tensors.values():
+            if isinstance(spec, TensorSpec):
+                spec.given_storage()
 
 
 def _check_trace_folders(cases: Sequence[Case], folder: Path) -> None:
@@ -136,7 +141,7 @@ def _result(
         exit_status=case_status(case, plan, unmet),
         message=refusal.message if refusal else None,
         hint=refusal.hint if refusal else None,
-        warnings=plan.quirks + plan.warnings + outcome.foreseen(soc),
+        warnings=plan.quirks + plan.warnings + outcome.consumer_findings(soc),
         tiling=next((kernel.tiling for kernel in kernels if kernel.tiling), None),
         launches=tuple(map(LaunchSummary.of, kernels)),
         outputs={name: tensor.descriptor for name, tensor in outcome.outputs.items()},

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -16,8 +16,9 @@ from davsim.crosscheck.call import Alone, check_alone, check_call
 from davsim.crosscheck.expected import from_run
 from davsim.crosscheck.launches import LaunchLog
 from davsim.crosscheck.links.dumps import Step, follow_steps, incomplete_devices, step_of
-from davsim.crosscheck.names import op_named, op_of
+from davsim.crosscheck.names import CallId, modelled_calls, number_calls, op_named, op_of
 from davsim.crosscheck.rebuilt import Options
+from davsim.crosscheck.runs.dumps import dump_options, existing_paths
 from davsim.crosscheck.tensors import without_step
 from davsim.crosscheck.tiling import TilingField
 from davsim.crosscheck.verdict import (
@@ -42,20 +43,16 @@ from davsim.files.calls import dump_files_under
 from davsim.model import (
     SOCS,
     DavsimError,
-    InputError,
     Soc,
-    item_name,
     natural_key,
-    respell,
-    split_item,
 )
-from davsim.runtime import GIVEN_FIELDS, Device, Link, Op, Plan, find_op, op_names
+from davsim.runtime import Device, Link, Op, Plan, find_op
 from davsim.trace import safe_name
 
 from .cases import attempt_case
+from .cut import cut_command
 from .executor import spread
 from .exit_status import ExitStatus, Judged
-from .inspect import Placement
 from .run import LaunchSummary, run_case
 
 CallVerdict = Literal["match", "close", "mismatch", "skipped"]
@@ -67,6 +64,15 @@ _SPELLING: dict[Verdict, CallVerdict] = {
     "not_compared": "skipped",
 }
 _AFTER_FAULT = "memory was dumped after a fault, so outputs may be partly written or read as zeros"
+_MOST_PATHS = 16
+
+
+class Placement(NamedTuple):
+    """Where a tensor lies in GM."""
+
+    name: str
+    address: int
+    size: int
 
 
 class VerifiedCall(Judged, frozen=True, kw_only=True):
@@ -98,6 +104,10 @@ class VerifiedCall(Judged, frozen=True, kw_only=True):
     """What is wrong with where its operands came from. A proven one makes it a mismatch."""
     time: int = 0
     """When it was dumped, in microseconds since 1970."""
+    call: int | None = None
+    """Its number in the dump, as `inspect` prints it and `cut` takes it."""
+    cut: str | None = None
+    """For a mismatch in a dump, the command that saves the call as a case."""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -125,6 +135,9 @@ class Verification(Judged, frozen=True, kw_only=True):
 class _Share(Verification, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     """For the links, which can be followed only when every call is in."""
+    ids: tuple[CallId, ...] = ()
+    """Of the modelled calls, which can be numbered only then."""
+    files: tuple[Path, ...] = ()
 
 
 Task = Callable[[Options, Path | None], Verification]
@@ -150,44 +163,51 @@ def verify(
     `{"src.strides": "1,64"}`. `traces` is a folder for a trace of each mismatch. `rtol` and `atol`
     widen the error bound of a reference output, such as a matmul's.
     """
-    options = Options(
-        soc=None if soc is None else Soc.named(soc),
-        op=None if op is None else find_op(op).name,
-        given=_respelled(given or {}),
-        pictures=pictures,
-        rtol=rtol,
-        atol=atol,
-    )
-    named = list(map(Path, [paths] if isinstance(paths, str | Path) else paths))
-    if missing := [path for path in named if not path.exists()]:
-        raise InputError(f"{missing[0]}: No such file or directory")
+    options = replace(dump_options(soc, op, given), pictures=pictures, rtol=rtol, atol=atol)
+    named = existing_paths(paths)
     kits = [KitFolder(path) for path in named if KitFolder(path).exists()]
-    files = dump_files_under(*(path for path in named if KitFolder(path) not in kits))
+    dumps = [path for path in named if KitFolder(path) not in kits]
+    files = dump_files_under(*dumps)
     tasks: list[Task] = [partial(_verify_files, group) for group in group_by_call(files)]
     tasks += [partial(_verify_kit, kit) for kit in kits]
     folder = None if traces is None else Path(traces)
     shares: Iterable[Verification] = spread(executor, partial(_perform, options, folder), tasks)
     done = list(_few_pictures(progress(shares, len(tasks)) if progress else shares))
-    steps = [step for share in done if isinstance(share, _Share) for step in share.steps]
+    dumped = [share for share in done if isinstance(share, _Share)]
+    of_kits = [call for share in done if not isinstance(share, _Share) for call in share.calls]
+    steps = [step for share in dumped for step in share.steps]
+    lacking = [_reported(None, str(at), left_open(why)) for at, why in incomplete_devices(steps)]
     not_modelled = Counter[str]()
     for share in done:
         not_modelled.update(share.not_modelled)
     return Verification(
-        calls=_as_runs([call for share in done for call in share.calls], steps),
+        calls=(*_as_runs(dumped, steps, dumps, options), *of_kits, *lacking),
         other_files=sum(share.other_files for share in done),
         warnings=tuple(warning for share in done for warning in share.warnings),
         not_modelled=dict(not_modelled),
     )
 
 
-def _as_runs(calls: Sequence[VerifiedCall], steps: Sequence[Step]) -> tuple[VerifiedCall, ...]:
-    """The calls by device and in time, each with its links, and then the incomplete devices."""
+def _as_runs(
+    shares: Sequence[_Share], steps: Sequence[Step], paths: Sequence[Path], options: Options
+) -> list[VerifiedCall]:
+    """The dumped calls by device and in time, each with its links and its number."""
     links = follow_steps(steps)
-    linked = [_with_links(call, links.get((call.path, call.time), [])) for call in calls]
-    dumped = [call for call in linked if call.id is None]
-    dumped.sort(key=lambda call: (natural_key(str(Path(call.path).parent)), call.time))
-    lacking = [_reported(None, str(at), left_open(why)) for at, why in incomplete_devices(steps)]
-    return (*dumped, *(call for call in linked if call.id is not None), *lacking)
+    numbers = number_calls(id for share in shares for id in share.ids)
+    calls = []
+    for share in shares:
+        for call in share.calls:
+            call = _with_links(call, links.get((call.path, call.time), []))
+            if call.call is not None:  # So far, its place in the share's ids.
+                id = share.ids[call.call]
+                call = call.replace(call=numbers[id])
+                if call.verdict == "mismatch" and len(paths) <= _MOST_PATHS:
+                    call = call.replace(cut=cut_command(paths, numbers[id], options))
+                elif call.verdict == "mismatch":  # A shell has spelt out a whole dump.
+                    own_number = number_calls(share.ids)[id]
+                    call = call.replace(cut=cut_command(share.files, own_number, options))
+            calls.append(call)
+    return sorted(calls, key=lambda call: (natural_key(str(Path(call.path).parent)), call.time))
 
 
 def _with_links(call: VerifiedCall, links: Sequence[Link]) -> VerifiedCall:
@@ -211,18 +231,6 @@ def _few_pictures(shares: Iterable[Verification]) -> Iterator[Verification]:
 
 def _perform(options: Options, traces: Path | None, task: Task) -> Verification:
     return task(options, traces)
-
-
-def _respelled(given: Mapping[str, str]) -> dict[str, str]:
-    """Under the names that some op declares."""
-    ops = [op for name in op_names() if isinstance(op := op_named(name), Op)] if given else []
-    tensors = [name for op in ops for name in op.inputs + op.outputs]
-    lists = {each.name for op in ops for each in op.parameters if each.kind.endswith("put_list")}
-    places = {split_item(key.rpartition(".")[0])[1] for key in given}
-    tensors += [item_name(name, at) for name in lists for at in places if at is not None]
-    keys = [f"{name}.{field}" for name in tensors for field in GIVEN_FIELDS]
-    keys += [name for op in ops for name in op.attributes]
-    return {key: str(value) for key, value in respell(given, keys, "--given name").items()}
 
 
 def _reported(op: str | None, path: str, checked: CheckedCall) -> VerifiedCall:
@@ -256,10 +264,17 @@ def _verify_files(
 ) -> Verification:
     files = [try_open(each) for each in group]
     results, steps, counted, not_modelled = [], [], set[Path](), Counter[str]()
+    ids: list[CallId] = []
     for dumped in calls_in(files):
+        places = {}
+        for modelled in modelled_calls(dumped):
+            for part in (modelled, *modelled.kernels):  # A kernel has the number of its call.
+                places[part.label] = len(ids)
+            ids.append(CallId.of(modelled))
         judged = check_alone(dumped, options)
         for alone in judged:
-            results.append(_dumped_call(alone, options, traces))
+            result = _dumped_call(alone, options, traces)
+            results.append(result.replace(call=places.get(alone.dumped.label)))
             counted.update(alone.dumped.paths)
         own = next((each for each in judged if each.dumped is dumped), None)
         steps.append(step_of(dumped, own.rebuilt if own else None))
@@ -268,6 +283,8 @@ def _verify_files(
     others = [file for file in files if file.path not in counted]
     return _Share(
         steps=tuple(steps),
+        ids=tuple(ids),
+        files=tuple(file.path for file in files),
         calls=tuple(results),
         other_files=len(others),
         warnings=tuple(
@@ -316,7 +333,8 @@ def _verify_kit(kit: KitFolder, options: Options, traces: Path | None) -> Verifi
         except DavsimError as error:
             result = _reported(case.op, label, left_open(str(error)))
         results.append(result.replace(id=case.id, path=label))
-    if (spare := kit.path / kit.record_name(len(cases))).exists():
+    spare = kit.path / kit.record_name(len(cases))
+    if spare.exists():
         reason = f"{kit.CASES} has no case for this result: it has lost lines"
         results.append(_reported(None, str(spare), left_open(reason)).replace(id=spare.stem))
     return Verification(calls=tuple(results))
@@ -353,12 +371,18 @@ def _kit_case(
 def _version_with_status(
     op: Op, case: Case, soc: Soc, status: int | None
 ) -> tuple[Case, Plan, tuple[str, ...]]:
-    """A flag that aclnn lacks picks a version of CANN. No program can set it; the status tells."""
+    """The case for the version of CANN that gives this status, its plan, and what is assumed.
+
+    A flag that aclnn lacks picks the version. No program can set it, so only the status tells.
+    """
     call = op.bind(case.descriptors, case.attrs)
     plan = op.prepare(call, soc)
-    for flag in op.version_flags if status not in (None, plan.status) else ():
+    if status in (None, plan.status):
+        return case, plan, ()
+    for flag in op.version_flags:
         attrs = {**call.attrs, flag: not call.attrs[flag]}
-        if (other := op.prepare(replace(call, attrs=attrs), soc)).status == status:
+        other = op.prepare(replace(call, attrs=attrs), soc)
+        if other.status == status:
             assumption = f"the card's CANN is one for which {flag} is {str(attrs[flag]).lower()}"
             return replace(case, attrs=attrs), other, (assumption,)
     return case, plan, ()

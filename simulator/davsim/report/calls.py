@@ -45,6 +45,8 @@ class ShownCall(NamedTuple):
     time: int
     state: State
     cause: str = ""
+    number: int | None = None
+    """In a dump, as `cut` takes it. The number in a file's name counts other ops too."""
 
     @property
     def title(self) -> str:
@@ -53,6 +55,16 @@ class ShownCall(NamedTuple):
         if folder.isdecimal() and len(folder) <= 3:
             return f"{self.name} on device {folder}"
         return self.name
+
+    @property
+    def numbered_title(self) -> str:
+        """The title, after the call's number where it has one."""
+        return self.title if self.number is None else f"call {self.number} ({self.title})"
+
+
+def path_line(what: str, path: str) -> Lines:
+    """The first line on a call, which is never wrapped."""
+    yield printable(f"  {what} in {path}")
 
 
 def in_time(calls: Iterable[ShownCall], state: State) -> list[ShownCall]:
@@ -72,7 +84,7 @@ def likewise(group: Sequence[ShownCall]) -> str:
     """Name the calls that share the cause of a group's first. Empty if there are none."""
     if len(group) == 1:
         return ""
-    titles = listed(call.title for call in group[1:])
+    titles = listed(call.numbered_title for call in group[1:])
     return f"likewise {plural(len(group) - 1, 'more call')}: {titles}"
 
 
@@ -80,7 +92,7 @@ def brief_lines(label: str, groups: Sequence[Sequence[ShownCall]]) -> Lines:
     """One line for each cause that has no room for its details."""
     for first, *others in groups[:_MOST_CAUSES]:
         also = f" and {len(others):,} more" if others else ""
-        yield from wrap(f"{label}: {first.title}{also}: {first.cause}", 2)
+        yield from wrap(f"{label}: {first.numbered_title}{also}: {first.cause}", 2)
     rest = sum(map(len, groups[_MOST_CAUSES:]))
     if rest:
         yield f"  {label}: {rest:,} more, which --all lists"

@@ -1,8 +1,10 @@
 """A comparison, as text."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import PurePath
 
 from davsim.compare import TensorComparison, Verdict
@@ -23,6 +25,7 @@ from .calls import (
     in_time,
     likewise,
     not_modelled,
+    path_line,
     with_faults,
     without_paths,
 )
@@ -95,10 +98,37 @@ def shown_calls(result: Comparison) -> list[ShownCall]:
         state = "downstream" if call.is_downstream else _STATES[call.verdict]
         cause = _cause(result, call) if call.verdict == "different" else ""
         path = PurePath(call.path)
-        shown.append(
-            ShownCall(place, call.op, path.name, str(path.parent), call.time, state, cause)
-        )
+        name, folder, number = path.name, str(path.parent), call.actual_call
+        if _is_traced(call):
+            number = None  # Its name has it.
+        if _is_traced(call) and call.label:
+            name += f" ({call.label})"
+        shown.append(ShownCall(place, call.op, name, folder, call.time, state, cause, number))
     return shown
+
+
+def _is_traced(call: PairedCall) -> bool:
+    """Whether the actual side is a trace, whose calls have a number in place of a path."""
+    return call.path == f"call {call.actual_call}"
+
+
+def _numbers(call: PairedCall) -> str:
+    """The call's number on the actual side, and on the expected side if that is another."""
+    if call.actual_call is None:
+        return ""
+    if call.expected_call in (None, call.actual_call):
+        return f"call {call.actual_call}"
+    return f"call {call.actual_call} (call {call.expected_call} of the expected side)"
+
+
+def _earlier(run: Sequence[PairedCall], call: PairedCall, place: int) -> str:
+    """What to call an earlier call, given its place among the expected ones."""
+    folder = PurePath(call.path).parent
+    key = attrgetter("call")
+    for each in run[bisect_left(run, place, key=key) : bisect_right(run, place, key=key)]:
+        if each.call == place and PurePath(each.path).parent == folder:
+            return _numbers(each) or PurePath(each.path).name
+    return "an earlier call"
 
 
 def first_causes(calls: Sequence[ShownCall]) -> list[ShownCall]:
@@ -146,7 +176,10 @@ def _cause(result: Comparison, call: PairedCall) -> str:
     tensors = [each.replace(name=_CALL_NUMBER.sub("", each.name)) for each in blamed(result, call)]
     if call.is_downstream:
         names, earlier = listed(each.name for each in tensors), min(call.follows.values())
-        return f"fed another {names}, as call {earlier} wrote other bytes that may be right too"
+        writer = _earlier(result.calls, call, earlier)
+        return f"fed another {names}, as {writer} wrote other bytes that may be right too"
+    if call.differences and _is_traced(call):  # Another attribute explains any other bytes.
+        return call.differences[0].removeprefix(f"{call.path}: ")
     if len(call.follows) < len(call.inputs_differ):
         return f"fed a wrong {listed(map(_fed, tensors))}"
     if call.inputs_differ and not call.differences:
@@ -212,19 +245,24 @@ def _roots(result: Comparison) -> tuple[str, ...]:
 
 def _call_lines(result: Comparison, shown: ShownCall, tensors: Sequence[TensorComparison]) -> Lines:
     call = result.calls[shown.place]
-    yield from wrap(f"{_COUNTED[shown.state]}: {call.op} in {call.path}", 2)
+    what = ", ".join(filter(None, (_numbers(call), call.op, call.label)))
+    if _is_traced(call):
+        yield from wrap(f"{_COUNTED[shown.state]}: {what}", 2)
+    else:
+        yield from path_line(f"{_COUNTED[shown.state]}: {what}", call.path)
     for tensor in tensors:
         yield from tensor_lines(tensor, 4)
-    for label, text in call_remarks(call):
+    for label, text in call_remarks(call, result.calls):
         yield from wrap(f"{label}: {text}", 4)
 
 
-def call_remarks(call: PairedCall) -> Iterator[tuple[str, str]]:
-    """What there is to say of a call besides its tensors."""
+def call_remarks(call: PairedCall, run: Sequence[PairedCall] = ()) -> Iterator[tuple[str, str]]:
+    """What there is to say of a call besides its tensors. `run` names the earlier calls."""
     message = _ON_OWN_INPUTS.get(call.on_own_inputs) if call.inputs_differ else call.message
     yield from (("note", text) for text in filter(None, (message, *tiling_remarks(call.tiling))))
     for name, earlier in call.follows.items():
-        yield "downstream", f"{name} differs because an output of call {earlier} did"
+        writer = _earlier(run, call, earlier)
+        yield "downstream", f"{name} differs because an output of {writer} did"
 
 
 def remarks(
@@ -237,7 +275,7 @@ def remarks(
         yield "path", path[0]
     downstream = in_time(calls, "downstream")
     if downstream and not every:
-        which = f"{plural(len(downstream), 'call')}, from {downstream[0].title} on"
+        which = f"{plural(len(downstream), 'call')}, from {downstream[0].numbered_title} on"
         yield "downstream", f"{which}, which --all lists"
     if downstream and not in_time(calls, "wrong"):
         yield "note", "no call has a fault of its own; davsim verify judges each by its own inputs"
@@ -267,7 +305,9 @@ def remarks(
 
 def _blind_spots(result: Comparison, calls: Sequence[PairedCall]) -> Iterator[str]:
     """The faults that a pass does not rule out, in some tensor of the calls that are not listed."""
-    for call in calls if result else ():
+    if not result:
+        return
+    for call in calls:
         for place in call.tensors:
             for spot in result.tensors[place].blind_spots:
                 yield f"{', '.join(spot.faults)} ({spot.reason})"

@@ -20,13 +20,14 @@ def run_lines(result: RunResult, brief: bool = False) -> Lines:
         return
     if result.rule:
         yield from wrap(f"rule {result.rule}: {result.message}", 2)
-        yield from hint_lines(result.hint, 4) if result.hint else ()
+        if result.hint:
+            yield from hint_lines(result.hint, 4)
     yield from wrap(result.fault or result.not_modelled or "", 2)
     for warning in result.warnings:
         label = "quirk" if warning.rule in result.quirks else "warning"
-        yield from finding_lines(
-            label + f" from {warning.op}," * (warning.op != result.op), warning
-        )
+        if warning.op != result.op:
+            label += f" from {warning.op},"
+        yield from finding_lines(label, warning)
     if brief:
         return
     yield from table(map(_launch_row, result.launches))
@@ -44,8 +45,10 @@ def _verdict(result: RunResult) -> str:
         return "FAILED"
     if result.rule:
         return "REFUSED" if result.exit_status else "PASSED"
-    if result.fault or result.not_modelled:
-        return "FAULT" if result.fault else "NOT MODELLED"
+    if result.fault:
+        return "FAULT"
+    if result.not_modelled:
+        return "NOT MODELLED"
     return "OK" if result.unmet is None else "PASSED"
 
 

@@ -68,7 +68,7 @@ def hint_lines(hint: str, indent: int) -> Lines:
 
 def plural(count: int, noun: str) -> str:
     """Write a count with its noun, such as `1 byte` or `4,608 bytes`."""
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def to_json(result: object) -> str:

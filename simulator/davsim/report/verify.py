@@ -19,6 +19,7 @@ from .calls import (
     in_time,
     likewise,
     not_modelled,
+    path_line,
     with_faults,
 )
 from .tensors import SYNTHETIC, tensor_lines, tiling_remarks
@@ -82,7 +83,10 @@ def shown_calls(result: Verification) -> list[ShownCall]:
             name, folder = "the run", call.path
         if call.id is not None:
             name, folder = f"case {call.id}", ""
-        shown.append(ShownCall(place, call.op or "", name, folder, call.time, state, _cause(call)))
+        cause = _cause(call)
+        shown.append(
+            ShownCall(place, call.op or "", name, folder, call.time, state, cause, call.call)
+        )
     return shown
 
 
@@ -172,7 +176,8 @@ def _link_label(link: Link) -> str:
 
 
 def _call_lines(call: VerifiedCall, is_in_headline: bool = False) -> Lines:
-    yield from wrap(f"{call.verdict}: {call.op or 'a kernel'} in {call.path}", 2)
+    number = "" if call.call is None else f"call {call.call}, "
+    yield from path_line(f"{call.verdict}: {number}{call.op or 'a kernel'}", call.path)
     for link in call.links:
         is_told = is_in_headline and link is _leading_link(call)
         message = _first_sentence(link)[1] if is_told else link.message
@@ -189,7 +194,10 @@ def _call_lines(call: VerifiedCall, is_in_headline: bool = False) -> Lines:
             yield from tensor_lines(tensor, 4)
     if call.exit_status is not ExitStatus.FINE:
         for label, text in call_remarks(call):
-            yield from wrap(f"{label}: {text}", 4)
+            if text == call.cut:  # A command must stay on one line.
+                yield f"    {label}: {text}"
+            else:
+                yield from wrap(f"{label}: {text}", 4)
 
 
 def call_remarks(call: VerifiedCall) -> Iterator[tuple[str, str]]:
@@ -205,3 +213,5 @@ def call_remarks(call: VerifiedCall) -> Iterator[tuple[str, str]]:
     yield from (("note", text) for text in dict.fromkeys(call.notes))
     if call.trace:
         yield "trace", call.trace
+    if call.cut:
+        yield "save it as a case", call.cut

@@ -1,0 +1,283 @@
+"""Turns one call of a trace or a dump into a case, with its inputs and what it should give."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from davsim.crosscheck.history import History
+from davsim.crosscheck.names import op_named
+from davsim.crosscheck.rebuilt import Options
+from davsim.crosscheck.runs.dumps import (
+    call_in,
+    dump_options,
+    existing_paths,
+)
+from davsim.crosscheck.runs.one_call import OneCall, cut_from_dump, cut_from_trace
+from davsim.files import Case, TensorSpec, open_file, read_cases
+from davsim.model import Bytes, Descriptor, InputError, Soc
+from davsim.runtime import Device, Op
+from davsim.trace import (
+    atomic_folder,
+    digest,
+    is_trace,
+    safe_name,
+    writing,
+)
+
+from .cases import attempt_case
+from .replay import replay
+from .run import run_case
+
+_CASE_FILE, _INPUTS, _DUMPED = "case.json", "inputs", "dumped"
+_CUT_ID = re.compile(r".*-call-\d+", re.DOTALL)
+_MOST_HEX_BYTES = 4 << 20
+
+
+class Cut(msgspec.Struct, frozen=True, kw_only=True):
+    """The case that `cut` wrote, and how it differs from the call that it was cut from."""
+
+    path: str
+    """Of the case file."""
+    call: int
+    op: str
+    label: str | None
+    files: tuple[str, ...]
+    """The tensor files beside it."""
+    sha256: dict[str, str]
+    """The digest that it expects of each output."""
+    notes: tuple[str, ...]
+    command: str
+    """The command that runs it."""
+
+
+def cut(
+    source: Path | str | Iterable[Path | str],
+    call: int | None,
+    output: Path | str,
+    *,
+    soc: Soc | str | None = None,
+    op: str | None = None,
+    given: Mapping[str, str] | None = None,
+    data: bool = True,
+) -> Cut:
+    """Write one call of a trace or a dump as `output/case.json`, with its inputs beside it.
+
+    `call` is its number, as `inspect` prints it; None will do where there is only one. The case
+    expects what the trace recorded, or for a dump what the model gives. `soc`, `op` and `given` are
+    those of `verify`. Without `data` the case has only descriptors, and generated inputs.
+    """
+    paths, output = existing_paths(source), Path(output)
+    traces = [path for path in paths if is_trace(path)]
+    if not traces:
+        found = cut_from_dump(call_in(paths, call), dump_options(soc, op, given))
+    elif len(paths) > 1:
+        raise InputError(f"{traces[0]} is a trace, and cut takes a trace alone")
+    elif soc or op or given:
+        raise InputError("a trace describes its calls: leave out --soc, --op and --given")
+    else:
+        history = History(traces[0])
+        paths = [history.trace.path]
+        if output.resolve().is_relative_to(paths[0].resolve()):
+            raise InputError(f"{output} would change {paths[0]}; write it somewhere else")
+        found = cut_from_trace(history, call, data)
+        if found.verdict == "fault":
+            found = replace(found, inputs=_steering_inputs(history, found.number))
+    if not data:
+        found = _without_data(found)
+    return _write(_with_needed_outputs(found), paths[0].resolve().name, output)
+
+
+def _steering_inputs(history: History, number: int) -> dict[str, Bytes]:
+    """The inputs whose values may be the cause of a fault. Only a replay has their bytes."""
+    call = history.trace.call(number)
+    op = op_named(call.record.op)
+    if not isinstance(op, Op) or history.trace.header.digest_only:
+        return {}
+    labels = {name: history.label(call, name) for name in op.steering}
+    live = replay(history.trace, until=call.record.step).tensors if labels else {}
+    return {name: live[label].raw() for name, label in labels.items() if label in live}
+
+
+def _without_data(call: OneCall) -> OneCall:
+    """Only the inputs that steer the kernels stay, such as a list of sizes."""
+    op = op_named(call.op)
+    steering = op.steering if isinstance(op, Op) else ()
+    inputs = {name: data for name, data in call.inputs.items() if name in steering}
+    note = "the inputs are generated, so the case expects no bytes"
+    return replace(call, inputs=inputs, before={}, results={}, dumped={}, data_notes=(note,))
+
+
+def _with_needed_outputs(call: OneCall) -> OneCall:
+    """Keep an output's earlier bytes only if some of them show in the result.
+
+    A reused buffer may hold the right result already, and a kernel that wrote nothing would pass.
+    """
+    if not call.results or not isinstance(op_named(call.op), Op):
+        return call
+    specs = {
+        name: tensor and TensorSpec(tensor, call.inputs.get(name))
+        for name, tensor in call.tensors.items()
+    }
+    with Device(call.soc) as device:
+        outcome = attempt_case(device, Case(id="", op=call.op, tensors=specs, attrs=call.attrs))
+    whole = [name for name, tensor in outcome.outputs.items() if not tensor.unwritten]
+    return replace(call, before={n: data for n, data in call.before.items() if n not in whole})
+
+
+def _write(call: OneCall, source: str, output: Path) -> Cut:
+    sha256 = {name: digest(data) for name, data in call.results.items()}
+    with atomic_folder(output, _is_earlier_cut, "empty or an earlier cut") as draft:
+        with writing(output):
+            for name, data in call.dumped.items():
+                _save(draft, _DUMPED, name, data)
+            case = {
+                "id": f"{source}-call-{call.number}",
+                "op": call.op,
+                "tensors": {name: _tensor(call, name, draft) for name in call.tensors},
+                "attrs": _attrs(call),
+                "expect": _expect(call, sha256, source),
+            }
+            (draft / _CASE_FILE).write_text(_readable_json(case))
+        notes = call.data_notes + call.notes + _tried(call, draft / _CASE_FILE)
+        op = op_named(call.op)
+        if isinstance(op, Op) and op.c_api is None:
+            notes += (f"{call.op} has no aclnn API, so no kit can run it on a card",)
+        files = sorted(str(output / path.relative_to(draft)) for path in draft.glob("*/*"))
+    command = ["davsim", "run", _as_argument(output / _CASE_FILE)]
+    if call.needs_strict:
+        command.append("--strict")
+    return Cut(
+        path=str(output / _CASE_FILE),
+        call=call.number,
+        op=call.op,
+        label=call.label,
+        files=tuple(files),
+        sha256=sha256,
+        notes=notes,
+        command=shlex.join(command),
+    )
+
+
+def cut_command(paths: Iterable[Path], number: int, options: Options) -> str:
+    """The command that cuts a call from a dump that was read with these options."""
+    words = ["davsim", "cut", *map(_as_argument, paths), "--call", str(number)]
+    if options.soc:
+        words += ["--soc", options.soc.name]
+    if options.op:
+        words += ["--op", options.op]
+    for name, value in options.given.items():
+        words += ["--given", f"{name}={value}"]
+    return shlex.join([*words, "-o", f"call-{number}"])
+
+
+def _as_argument(path: Path) -> str:
+    """A path that no command takes for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _save(folder: Path, kind: str, name: str, data: Bytes) -> Path:
+    path = folder / kind / safe_name(f"{name}.bin")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(data.data)
+    return path
+
+
+def _tensor(call: OneCall, name: str, folder: Path) -> dict[str, Any] | None:
+    """A tensor of the case file, without the fields that are at their default. Saves its bytes."""
+    tensor = call.tensors[name]
+    if tensor is None:
+        return None
+    usual = msgspec.to_builtins(Descriptor.of(tensor.dtype, tensor.shape))
+    fields = {
+        key: value
+        for key, value in msgspec.to_builtins(tensor).items()
+        if key in ("dtype", "shape") or value != usual.get(key)
+    }
+    data = call.inputs.get(name, call.before.get(name))
+    if data is None or not data.size:
+        return fields
+    path = _save(folder, _INPUTS, name, data)
+    with suppress(InputError):
+        if open_file(path).kind == "raw":
+            return fields | {"file": path.relative_to(folder).as_posix()}
+    path.unlink()  # These bytes begin as some file type does, and would be read as one.
+    return fields | {"hex": data.data.hex()}
+
+
+def _attrs(call: OneCall) -> dict[str, object]:
+    attrs = {**call.attrs, "soc": call.soc.name}
+    if call.soc != Soc.named(call.soc.name):
+        attrs["vectorCores"] = call.soc.vector_cores
+    return attrs
+
+
+def _expect(call: OneCall, sha256: Mapping[str, str], source: str) -> dict[str, object] | None:
+    if not call.expect:
+        return None
+    origin = f"call {call.number} of {source}"
+    if call.label:
+        origin += f" ({call.label})"
+    expect = {"origin": origin, **call.expect}
+    if sha256:
+        expect["sha256"] = sha256
+    first = next(iter(call.results.values()), None)
+    if not call.exact and first is not None and first.size <= _MOST_HEX_BYTES:
+        # Another machine may sum in another order, and a digest allows for no rounding.
+        expect |= {"exact": False, "hex": first.data.hex()}
+    return expect
+
+
+def _readable_json(case: Mapping[str, Any]) -> str:
+    """JSON with a line for each key of the case, and for each of its tensors and expectations."""
+    lines = []
+    for key, value in case.items():
+        text = json.dumps(value)
+        if key in ("tensors", "expect") and value:
+            rows = (f"\n  {json.dumps(name)}: {json.dumps(each)}" for name, each in value.items())
+            text = "{" + ",".join(rows) + "\n }"
+        lines.append(f' "{key}": {text}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _tried(call: OneCall, path: Path) -> tuple[str, ...]:
+    """Run the case as written. Raises if it is not the call, and else returns any notes."""
+    if not isinstance(op_named(call.op), Op):
+        return (f"no installed plugin has {call.op}, so the case was not tried",)
+    if call.verdict == "error":
+        return ()
+    (case,) = read_cases(path)
+    result = run_case(case, strict=call.needs_strict)
+    if call.verdict == "fault" and not result.fault:
+        raise InputError(
+            f"call {call.number} cannot be cut: its fault comes from where its tensors lay, or "
+            "from data that the trace lacks, and the case runs without one"
+        )
+    problems = list(result.unmet or ())
+    if result.fault and call.verdict != "fault":
+        problems.insert(0, result.fault)
+    if problems and call.shares_memory and call.results:
+        raise InputError(
+            f"call {call.number} cannot be cut: its result depends on its tensors sharing memory, "
+            f"which a case cannot say ({problems[0]})"
+        )
+    return tuple(f"this davsim fails the case: {problem}" for problem in problems)
+
+
+def _is_earlier_cut(folder: Path) -> bool:
+    """Anything else in there is the user's, and replacing the folder would lose it."""
+    try:
+        case = json.loads((folder / _CASE_FILE).read_bytes())
+        ours = {_CASE_FILE, _INPUTS, _DUMPED}
+        for name in case["tensors"]:
+            ours |= {f"{kind}/{safe_name(f'{name}.bin')}" for kind in (_INPUTS, _DUMPED)}
+        is_cut = bool(_CUT_ID.fullmatch(case["id"]))
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
+    return is_cut and all(path.relative_to(folder).as_posix() in ours for path in folder.rglob("*"))
