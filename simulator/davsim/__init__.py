@@ -1,5 +1,6 @@
 """A bit-accurate simulator of the Ascend 950 (DAV_3510)."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from davsim._lazy import lazy_exports
@@ -153,7 +154,12 @@ if TYPE_CHECKING:
         writing,
     )
 else:
-    __getattr__ = lazy_exports(__name__, "model", "trace", "files", "runtime", "compare", "jobs")
+    _export = lazy_exports(__name__, "model", "trace", "files", "runtime", "compare", "jobs")
+
+    def __getattr__(name):
+        # Like `numpy.testing`, it needs no import of its own.
+        return import_module("davsim.testing") if name == "testing" else _export(name)
+
 
 __all__ = [
     "AUTO",
