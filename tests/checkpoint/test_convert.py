@@ -10,8 +10,9 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-from davsim import InputError
-from davsim_ops.checkpoint import checkpoint, read_manifest
+from davsim import Device, InputError
+from davsim_ops.checkpoint import checkpoint, load_weight, read_manifest
+from davsim_ops.quant_batch_matmul_v4 import quant_matmul
 from support import checkpoints as made
 from support.checkpoints import digests, files_of, layers, mx_weight, save
 from support.cli import davsim, error_of
@@ -169,6 +170,119 @@ def test_fp8_losses_are_counted(convert, tmp_path, half, k):
     assert [f"{overflow:,}", f"{flushed:,}", "a.weight"] in map(str.split, text.splitlines())
 
 
+def distance(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+def in_fp8(values, half):
+    saturated = np.clip(values.astype(half).astype(np.float32), -448, 448)
+    return saturated.astype(ml_dtypes.float8_e4m3fn).astype(float)
+
+
+@pytest.mark.parametrize(("half", "k"), [("bf16", 128), ("fp16", 75)])
+def test_relative_errors_are_those_of_a_plain_formula(convert, tmp_path, half, k):
+    sizes = {"fine": 1, "small": 0.002, "large": 400}
+    normal = np.random.default_rng(0).standard_normal((48, k))
+    tensors = {f"{name}.weight": (normal * size).astype(np.float32) for name, size in sizes.items()}
+    for found in convert(tensors, "--scale-dtype", half, "--tp", 2).objects:
+        values = tensors[found["name"]].astype(float)
+        codes, scales = made.quantized(values, HALVES[half])
+        fp4 = made.fp4_values(codes) * scales.astype(float).repeat(32, 1)[:, :k]
+        wanted = distance(fp4, values), distance(in_fp8(fp4, HALVES[half]), values)
+        assert (found["relative_error_fp4"], found["relative_error"]) == pytest.approx(wanted, 1e-4)
+    text = davsim("checkpoint", tmp_path / "m.safetensors", "-o", tmp_path / "out").out
+    worst_first = [line.split()[-1] for line in text.splitlines() if "%" in line]
+    assert worst_first == ["large.weight", "small.weight", "fine.weight"]
+
+
+def test_errors_of_mx_weights(convert):
+    values = np.random.default_rng(0).standard_normal((40, 96)).astype(np.float32) * 1e30
+    codes, scales = plain_mx(values, "FLOAT4_E2M1")
+    exact = made.fp4_values(codes) * made.widened(scales, float).repeat(32, 1)[:, :96]
+    found = convert({"a.weight": values}, "--scale-dtype", "e8m0").object
+    assert found["relative_error"] == pytest.approx(distance(exact, values.astype(float)), 1e-4)
+    codes, scales = mx_weight(40, 96)
+    tensors = made.deepseek("a", codes, scales - 10)
+    assert convert(tensors).object["relative_error"] is None
+    exact = made.fp4_values(codes) * made.widened(scales - 10, float).repeat(32, 1)
+    found = convert(tensors, "--flow", "tcg").object
+    wanted = distance(in_fp8(exact, HALVES["bf16"]), exact)
+    assert (found["relative_error"], found["relative_error_fp4"]) == (pytest.approx(wanted), None)
+    assert convert(tensors, "--flow", "tcg", "--fit-fp8").object["relative_error"] == 0
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [{}, {"fit_fp8": True}, {"fit_fp8": True, "layout": "nz"}, {"scale_dtype": "e8m0"}],
+    ids=str,
+)
+def test_a_saved_weight_multiplies_with_the_reported_error(tmp_path, choices):
+    """The identity matrix brings out the weight that the matmul really multiplies by."""
+    values = np.random.default_rng(0).standard_normal((64, 64)) * np.geomspace(1e-4, 4e-3, 64)
+    path = save(tmp_path / "m.safetensors", {"up_proj.weight": values.T.astype(np.float32)})
+    (result,) = checkpoint(path, tmp_path / "out", tp=2, save_tensors=True, **choices).weights
+    with Device() as device:
+        x, x_scale, halves = device.tensor(np.eye(64, dtype=ml_dtypes.float8_e4m3fn)), None, []
+        if "scale_dtype" in choices:
+            x_scale = device.tensor(np.full((64, 1, 2), 127, np.uint8), "e8m0")
+        for rank in range(2):
+            own = load_weight(device, tmp_path / "out", "up_proj.weight", rank=rank)
+            out = quant_matmul(x, own.weight, own.scale, y_scale=own.y_scale, x1_scale=x_scale)
+            halves.append(out.numpy().astype(float))
+    assert distance(np.hstack(halves), values) == pytest.approx(result.relative_error, 1e-4)
+    assert (result.relative_error < 0.13) == bool(choices)
+
+
+def test_a_weight_that_cannot_be_loaded_says_why(tmp_path):
+    path, out = save(tmp_path / "m.safetensors", layers(1)), tmp_path / "out"
+    name = "layers.0.up_proj.weight_packed"
+    with Device() as device:
+        checkpoint(path, out)
+        with pytest.raises(InputError, match="--save-tensors"):
+            load_weight(device, out, name)
+        (weight,) = checkpoint(path, out, tp=2, save_tensors=True).weights
+        with pytest.raises(InputError, match="rank0 to rank1"):
+            load_weight(device, out, name)
+        np.memmap(out / weight.file)[-1] ^= 1
+        with pytest.raises(InputError, match="not what the manifest says"):
+            load_weight(device, out, name, rank=1)
+
+
+@pytest.mark.parametrize("server", [None, "vllm-ascend"])
+@pytest.mark.parametrize("label", ["W4A4_MXFP4", "W8A8_MXFP8"])
+def test_w4a4_and_mxfp8_shards_are_saved_for_their_own_matmul(tmp_path, label, server):
+    codes, scales = mx_weight(48, 192)
+    values, tensors, kind = made.fp4_values(codes), made.msmodelslim("o_proj", codes, scales), "fp4"
+    x = np.full((1, 96), 2, np.uint8)  # The code of 1.
+    if label == "W8A8_MXFP8":
+        tensors["o_proj.weight"] = ("F8_E4M3", values.astype(ml_dtypes.float8_e4m3fn))
+        x, kind = np.ones((1, 96), ml_dtypes.float8_e4m3fn), None
+    path = save(tmp_path / "m/model.safetensors", tensors)
+    (path.parent / "quant_model_description.json").write_text(json.dumps({"o_proj.weight": label}))
+    assert checkpoint(path, tmp_path / "out", tp=2, server=server, save_tensors=True)
+    with Device() as device:
+        own = load_weight(device, tmp_path / "out", "o_proj.weight", rank=1)
+        x_scale = device.tensor(np.full((1, 2, 2), 127, np.uint8), "e8m0")
+        out = quant_matmul(device.tensor(x, kind, x.shape), own.weight, own.scale, x1_scale=x_scale)
+    wanted = (values * made.widened(scales, float).repeat(32, 1))[:, 96:].sum(1)
+    assert np.allclose(out.numpy().astype(float), wanted, rtol=2**-8)
+
+
+def test_float_experts_and_a_padded_vocabulary(convert):
+    random = np.random.default_rng(0)
+    gate_up, head = (random.standard_normal(e).astype(np.float32) for e in [(4, 64, 32), (61, 64)])
+    tensors = {"experts.gate_up_proj": gate_up, "lm_head.weight": head}
+    for flags, expert, rows in [((), 1, np.r_[8:16, 24:32]), (("--ep",), 3, np.r_[:32])]:
+        stack, padded = (each["sha256"] for each in convert(tensors, "--tp", 2, *flags).objects)
+        for found, key, values in [
+            (stack, f"rank1/expert{expert}/", gate_up[expert].T[rows]),
+            (padded, "rank1/", np.pad(head[32:], ((0, 3), (0, 0)))),
+        ]:
+            outputs = made.tcg_outputs(*made.quantized(values, HALVES["bf16"]), "nd")
+            assert digests(outputs, key).items() <= found.items()
+    assert len(stack) == 4 * 2
+
+
 @pytest.mark.parametrize("shape", [(0, 64), (8, 0), (1, 64), (8, 2), (0, 64, 64), (1, 1, 64)])
 @pytest.mark.parametrize("flags", [(), ("--flow", "tcg"), ("--flow", "tcg", "--layout", "nz")])
 def test_a_degenerate_weight_has_digests_or_a_reason(convert, shape, flags):
@@ -246,8 +360,9 @@ def test_smollm2_goes_through_whole(smollm2, tmp_path, layout):
             assert weight.sha256 == digests(made.tcg_outputs(codes, scales, layout))
 
 
-def test_smollm2_over_four_ranks_cuts_the_groups_of_o_proj(smollm2):
-    ran = davsim("checkpoint", smollm2, "--tp", 4, "--json")
+def test_smollm2_over_four_ranks_cuts_the_groups_of_o_proj(smollm2, tmp_path):
+    (tmp_path / smollm2.name).symlink_to(smollm2)  # Away from any config.json.
+    ran = davsim("checkpoint", tmp_path, "--tp", 4, "--json")
     failed = {each["name"]: each["violations"] for each in ran.objects if each["violations"]}
     assert ran.status == 1
     assert list(failed) == [f"model.layers.{i}.self_attn.o_proj.weight" for i in range(30)]

@@ -89,13 +89,13 @@ def test_what_is_left_out_is_counted_and_listed(check, tmp_path):
 
 
 def test_a_description_keeps_other_quantisations_out(check, tmp_path):
-    description = {"a.weight": "W4A8_MXFP", "b.weight": "W4A4_MXFP4", "group_size": 32}
+    description = {"a.weight": "W4A8_MXFP", "b.weight": "W4A4_MXFP4_SVD", "group_size": 32}
     path = tmp_path / "quant_model_description.json"
     path.write_text(json.dumps(description), encoding="utf-16")
     weight = mx_weight(64, 128)
     tensors = made.msmodelslim("a", *weight) | made.msmodelslim("b", *weight)
     ran = check(tensors | {"a.bias": np.ones(64, np.float32)})
-    assert (ran.status, ran.object["name"]) == (0, "a.weight")
+    assert (ran.status, ran.object["name"]) == (2, "a.weight")
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
+import numpy as np
 import pytest
 
 from davsim import DavsimError, InputError, open_executor, spread
 from davsim.jobs import executor as executors
-from davsim_ops.checkpoint import checkpoint
-from support.checkpoints import files_of, layers, save_sharded
+from davsim_ops.checkpoint import checkpoint, read_manifest
+from support.checkpoints import files_of, layers, save, save_sharded
 from support.cli import davsim, error_of
 from support.dump_files import tcg, write_call
 
@@ -131,6 +133,55 @@ def test_a_shard_that_goes_during_the_run_is_named(shards, out):
     assert str(shards[0].parent) not in result.manifest.read_text()
 
 
+def test_a_saved_tensor_that_was_damaged_meanwhile_is_made_again(shards, out, tmp_path):
+    interrupt(shards[0].parent, out, 4, **CHOICES)
+    path = min(saved(out))
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    assert checkpoint(shards[0].parent, out, **CHOICES).resumed == 3
+    checkpoint(shards[0].parent, tmp_path / "fresh", **CHOICES)
+    assert files_of(out) == files_of(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("after", [0, 4])
+def test_a_source_that_is_replaced_during_the_run_is_named(shards, out, tmp_path, after):
+    def progress(results, _):
+        yield from islice(results, after)
+        save(tmp_path / "new", {"a.bias": np.ones(3, np.float32)} | layers(2)).replace(shards[0])
+        yield from results
+
+    result = checkpoint(shards[0].parent, out, progress=progress)
+    assert result.exit_status == 2 and "changed during the run" in result.damaged[shards[0].name]
+    assert [bool(weight.sha256) for weight in result.weights] == [bool(after)] * 2 + [True] * 2
+    assert read_manifest(out).damaged == (shards[0].name,)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX locks")
+def test_a_second_run_into_one_folder_is_refused(shards, out, tmp_path):
+    def progress(results, _):
+        assert "another run" in error_of("checkpoint", shards[0].parent, "-o", out, "--tp", 2)
+        return results
+
+    checkpoint(shards[0].parent, out, progress=progress, **CHOICES)
+    checkpoint(shards[0].parent, tmp_path / "fresh", **CHOICES)
+    assert files_of(out) == files_of(tmp_path / "fresh")
+
+
+def test_a_rerun_that_fails_keeps_the_earlier_output_or_says_so(shards, out, tmp_path):
+    model, other = shards[0].parent, CHOICES | {"tp": 2}
+    checkpoint(model, out, **CHOICES)
+    before = files_of(out)
+    interrupt(model, out, 4, **other)
+    assert before.items() <= files_of(out).items()
+    assert checkpoint(model, out, **other).resumed == 4
+    checkpoint(model, tmp_path / "fresh", **other)
+    assert files_of(out) == files_of(tmp_path / "fresh")
+    interrupt(model, out, 4, **CHOICES)
+    checkpoint(model, out, **other)  # What the cut run had made must not take the place of these.
+    assert files_of(out) == files_of(tmp_path / "fresh")
+    shards[1].write_bytes(b"")
+    assert "the earlier manifest is gone" in davsim("checkpoint", model, "-o", out).out
+
+
 def test_progress_shows_throughput_on_a_terminal(monkeypatch, capsys):
     from davsim.cli import byte_progress
 
@@ -195,6 +246,13 @@ def test_a_cluster_that_goes_away_is_one_clear_error():
         waiting = executor.submit(abs, -1)
         idle.close()
         waiting.result(timeout=60)
+
+
+def test_a_cluster_without_workers_is_reported(shards, out, monkeypatch):
+    monkeypatch.setattr(executors, "_NO_WORKER_SECONDS", 0)
+    with start_cluster(0) as idle:
+        ran = davsim("checkpoint", shards[0], "-o", out, "--scheduler", idle.scheduler_address)
+    assert ran.status == 2 and "no workers; waiting" in ran.err and "no workers; start" in ran.err
 
 
 @pytest.mark.parametrize("how", ["jobs", "scheduler"])

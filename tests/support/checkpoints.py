@@ -1,6 +1,7 @@
 """Checkpoints in each family's layout, and the device bytes that plain formulas expect of them."""
 
 import json
+import math
 from hashlib import sha256
 
 import numpy as np
@@ -42,6 +43,10 @@ def mx_weight(*shape, seed=0):
     random = np.random.default_rng(seed)
     groups = (*shape[:-1], -(-shape[-1] // 32))
     return random.integers(0, 16, shape, np.uint8), random.integers(120, 130, groups, np.uint8)
+
+
+def fp4_values(codes):
+    return np.where(codes & 8, -1, 1) * FP4_VALUES[codes & 7]
 
 
 def packed(codes):
@@ -122,3 +127,23 @@ def digests(outputs, prefix=""):
 def files_of(folder):
     found = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
+
+
+_WIDTHS = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F16": 2, "I64": 8}
+
+
+def save_headers(folder, tensors, config=None, description=None):
+    """A model of {name: (dtype, shape)} whose bytes are a hole in the file, and cost nothing."""
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + _WIDTHS.get(dtype, 4) * math.prod(shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    for name, content in (("config", config), ("quant_model_description", description)):
+        if content is not None:
+            (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder

@@ -1,14 +1,16 @@
 """Whole models: checks every weight of a safetensors checkpoint, and preprocesses them."""
 
-from .families import LeftOut
 from .job import checkpoint
-from .manifest import Manifest, ManifestCall, ManifestTensor, ManifestWeight, read_manifest
+from .output.manifest import Manifest, ManifestCall, ManifestTensor, ManifestWeight, read_manifest
+from .output.saved import LoadedWeight, load_weight
 from .results import CheckpointResult, WeightResult
 from .settings import Settings
+from .stored.weights import LeftOut
 
 __all__ = [
     "CheckpointResult",
     "LeftOut",
+    "LoadedWeight",
     "Manifest",
     "ManifestCall",
     "ManifestTensor",
@@ -16,5 +18,6 @@ __all__ = [
     "Settings",
     "WeightResult",
     "checkpoint",
+    "load_weight",
     "read_manifest",
 ]

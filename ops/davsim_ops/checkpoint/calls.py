@@ -1,150 +1,208 @@
-"""The preprocess calls that a weight takes, and what the contracts say of them. No data is read."""
+"""The call that prepares a shard, and what the contracts say of it and of its matmul."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
-from davsim import Case, CheckResult, DType, Finding, Shape, Soc, check_case
+import msgspec
+
+from davsim import (
+    AUTO,
+    Case,
+    CheckResult,
+    Descriptor,
+    DType,
+    Finding,
+    Format,
+    Shape,
+    Soc,
+    TensorSpec,
+    ceil_div,
+    check_case,
+)
+from davsim_ops.npu_format_cast import NPU_FORMAT_CAST
 from davsim_ops.quant.operands import GROUP
-from davsim_ops.weight_quant_preprocess import weight_case
+from davsim_ops.quant_batch_matmul_v4.modes import MX_A4W4, MX_A8W8, V5, WEIGHT_NZ
+from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS, Choices, weight_case
 
-from .families import E8M0, Weight
-from .settings import Settings, Split, WeightLayout, finding
+from .settings import WeightLayout, finding
+from .stored.families import E4M3, E8M0, FP4
 
-_MOST_SUGGESTED_RANKS = 16
+CAST_INPUT, CAST_OUTPUT = "srcTensor", "dstTensor"
+_UNTESTED_SPLIT = re.compile(r"(^|; )likely cause shard-splits-group: .*?(?=; likely cause |$)")
+"""An op's guess at how to shard. The checkpoint gives only advice that it has tested."""
 
 
-class CallShape(NamedTuple):
-    """All that the contracts depend on. A model has few of these, however many weights it has."""
+class Route(NamedTuple):
+    """How a weight gets from the file to its matmul, whatever its extents."""
 
-    k: int
-    n: int
-    experts: int | None
+    dtype: DType
     scale_dtype: DType
+    mode: str | None
+    """The matmul's mode, where no flow of the preprocessor leads to it."""
     layout: WeightLayout
     nd_mx_scale: bool
+    served: bool
+    """A server prepares it, with the format cast or not at all."""
     soc: Soc
 
     @property
     def mx(self) -> bool:
         return self.scale_dtype is E8M0
 
-
-class Piece(NamedTuple):
-    """The part of a weight that one call takes."""
-
-    rank: int | None
-    expert: int | None
-    experts: slice
-    n: slice
-    k: slice
+    @property
+    def k_first(self) -> bool:
+        """Whether the weight and its scale are turned, so that N runs fastest in memory."""
+        return self.layout == "nz" and (not self.mx or self.mode == MX_A8W8.name)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Calls:
-    """Every rank's shard has one shape, so one verdict holds for all."""
+class CallShape(NamedTuple):
+    """All that the contracts depend on. A model has few of these, however many weights it has."""
 
-    weight: Weight
-    split: Split
-    ranks: int
-    shape: CallShape
-    shard: Shape | None
-    """None where the ranks do not divide the weight. `shape` then has its whole extents."""
-    flow: str | None
-    violations: tuple[Finding, ...]
-    warnings: tuple[Finding, ...]
-    error: str | None
-    """Why the weight could not be read, or its calls not judged."""
-    runs: bool
-    """The shards can be cut, and the preprocessor takes them. The matmul still may not."""
+    route: Route
+    k: int
+    n: int
+    experts: int | None = None
 
-    def pieces(self) -> Iterator[Piece]:
-        """T-CG has no batch axis, so it takes a stack's experts one by one."""
-        one_by_one = self.weight.experts is not None and not self.shape.mx
-        for rank, expert in product(
-            range(self.ranks) if self.ranks > 1 else [None],
-            range(self.weight.experts or 0) if one_by_one else [None],
-        ):
-            n = _nth(rank if self.split == "n" else None, self.shape.n)
-            k = _nth(rank if self.split == "k" else None, self.shape.k)
-            yield Piece(rank, expert, _nth(expert, self.shape.experts or 1), n, k)
+    @property
+    def extents(self) -> Shape:
+        return (self.k, self.n) if self.experts is None else (self.experts, self.k, self.n)
 
 
-def _nth(index: int | None, size: int) -> slice:
-    start = (index or 0) * size
-    return slice(start, start + size)
+class Verdict(NamedTuple):
+    flow: str | None = None
+    violations: tuple[Finding, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    error: str | None = None
+    """Why it could not be judged."""
+    runs: bool = True
+    """The shard can be prepared. The matmul still may not take it."""
 
 
-def calls_for(weight: Weight, settings: Settings) -> Calls:
-    stored = weight.scale_dtype
-    widened = stored is E8M0 and settings.flow == "tcg"
-    dtype = DType.parse(settings.scale_dtype) if stored is None or widened else stored
-    mx, split = dtype is E8M0, settings.split_of(weight.name)
-    ranks = 1 if split == "none" else settings.tp
-    sizes = {"k": weight.k, "n": weight.n}
-    of_shards = _shard_violations(split, sizes[split], ranks) if ranks > 1 else ()
-    if divides := ranks == 1 or sizes[split] % ranks == 0:
-        sizes = {axis: size // ranks if axis == split else size for axis, size in sizes.items()}
-    shape = CallShape(
-        sizes["k"],
-        sizes["n"],
-        weight.experts if mx else None,
-        dtype,
-        "nz" if mx else settings.layout or "nd",
-        settings.nd_mx_scale and mx,
-        Soc.named(settings.soc),
-    )
-    verdict = _verdict(shape)
-    judged = divides and not weight.violations
-    return Calls(
-        weight=weight,
-        split=split,
-        ranks=ranks,
-        shape=shape,
-        shard=(*weight.shape[:-2] * mx, shape.k, shape.n) if divides else None,
-        flow=None if weight.violations else verdict.flow,
-        violations=weight.violations + of_shards + verdict.violations * judged,
-        warnings=verdict.warnings * judged,
-        error=weight.error or (_why_unjudged(verdict) if judged else None),
-        runs=bool(judged and verdict.launched and not (of_shards or weight.error or verdict.fault)),
-    )
+def verdict_on(shape: CallShape) -> Verdict:
+    """Hold a shard against the call that prepares it, and against the matmul that reads it."""
+    return _verdict(shape)
 
 
-def _why_unjudged(verdict: CheckResult) -> str | None:
-    """What keeps a call that breaks no rule from passing, if that is not a hazard."""
-    if verdict.violations:
+@lru_cache(maxsize=4096)
+def operands_of(shape: CallShape) -> tuple[Descriptor, Descriptor]:
+    """The shard's weight and scale before any call, both as the matmul sees them: K first."""
+    route, k, n, experts = shape
+    layout: WeightLayout = "nz" if route.mx else route.layout
+    plain = weight_case(k, n, layout, route.scale_dtype, experts=experts).descriptors
+    weight, scale = plain["weight"], plain["weightScale"]
+    assert isinstance(weight, Descriptor) and isinstance(scale, Descriptor)
+    weight = weight.replace(dtype=route.dtype)
+    if route.mx and route.k_first:
+        return weight.as_dense(), scale.as_dense()
+    return weight, scale
+
+
+@lru_cache(maxsize=4096)
+def case_of(shape: CallShape) -> Case | None:
+    """The call that prepares a shard. None if the matmul reads the shard as it is."""
+    route = shape.route
+    if route.mode and route.layout == "nd":
         return None
-    of_consumer = verdict.consumer.not_modelled if verdict.consumer else None
-    return verdict.fault or verdict.not_modelled or of_consumer
+    if not route.served:
+        return _preprocess_case(shape)
+    weight = operands_of(shape)[0]
+    source = weight if route.k_first else weight.T.as_dense()
+    return Case(
+        id="cast",
+        op=NPU_FORMAT_CAST.name,
+        tensors={CAST_INPUT: TensorSpec(source), CAST_OUTPUT: AUTO},
+        attrs={},
+    )
+
+
+def _preprocess_case(shape: CallShape) -> Case:
+    route, k, n, experts = shape
+    case = weight_case(k, n, route.layout, route.scale_dtype, experts=experts)
+    return replace(case, attrs={**case.attrs, "ndMxScale": route.nd_mx_scale})
 
 
 @lru_cache(maxsize=4096)
-def case_of(shape: CallShape) -> Case:
-    case = weight_case(shape.k, shape.n, shape.layout, shape.scale_dtype, experts=shape.experts)
-    return replace(case, attrs={**case.attrs, "ndMxScale": shape.nd_mx_scale})
+def _verdict(shape: CallShape) -> Verdict:
+    route = shape.route
+    if route.mode:
+        verdict = _in_own_mode(shape)
+    else:
+        verdict = _of_check(check_case(_preprocess_case(shape), soc=route.soc))
+    if route.served:
+        verdict = _as_served(shape, verdict)
+    groups = ceil_div(shape.k, GROUP)
+    if route.mx and groups % 2:
+        verdict = _with_odd_groups(shape, groups, verdict)
+    return verdict._replace(violations=tuple(map(_without_split_advice, verdict.violations)))
 
 
-@lru_cache(maxsize=4096)
-def _verdict(shape: CallShape) -> CheckResult:
-    return check_case(case_of(shape), soc=shape.soc)
+def _of_check(checked: CheckResult) -> Verdict:
+    error = None
+    if not checked.violations:
+        of_consumer = checked.consumer.not_modelled if checked.consumer else None
+        error = checked.fault or checked.not_modelled or of_consumer
+    runs = bool(checked.launched and not checked.fault)
+    return Verdict(checked.flow, checked.violations, checked.warnings, error, runs)
 
 
-@lru_cache(maxsize=4096)
-def _shard_violations(split: Split, size: int, ranks: int) -> tuple[Finding, ...]:
-    unit = GROUP if split == "k" else 1
-    if size % (ranks * unit) == 0:
-        return ()
-    counts = range(1, max(ranks, _MOST_SUGGESTED_RANKS) + 1)
-    fitting = [count for count in counts if count == 1 or size % (count * unit) == 0]
-    hint = f"use --tp {' or '.join(map(str, sorted(fitting, key=lambda c: abs(c - ranks))[:2]))}"
-    if size % ranks:
-        message = f"{ranks} ranks do not divide {split.upper()} = {size}"
-        return (finding("shard-uneven", message, hint),)
-    groups, larger = divmod(size // GROUP, ranks)
-    if groups and size % GROUP == 0:
-        low = groups * GROUP
-        hint = f"split K as {larger} x {low + GROUP} and {ranks - larger} x {low}, or {hint}"
-    message = f"K = {size} over {ranks} ranks is {size // ranks}, which cuts a group of {GROUP}"
-    return (finding("shard-splits-group", message, hint),)
+def _in_own_mode(shape: CallShape) -> Verdict:
+    """Judge a W4A4 or MXFP8 shard by the plain matmul. The grouped one lacks these modes."""
+    route, k, n, experts = shape
+    weight, scale = operands_of(CallShape(route, k, n))
+    if route.layout == "nz":
+        weight = weight.as_nz(Format.FRACTAL_NZ)
+    m = Choices().m
+    tensors = {
+        "x1": Descriptor.of(FP4 if route.mode == MX_A4W4.name else E4M3, (m, k)),
+        "x2": weight,
+        "x1Scale": Descriptor.of(E8M0, (m, *scale.shape[::2])),
+        "x2Scale": scale,
+        "out": Descriptor.of(DType.BF16, (m, n)),
+    }
+    case = Case(
+        id=f"{k}x{n}",
+        op=WEIGHT_NZ if route.layout == "nz" else V5,
+        tensors={name: TensorSpec(each) for name, each in tensors.items()},
+        attrs={"transposeX1": False, "transposeX2": False, "groupSize": MX_A4W4.groups.packed},
+    )
+    verdict = _of_check(check_case(case, soc=route.soc))._replace(flow=route.mode)
+    if experts is not None:
+        return verdict._replace(error=f"the grouped matmul in {route.mode} is not modelled")
+    return verdict
+
+
+def _as_served(shape: CallShape, verdict: Verdict) -> Verdict:
+    """Put the format cast in the preprocessor's place. Both leave the weight in one layout."""
+    case, unused = case_of(shape), WEIGHT_QUANT_PREPROCESS.name
+    if case is None:
+        return verdict
+    cast = _of_check(check_case(case, soc=shape.route.soc))
+    return Verdict(
+        flow=verdict.flow,
+        violations=(*cast.violations, *(e for e in verdict.violations if e.op != unused)),
+        warnings=(*cast.warnings, *(e for e in verdict.warnings if e.op != unused)),
+        error=cast.error or verdict.error,
+        runs=cast.runs,
+    )
+
+
+def _with_odd_groups(shape: CallShape, groups: int, verdict: Verdict) -> Verdict:
+    """MX scales go in pairs. vllm-ascend pads an odd count only for its W4A4 and MXFP8 layers."""
+    route, is_stack = shape.route, shape.experts is not None
+    if is_stack and not route.mode:
+        return verdict  # The grouped matmul has a rule of its own for it.
+    message = f"K = {shape.k} has an odd count of {groups} scale groups"
+    if is_stack or (route.served and not route.mode):
+        odd = finding("scale-groups-odd", f"{message}, which the loader cannot put in pairs")
+        return verdict._replace(violations=(*verdict.violations, odd), runs=False)
+    message += ", so one scale of 0 is added"
+    if not route.mode:
+        message += "; vllm-ascend does not do that, and fails to load it"
+    return verdict._replace(warnings=(*verdict.warnings, finding("scale-groups-odd", message)))
+
+
+def _without_split_advice(violation: Finding) -> Finding:
+    hint = _UNTESTED_SPLIT.sub("", violation.hint or "").removeprefix("; ")
+    return msgspec.structs.replace(violation, hint=hint or None)

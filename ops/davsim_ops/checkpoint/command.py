@@ -13,7 +13,7 @@ from davsim.report import table, to_json
 
 from .job import checkpoint
 from .report import checkpoint_lines, problem_lines
-from .settings import Flow, WeightLayout
+from .settings import Flow, Server, WeightLayout
 
 _repeated = partial(click.option, metavar="GLOB", multiple=True)
 
@@ -22,6 +22,13 @@ _repeated = partial(click.option, metavar="GLOB", multiple=True)
 @click.argument("path", type=Path)
 @click.option(
     "--tp", type=NUMBER, default=1, metavar="N", help="Split over N tensor-parallel ranks."
+)
+@click.option("--ep", is_flag=True, help="The ranks take whole experts.")
+@click.option(
+    "--as",
+    "server",
+    type=click.Choice(get_args(Server), case_sensitive=False),
+    help="Fuse, stack and cast the weights as this server does.",
 )
 @click.option("-o", "--output", metavar="DIR", type=Path, help="Preprocess, and write a manifest.")
 @click.option("--save-tensors", is_flag=True, help="Also write the device bytes, as safetensors.")
@@ -44,6 +51,7 @@ _repeated = partial(click.option, metavar="GLOB", multiple=True)
     help="T-CG's: BF16 or FLOAT16. E8M0 makes float weights MX.",
 )
 @click.option("--nd-mx-scale", is_flag=True, help="Keep an MX scale ND, as older CANN does.")
+@click.option("--fit-fp8", is_flag=True, help="Move a power of two from T-CG's scales into yScale.")
 @_repeated("--pattern", "patterns", metavar="W=S", help="Another naming: '*.qweight=*.scales'.")
 @_repeated("--split", "splits", metavar="GLOB=AXIS", help="Split these along k, n or none.")
 @_repeated("--only", help="Take only these weights.")
@@ -71,6 +79,7 @@ def command(
     Example:
       davsim checkpoint model/ --tp 4
       davsim checkpoint model/ --flow tcg --layout nz -o prepared/ --save-tensors
+      davsim checkpoint model/ --tp 8 --ep --as vllm-ascend -o served/
     """
     chosen = output is not None and (jobs, scheduler) != (None, None)
     with open_executor(jobs, scheduler) if chosen else nullcontext() as executor:

@@ -1,4 +1,4 @@
-"""Checks every weight of a checkpoint and, on request, preprocesses them all."""
+"""Checks every weight of a checkpoint and, on request, prepares them all."""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -10,16 +10,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from davsim import InputError, Soc, atomic_file, spread, thread_count
-from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS as OP
+from davsim_ops.npu_format_cast import NPU_FORMAT_CAST
+from davsim_ops.weight_quant_preprocess import WEIGHT_QUANT_PREPROCESS
 
-from .calls import Calls, calls_for
-from .convert import Converter
-from .families import find_weights
-from .headers import read_headers
-from .manifest import FORMAT, VERSION, End, Header, encoded
-from .results import CheckpointResult, WeightResult
+from .advice import advised
+from .output.convert import Converter
+from .output.manifest import FORMAT, VERSION, End, Header, encoded
+from .output.store import open_store
+from .pieces import Calls
+from .plan import Planner
+from .results import CheckpointResult, WeightResult, results_of
 from .settings import Settings
-from .store import Store
+from .stored.families import FLOAT
+from .stored.headers import Headers, changed_files, read_headers
 
 Progress = Callable[[Iterable[Any], Sequence[int]], Iterable[Any]]
 """Wraps the results as they come. It is told how many bytes each stands for."""
@@ -47,53 +50,90 @@ def checkpoint(
         raise InputError("--save-tensors needs -o DIR")
     # The workers of a cluster have another working directory.
     headers = read_headers(Path(path) if output is None else Path(path).absolute())
-    weights, left_out = find_weights(headers, settings)
-    every = [calls_for(weight, settings) for weight in weights]
+    planner = Planner(headers, settings)
+    every, left_out = planner.plan()
+    damaged = headers.damaged | headers.damaged_json
+    is_whole = not damaged and not any(each.scheme for each in left_out)
+    every, advice = advised(every, planner, is_whole)
     result = CheckpointResult(
         path=Path(path),
         tp=settings.tp,
-        weights=tuple(map(WeightResult.of, every)),
+        weights=tuple(weight for calls in every for weight in results_of(calls)),
         left_out=tuple(left_out),
-        damaged=headers.damaged,
+        damaged=damaged,
         warnings=(*headers.warnings, *settings.idle_globs(headers.tensors)),
+        advice=advice,
     )
+    if is_whole and _is_float_but_declared(headers, result):
+        warning = f"config.json says {headers.schemes.name}, and the weights here are all float"
+        result = replace(result, warnings=(*result.warnings, warning))
     if output is None or not every:
         return result
-    store = Store.begin(Path(output), {tensor.path for tensor in headers.tensors.values()})
-    converter = Converter(store, save_tensors, version("davsim"))
-    done, resumed = _preprocess(every, converter, settings, result.damaged, executor, progress)
-    complete = not (result.damaged or any(weight.error for weight in done))
-    store.end((weight.file for weight in done if weight.file), complete)
-    manifest = Path(output) / store.manifest.name
-    return replace(result, weights=tuple(done), manifest=manifest, resumed=resumed)
+
+    header = _header(settings)
+    with open_store(Path(output), headers.states) as store:
+        release = f"{version('davsim')} {header.revision}"
+        converter = Converter(store, save_tensors, settings.fit_fp8, release)
+        result = _prepare(result, every, headers, header, converter, executor, progress)
+    return replace(result, manifest=Path(output) / store.manifest.name)
 
 
-def _preprocess(
+def _is_float_but_declared(headers: Headers, result: CheckpointResult) -> bool:
+    families = {weight.family for weight in result.weights}
+    return bool(headers.schemes.method) and families == {FLOAT}
+
+
+def _header(settings: Settings) -> Header:
+    op = NPU_FORMAT_CAST if settings.server else WEIGHT_QUANT_PREPROCESS
+    return Header(
+        format=FORMAT,
+        version=VERSION,
+        op=op.name,
+        revision=op.revision,
+        soc=Soc.named(settings.soc).name,
+        tp=settings.tp,
+        ep=settings.ep,
+        server=settings.server,
+    )
+
+
+def _prepare(
+    checked: CheckpointResult,
     every: Sequence[Calls],
+    headers: Headers,
+    header: Header,
     converter: Converter,
-    settings: Settings,
-    damaged: Iterable[str],
     executor: Executor | None,
     progress: Progress | None,
-) -> tuple[list[WeightResult], int]:
-    """The manifest is written as the results come, in the order of the names."""
-    soc = Soc.named(settings.soc).name
-    header = Header(
-        format=FORMAT, version=VERSION, op=OP.name, revision=OP.revision, soc=soc, tp=settings.tp
-    )
-    sizes = [sum(tensor.size for tensor in calls.weight.tensors) * calls.runs for calls in every]
-    done, resumed = [], 0
+) -> CheckpointResult:
+    """Prepare the weights. The manifest is written as the results come, in the order of names."""
+    store, sizes = converter.store, [calls.nbytes if calls.verdict.runs else 0 for calls in every]
+    done: list[WeightResult] = []
+    resumed, has_failures = 0, False
     threads = min(thread_count(), max(1, _BYTES_AT_ONCE // max(1, *sizes)))
     with (
         nullcontext(executor) if executor else ThreadPoolExecutor(threads) as pool,
-        atomic_file(converter.store.manifest) as file,
+        atomic_file(store.manifest) as file,
         closing(spread(pool, converter, every)) as results,
     ):
         file.write(encoded(header))
         shown = progress(results, sizes) if progress else results
-        for (entry, earlier), calls in zip(shown, every, strict=True):
-            file.write(encoded(entry))
-            done.append(WeightResult.of(calls, entry))
-            resumed += earlier
-        file.write(encoded(End(weights=len(done), damaged=tuple(damaged))))
-    return done, resumed
+        for (prepared, earlier), calls in zip(shown, every, strict=True):
+            file.write(encoded(prepared.weight))
+            done += results_of(calls, prepared)
+            resumed += len(calls.weights) if earlier else 0
+            has_failures |= prepared.weight.error is not None
+        changed = changed_files(headers.states)
+        file.write(encoded(End(weights=len(every), damaged=(*headers.damaged, *changed))))
+        file.flush()  # A full disk must show while the earlier output is still whole.
+        files = {weight.file for weight in done if weight.file}
+        store.publish(files)
+    warnings = checked.warnings
+    if not (headers.damaged or changed or has_failures):
+        store.tidy(files)
+    elif store.has_earlier:
+        warnings += ("the earlier manifest is gone: this run's, which is incomplete, replaced it",)
+    damaged = {**checked.damaged, **changed}
+    return replace(
+        checked, weights=tuple(done), damaged=damaged, warnings=warnings, resumed=resumed
+    )

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from davsim import ExitStatus, Shape
+from davsim import ExitStatus, Finding, Shape
 from davsim.report import Lines, finding_lines, plural, table, wrap
 from davsim_ops.quant_batch_matmul_v4 import DATA_WARNINGS
 
-from .losses import FLUSHED, OVERFLOW
+from .output.losses import FLUSHED, OVERFLOW
+from .plan import SPLIT_ASSUMED
 from .results import CheckpointResult, WeightResult
 
 Weights = Sequence[WeightResult]
@@ -19,7 +20,7 @@ _HEADLINES = {
     ExitStatus.UNJUDGED: "INCOMPLETE",
 }
 _VERDICTS = {ExitStatus.FINE: "ok", ExitStatus.FINDING: "FAILS", ExitStatus.UNJUDGED: "not judged"}
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_ERROR_ROWS = 12, 5
 _LAYER_WIDTH = 24
 _NOT_THE_LAYER = re.compile(r"\d+|weight(_packed)?|qweight|blocks")
 
@@ -35,41 +36,81 @@ def checkpoint_lines(result: CheckpointResult) -> Lines:
             yield from wrap(f"{_names(alike)}:")
         for violation in alike[0].violations:
             yield from finding_lines("violation", violation)
+    if result.advice:
+        yield from wrap(f"advice: {result.advice}")
+    yield from _errors(result.weights)
     yield from _losses(result.weights)
-    for warning in dict.fromkeys(each for weight in result.weights for each in weight.warnings):
-        yield from finding_lines("warning", warning, 0)
+    yield from _warnings(result.weights)
     for line in problem_lines(result):
         yield from wrap(line)
-    if reasons := Counter(each.left_out for each in result.left_out):
+    reasons = Counter(each.left_out for each in result.left_out)
+    if reasons:
         counts = "; ".join(f"{count:,} {reason}" for reason, count in reasons.most_common(8))
         yield from wrap(f"left out: {plural(reasons.total(), 'tensor')} ({counts}); see --left-out")
     if result.manifest:
         made = plural(sum(weight.sha256 is not None for weight in result.weights), "weight")
-        earlier = f" ({result.resumed:,} by an earlier run)" * bool(result.resumed)
-        yield from wrap(f"preprocessed {made}{earlier}: {result.manifest}")
+        if result.resumed:
+            made += f" ({result.resumed:,} by an earlier run)"
+        yield from wrap(f"preprocessed {made}: {result.manifest}")
 
 
 def problem_lines(result: CheckpointResult) -> Lines:
-    """What stood in the way of a verdict."""
+    """Say what stood in the way of a verdict."""
     yield from (f"damaged: {message}" for message in result.damaged.values())
-    failed = [weight for weight in result.weights if weight.error]
-    yield from (f"not judged: {weight.name}: {weight.error}" for weight in failed[:_MOST_ROWS])
+    for scheme, names in _by_scheme(result).items():
+        yield f"not judged: {_some(names)}: {scheme} is not modelled"
+    failed = _grouped([weight for weight in result.weights if weight.error], lambda w: w.error)
+    for alike in failed[:_MOST_ROWS]:
+        yield f"not judged: {_names(alike)}: {alike[0].error}"
     if len(failed) > _MOST_ROWS:
-        yield f"not judged: {len(failed) - _MOST_ROWS:,} more, which --json lists"
+        yield f"not judged: {sum(map(len, failed[_MOST_ROWS:])):,} more, which --json lists"
     yield from (f"warning: {warning}" for warning in result.warnings)
     if not result.weights:
         yield f"{result.path} holds no weight to check: see --left-out, and --pattern"
 
 
+def _by_scheme(result: CheckpointResult) -> dict[str, list[str]]:
+    """The names of the weights whose schemes are not modelled."""
+    names: dict[str, list[str]] = {}
+    for each in result.left_out:
+        if each.scheme:
+            names.setdefault(each.scheme, []).append(each.name)
+    return names
+
+
 def _summary(result: CheckpointResult) -> str:
-    weights = result.weights
+    """The headline. What is not modelled comes first, so that its name is on the first line."""
+    weights, schemes = result.weights, _by_scheme(result)
+    unmodelled = sum(map(len, schemes.values()))
     passing = sum(weight.exit_status is ExitStatus.FINE for weight in weights)
-    families = ", ".join(dict.fromkeys(weight.family for weight in weights))
-    over = f" over {result.tp} ranks" * (result.tp > 1)
-    named = f" ({families})" * bool(families)
-    damaged = f"; {plural(len(result.damaged), 'file')} damaged" * bool(result.damaged)
-    verb = "passes" if len(weights) == 1 else "pass"
-    return f"{passing:,} of {plural(len(weights), 'weight')} {verb}{over}{named}{damaged}"
+    total = len(weights) + unmodelled
+    text = f"{passing:,} of {plural(total, 'weight')} {'passes' if total == 1 else 'pass'}"
+    if result.tp > 1:
+        text += f" over {result.tp} ranks"
+    if weights:
+        text += f" ({', '.join(dict.fromkeys(weight.family for weight in weights))})"
+    parts = [text]
+    if schemes:
+        verb = "is" if len(schemes) == 1 else "are"
+        parts.insert(0, f"{', '.join(schemes)} {verb} not modelled")
+    if result.damaged:
+        parts.append(f"{plural(len(result.damaged), 'file')} damaged")
+    assumed = sum(any(e.rule == SPLIT_ASSUMED for e in weight.warnings) for weight in weights)
+    if assumed:
+        parts.append(f"{plural(assumed, 'split')} assumed")
+    return "; ".join(parts)
+
+
+def _warnings(weights: Weights) -> Lines:
+    """Each warning once, with the weights that it is about unless those are all."""
+    about: dict[Finding, list[WeightResult]] = {}
+    for weight in weights:
+        for warning in weight.warnings:
+            about.setdefault(warning, []).append(weight)
+    for warning, alike in about.items():
+        yield from finding_lines("warning", warning, 0)
+        if len(alike) < len(weights):
+            yield from wrap(f"in {_names(alike)}", 2)
 
 
 def _grouped(weights: Weights, key: Callable[[WeightResult], Hashable]) -> list[Weights]:
@@ -81,13 +122,14 @@ def _grouped(weights: Weights, key: Callable[[WeightResult], Hashable]) -> list[
 
 def _row(alike: Weights) -> tuple[str, ...]:
     first, layers = alike[0], ", ".join(dict.fromkeys(_layer(weight.name) for weight in alike))
-    layers = layers if len(layers) <= _LAYER_WIDTH else f"{layers[: _LAYER_WIDTH - 3]}..."
+    if len(layers) > _LAYER_WIDTH:
+        layers = f"{layers[: _LAYER_WIDTH - 3]}..."
     shapes = _extents(first.shape), _extents(first.shard or ()) or "uneven"
     return f"{len(alike):,}", layers, *shapes, _flow(first), _verdict(first)
 
 
 def _layer(name: str) -> str:
-    """`model.layers.3.mlp.up_proj.weight` is an `up_proj`."""
+    """The kind of a layer: `model.layers.3.mlp.up_proj.weight` is an `up_proj`."""
     parts = reversed(name.split("."))
     return next((part for part in parts if not _NOT_THE_LAYER.fullmatch(part)), name)
 
@@ -105,7 +147,31 @@ def _verdict(weight: WeightResult) -> str:
 
 
 def _names(weights: Weights) -> str:
-    return weights[0].name + f" and {len(weights) - 1:,} more" * (len(weights) > 1)
+    return _some([weight.name for weight in weights])
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def _errors(weights: Weights) -> Lines:
+    """The relative errors of the weights that rounding changed most."""
+    rounded = [weight for weight in weights if weight.relative_error]
+    if not rounded:
+        return
+    rounded.sort(key=lambda weight: -(weight.relative_error or 0))
+    yield "relative error, the worst first:"
+    rows = [
+        (_percent(weight.relative_error_fp4), _percent(weight.relative_error), weight.name)
+        for weight in rounded[:_MOST_ERROR_ROWS]
+    ]
+    yield from table(rows, ("after FP4", "in the matmul", "of"))
+    if len(rounded) > _MOST_ERROR_ROWS:
+        yield f"  and {len(rounded) - _MOST_ERROR_ROWS:,} more, which --json lists"
+
+
+def _percent(error: float | None) -> str:
+    return "as stored" if error is None else f"{error:.2%}"
 
 
 def _losses(weights: Iterable[WeightResult]) -> Lines:

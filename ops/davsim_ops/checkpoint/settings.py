@@ -1,6 +1,5 @@
 """What the user chooses for a whole checkpoint."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,14 +8,14 @@ from typing import Literal, get_args
 from davsim import DType, Finding, InputError, Soc
 from davsim_ops.quant.operands import HALVES
 
+from .stored.layers import ASSUMED, Split, layer_named
+
 Flow = Literal["auto", "mx", "tcg"]
 WeightLayout = Literal["nd", "nz"]
-Split = Literal["k", "n", "none"]
+Server = Literal["vllm-ascend"]
 
 MAX_RANKS = 4096
-_ROW_PARALLEL = re.compile(
-    r"(^|\.)(o_proj|out_proj|wo|down_proj|w2|mlp2|fc2)(_blocks|_weight)?(\.|$)"
-)
+_AXES: dict[str, Split] = {"k": "k", "n": "n", "none": "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +43,12 @@ class Settings:
     stored_kn: Iterable[str] = ()
     """Globs for float weights that are stored [K, N]."""
     soc: Soc | str | None = None
+    ep: bool = False
+    """The ranks take whole experts. The other layers are split as before."""
+    server: Server | None = None
+    """Prepare the weights as this server does, and not with the preprocessor. It is `--as`."""
+    fit_fp8: bool = False
+    """Move a power of two out of each column's T-CG scales, and into yScale."""
 
     def __post_init__(self) -> None:
         for name in ("patterns", "splits", "only", "skip", "stored_kn"):
@@ -75,19 +80,25 @@ class Settings:
                     "such as '*.qweight=*.scales'"
                 )
         for split in self.splits:
-            if "=" not in split or split.rpartition("=")[2].lower() not in get_args(Split):
+            if "=" not in split or split.rpartition("=")[2].lower() not in _AXES:
                 raise InputError(f"--split {split!r} is not GLOB=k, GLOB=n or GLOB=none")
+        self._require_a_possible_server()
+        if self.fit_fp8 and (self.server or self.flow == "mx" or self.scale_dtype not in HALVES):
+            raise InputError("--fit-fp8 is for T-CG: the MX matmul takes no yScale")
+
+    def _require_a_possible_server(self) -> None:
+        if self.server is None:
+            return
+        if self.server not in get_args(Server):
+            raise InputError(f"--as is {' or '.join(get_args(Server))}, not {self.server}")
+        if self.flow == "tcg" or self.layout == "nd":
+            raise InputError(f"{self.server} has no T-CG flow: leave out --flow and --layout")
 
     def split_of(self, name: str) -> Split:
-        """The axis along which the ranks share a weight."""
+        """The axis along which the ranks share a weight, as far as its name alone says."""
         if self.tp == 1:
             return "none"
-        found: Split = "k" if _ROW_PARALLEL.search(name) else "n"
-        for split in self.splits:
-            glob, _, axis = split.rpartition("=")
-            if matches(name, [glob]):
-                found = next(each for each in get_args(Split) if each == axis.lower())
-        return found
+        return chosen_split(name, self.splits) or (layer_named(name) or ASSUMED).split
 
     def idle_globs(self, names: Collection[str]) -> Iterator[str]:
         """A warning for each glob that fits no tensor: a misspelt one would change the verdict."""
@@ -104,10 +115,21 @@ class Settings:
                     yield f"{flag} {glob!r} matches no tensor"
 
 
+def chosen_split(name: str, splits: Iterable[str]) -> Split | None:
+    """The axis of the last `--split` that matches a name."""
+    found = None
+    for split in splits:
+        glob, _, axis = split.rpartition("=")
+        if matches(name, [glob]):
+            found = _AXES[axis.lower()]
+    return found
+
+
 def matches(name: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches the whole name, or whole dotted parts of it."""
     return any(fnmatchcase(f".{name}.", f"*.{glob}.*") or fnmatchcase(name, glob) for glob in globs)
 
 
 def finding(rule: str, message: str, hint: str | None = None) -> Finding:
-    """A violation of the checkpoint's own rules, which come before those of any op."""
+    """A violation or a warning of the checkpoint's own rules, which come before any op's."""
     return Finding("checkpoint", rule, message, hint)

@@ -13,7 +13,7 @@ from davsim.report import run_lines, wrap
 from davsim_ops.dynamic_mx_quant.numerics import E2M1, E8M0, ROUND_MODES
 
 from ..registry import QuantDataFlow
-from .from_files import Inputs, case_from_files
+from .from_files import Inputs, case_from_files, code_warnings
 from .y_scale import fp8_risks, with_y_scale
 
 _DEVICE_OPTIONS = ("soc", "vector_cores", "strict", "digest_only")
@@ -77,19 +77,25 @@ def command(
     is_mx = DType.parse(options["scale_dtype"] or DType.BF16) is E8M0
     if y_scale and is_mx:
         raise click.UsageError("--y-scale is for T-CG: the MX matmul takes no yScale.")
-    case, words = case_from_files(Inputs(**options)), None
+    inputs = Inputs(**options)
+    case, words = case_from_files(inputs), None
+    of_codes = code_warnings(inputs)
     if options["quantize"] and not is_mx:
         case, words = with_y_scale(case, fit_fp8)
     if y_scale and not y_scale.parent.is_dir():
         raise InputError(f"{y_scale}: the folder {y_scale.parent} does not exist")
     result = run_case(case, output, **device)
+    result = replace(result, warnings=(*result.warnings, *of_codes))
     if words is None or result.sha256 is None or result.flow != QuantDataFlow.MM_A8F4_TCG.name:
         emit(result, as_json, run_lines)
     else:
         result = replace(result, warnings=(*result.warnings, *fp8_risks(case)))
         given = _give(words, y_scale)
         text = f"yScale for the matmul: UINT64 {given['shape']}"
-        text += f", each word {given['word']}" * (not fit_fp8) + f", in {y_scale}" * bool(y_scale)
+        if not fit_fp8:
+            text += f", each word {given['word']}"
+        if y_scale:
+            text += f", in {y_scale}"
         view = {**asdict(result), "y_scale": given}
         emit(view, as_json, lambda _: (*run_lines(result), *wrap(text, 2)))
     finish(result.exit_status)

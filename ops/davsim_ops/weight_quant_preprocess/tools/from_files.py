@@ -11,6 +11,7 @@ from davsim import (
     Case,
     Descriptor,
     DType,
+    Finding,
     InputError,
     Shape,
     StoredTensor,
@@ -23,9 +24,21 @@ from davsim import (
     transpose,
     unpack,
 )
+from davsim_ops.quant.operands import exchange_mx
 
-from ..request import BIAS, MX_GROUP_PAIR, NAME, OFFSET, SCALE, WEIGHT, Role, usual_x_scale_dtype
+from ..request import (
+    BIAS,
+    MX_GROUP_PAIR,
+    NAME,
+    OFFSET,
+    SCALE,
+    WEIGHT,
+    Role,
+    finding,
+    usual_x_scale_dtype,
+)
 from .quantize import quantize
+from .schemes import integer_claim
 
 File = str | Path
 Axes = Literal["kn", "nk"]
@@ -62,7 +75,10 @@ class Inputs:
 
 
 def case_from_files(inputs: Inputs) -> Case:
-    """The call that preprocesses these files into fresh outputs."""
+    """Make the call that preprocesses these files into fresh outputs.
+
+    Codes that their file declares as integers are taken for FP4 only if `dtype` says so.
+    """
     if inputs.quantize and inputs.scale is not None:
         raise InputError("--quantize makes the scale: leave out SCALE")
     if inputs.round_mode != "rint" and not inputs.quantize:
@@ -91,6 +107,21 @@ def case_from_files(inputs: Inputs) -> Case:
             "ndMxScale": inputs.nd_mx_scale,
         },
     )
+
+
+def code_warnings(inputs: Inputs) -> tuple[Finding, ...]:
+    """Warn where `dtype` takes codes for something other than their file says."""
+    if inputs.quantize or inputs.dtype is None:
+        return ()
+    weight, dtype = open_tensor(inputs.weight), DType.parse(inputs.dtype)
+    if dtype is DType.FLOAT4_E2M1 and integer_claim(weight):
+        message = f"{weight.name} is read as FP4, but {integer_claim(weight)}"
+        return (finding("codes-not-fp4", message, "quantise the float model to FP4"),)
+    has_offset = weight.dtype is DType.INT32 and weight.name.endswith("weight_packed")
+    if dtype is DType.INT4 and has_offset:
+        message = f"compressed-tensors adds 8 to {weight.name}, and INT4 is two's complement"
+        return (finding("codes-not-int4", message, "flip the top bit of each code"),)
+    return ()
 
 
 def _quantized(inputs: Inputs) -> dict[Role, TensorSpec]:
@@ -140,9 +171,8 @@ def _as_given(inputs: Inputs) -> dict[Role, TensorSpec]:
     *batch, k, n = shape
     if mx and inputs.scale_shape is None:
         pairs = Descriptor.of(scale_dtype, (*batch, n, ceil_div(k, MX_GROUP_PAIR), 2))
-        *_, by_n, by_group, _ = pairs.strides
-        view = (*batch, pairs.shape[-2], n, 2), (*pairs.strides[:-3], by_group, by_n, 1)
-        specs[SCALE] = TensorSpec(pairs.replace(shape=view[0], strides=view[1]), scale)
+        view = pairs.replace(shape=exchange_mx(pairs.shape), strides=exchange_mx(pairs.strides))
+        specs[SCALE] = TensorSpec(view, scale)
         return specs
     groups = (*batch, _groups(inputs, k), n)
     wanted = groups if inputs.scale_shape is None else parse_shape(inputs.scale_shape)
@@ -150,13 +180,15 @@ def _as_given(inputs: Inputs) -> dict[Role, TensorSpec]:
     for role, stored in ({SCALE: scale} | offset).items():
         kind = scale_dtype if role is SCALE else stored.dtype or scale_dtype
         fits = [each for each in (axes, *_AXES) if stored.shape == _in_file_order(wanted, each)]
-        if len(wanted) >= 2 and (
-            fits or stored.shape is None or stored.shape == (prod(wanted),) != (n,)
-        ):
-            specs[role] = _matrix(stored, kind, wanted, (*fits, axes)[0], turn)
-        else:  # The op and the matmul judge a scale of any other shape.
-            told = stored.shape if inputs.scale_shape is None else None
-            specs[role] = TensorSpec(Descriptor.of(kind, wanted if told is None else told), stored)
+        # N values in one row may be a scale for each channel, so they stay as they are.
+        is_flat = stored.shape is None or (stored.shape == (prod(wanted),) and prod(wanted) != n)
+        if len(wanted) >= 2 and (fits or is_flat):
+            specs[role] = _matrix(stored, kind, wanted, fits[0] if fits else axes, turn)
+        elif inputs.scale_shape is None and stored.shape is not None:
+            # The op and the matmul judge a scale of any other shape.
+            specs[role] = TensorSpec(Descriptor.of(kind, stored.shape), stored)
+        else:
+            specs[role] = TensorSpec(Descriptor.of(kind, wanted), stored)
     return specs
 
 
@@ -166,10 +198,19 @@ def _groups(inputs: Inputs, k: int) -> int:
 
 def _weight_dtype(inputs: Inputs, stored: StoredTensor) -> DType:
     """Bytes are packed FP4, unless 16-bit activations make an 8-bit weight possible."""
+    if inputs.dtype is not None:
+        return DType.parse(inputs.dtype)
     own = stored.dtype or DType.UINT8
     widths = (4, 8) if DType.parse(inputs.x_dtype).bits == 16 else (4,)
-    meant = own if own.bits in widths and own is not DType.UINT8 else DType.FLOAT4_E2M1
-    return DType.parse(inputs.dtype or meant)
+    if own.bits in widths and own is not DType.UINT8:
+        return own
+    claim = integer_claim(stored)
+    if claim:
+        raise InputError(
+            f"{stored.label} holds integer codes, such as INT4, and not FP4: {claim}; "
+            "--dtype says how to read them all the same"
+        )
+    return DType.FLOAT4_E2M1
 
 
 def _scale_dtype(inputs: Inputs, stored: StoredTensor) -> DType:
@@ -182,7 +223,7 @@ def _scale_dtype(inputs: Inputs, stored: StoredTensor) -> DType:
 def _orientation(
     inputs: Inputs, weight: StoredTensor, scale: StoredTensor, dtype: DType, usual: Axes
 ) -> tuple[Shape, Axes]:
-    """[K, N], and which comes first in the file: as told, as the shapes prove, or as is usual."""
+    """Find [K, N], and which comes first in the file: as told, as shapes prove, or as usual."""
     candidates = (inputs.axes,) if inputs.axes else (usual, *_AXES)
     if inputs.shape is not None:
         shape = parse_shape(inputs.shape)

@@ -49,7 +49,7 @@ def quantize(
     codes_of: DType | None = None,
     round_mode: str = "rint",
 ) -> Quantized:
-    """FLOAT4_E2M1 codes, and one scale for each group along K.
+    """Quantise a float weight to FLOAT4_E2M1 codes, with one scale for each group along K.
 
     For T-CG the scale is absmax / 6. Both round to nearest even, and weights are divided by the
     scale as rounded. A `scale_dtype` of FLOAT8_E8M0 gives MX, as aclnnDynamicMxQuant makes it
@@ -73,7 +73,7 @@ def quantize(
     step = 2 * max(1, _BLOCK_ELEMENTS // (2 * k))  # Even, so that each block is whole bytes.
 
     def block(at: int) -> tuple[Bytes, Array]:
-        values = _floats(channels[at : at + step], codes_of)
+        values = exact_floats(channels[at : at + step], codes_of)
         if dtype is E8M0:
             return _mx_channels(values, round_mode)
         return _tcg_channels(values, min(group_size, k), dtype)
@@ -111,7 +111,7 @@ def _require_mx(layout: str, group_size: int, round_mode: str) -> None:
 
 
 def _mx_channels(channels: Array, round_mode: str) -> tuple[Bytes, Array]:
-    """[n, K] floats to packed [n, K] codes and [n, 2 * pairs] scale codes."""
+    """Turn [n, K] floats into packed [n, K] codes and [n, 2 * pairs] scale codes."""
     recipe = Recipe(DType.FLOAT, _FP4, round_mode)
     with np.errstate(over="ignore"):  # The op takes no DOUBLE, so that is rounded first.
         x = channels.astype(np.float32, copy=False).view(np.uint32)
@@ -122,8 +122,8 @@ def _mx_channels(channels: Array, round_mode: str) -> tuple[Bytes, Array]:
     return pack(recipe.values(x, scales), _FP4), scales
 
 
-def _floats(block: Array, codes_of: DType | None) -> Array:
-    """The exact values, as float32 where that holds them."""
+def exact_floats(block: Array, codes_of: DType | None) -> Array:
+    """Give the exact values of a block, as float32 where that holds them."""
     if codes_of is DType.BF16:
         return np.asarray(np.left_shift(block, 16, dtype=np.uint32, order="C").view(np.float32))
     values = block if codes_of is None else decode(block, codes_of)
@@ -132,7 +132,7 @@ def _floats(block: Array, codes_of: DType | None) -> Array:
 
 
 def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
-    """[n, K] floats to packed [n, K] codes and [n, G] scale codes."""
+    """Turn [n, K] floats into packed [n, K] codes and [n, G] scale codes."""
     n, k = channels.shape
     if k % group_size:
         channels = np.pad(channels, ((0, 0), (0, -k % group_size)))
@@ -154,22 +154,26 @@ def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes
 
 
 def _row_maxima(magnitudes: Array) -> Array:
-    """Compared as integers, which order as magnitudes do and are quicker."""
+    """Find each row's largest value. Its bits order as it does, and are quicker to compare."""
     bits = magnitudes.reshape(-1).view(f"i{magnitudes.itemsize}")
     starts = np.arange(0, bits.size, magnitudes.shape[1])
     return np.asarray(np.maximum.reduceat(bits, starts).view(magnitudes.dtype))
 
 
 def _magnitude_codes(magnitudes: Array) -> Array:
-    """FP4 counts in halves up to 2, in ones up to 4 and in twos up to 6: the least count wins.
+    """Round magnitudes to FP4 codes.
 
-    No quotient passes 9, since even a subnormal scale rounds down by at most a third.
+    FP4 counts in halves up to 2, in ones up to 4 and in twos up to 6, and the least count is the
+    code. Adding a number whose last bit is worth one step rounds to that step, ties to even, and
+    leaves the count in the low byte. No magnitude passes 9, since even a subnormal scale rounds
+    down by at most a third.
     """
     codes = np.full(magnitudes.shape, 7, np.uint8)
     scratch = np.empty_like(magnitudes)
+    whole_numbers_from = 2.0 ** np.finfo(magnitudes.dtype).nmant
     for step, first in ((0.5, 0), (1, 2), (2, 4)):
-        np.rint(np.multiply(magnitudes, 1 / step, out=scratch), out=scratch)
-        np.minimum(codes, scratch.astype(np.uint8) + np.uint8(first), out=codes)
+        np.add(magnitudes, magnitudes.dtype.type(step * (whole_numbers_from + first)), out=scratch)
+        np.minimum(codes, scratch.view(f"u{scratch.itemsize}").astype(np.uint8), out=codes)
     return codes
 
 

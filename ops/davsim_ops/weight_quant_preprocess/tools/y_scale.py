@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from davsim import Array, Case, Finding, Layout, TensorSpec, decode, encode
+from davsim import Array, Case, DType, Finding, Layout, TensorSpec, decode, encode
 from davsim_ops.quant_batch_matmul_v4 import weight_table
 from davsim_ops.trans_quant_param import quant_words
 
@@ -17,28 +17,36 @@ _FLOAT_EXPONENTS = (-126, 127)
 
 
 def with_y_scale(case: Case, fit_fp8: bool = False) -> tuple[Case, Array]:
-    """A T-CG preprocess case, and the UINT64 [1, N] that goes with its outputs.
+    """Give a T-CG preprocess case, and the UINT64 [1, N] that goes with its outputs.
 
     The factors are 1, unless `fit_fp8` moves a power of two out of each column's scales, so that
     the scaled weights fill the range of FP8, to which the matmul rounds them.
     """
     spec = _scale_of(case)
     scale = spec.descriptor
-    if not fit_fp8 or (storage := spec.given_storage()) is None:
+    storage = spec.given_storage() if fit_fp8 else None
+    if storage is None:
         return case, quant_words(np.ones((1, scale.shape[-1])))
     layout = Layout.of(scale)
-    values = decode(layout.read(storage, scale.dtype), scale.dtype).astype(np.float64)
-    _, exponents = np.frexp(np.abs(values).max(axis=0, keepdims=True) * FP4_MAX / _FP8_MAX)
-    factors = 2.0 ** np.clip(exponents, *_FLOAT_EXPONENTS)
-    moved = layout.write(encode(values / factors, scale.dtype), scale.dtype, scale.storage_numel)
+    codes, factors = fitted_to_fp8(layout.read(storage, scale.dtype), scale.dtype, group_axis=0)
+    moved = layout.write(codes, scale.dtype, scale.storage_numel)
     tensors = {**case.tensors, SCALE.source: TensorSpec(scale, moved)}
     return replace(case, tensors=tensors), quant_words(factors)
 
 
+def fitted_to_fp8(scales: Array, dtype: DType, group_axis: int) -> tuple[Array, Array]:
+    """Move a power of two out of each column's scale codes. Gives the new codes, and the powers."""
+    values = decode(scales, dtype).astype(np.float64)
+    _, exponents = np.frexp(np.abs(values).max(group_axis, keepdims=True) * FP4_MAX / _FP8_MAX)
+    factors = 2.0 ** np.clip(exponents, *_FLOAT_EXPONENTS)
+    return encode(values / factors, dtype), factors
+
+
 def fp8_risks(case: Case) -> Iterator[Finding]:
-    """The groups in which the matmul will lose weights, as it rounds them to FP8."""
+    """Warn of the groups in which the matmul will lose weights, as it rounds them to FP8."""
     spec = _scale_of(case)
-    if (storage := spec.given_storage()) is None:
+    storage = spec.given_storage()
+    if storage is None:
         return
     dtype = spec.descriptor.dtype
     counts = np.bincount(storage.view(dtype.code_type))
@@ -48,7 +56,8 @@ def fp8_risks(case: Case) -> Iterator[Finding]:
         ("fp8-overflow", table.overflows, "large weights overflow"),
         ("weights-flushed", table.flushed, "small weights become 0"),
     ):
-        if groups := counts[used[lost.any(axis=1)]].sum():
+        groups = counts[used[lost.any(axis=1)]].sum()
+        if groups:
             message = f"in {groups} of {counts.sum()} groups, {effect} in the matmul's FP8"
             yield finding(rule, message, "move a power of two into yScale, as --fit-fp8 does")
 

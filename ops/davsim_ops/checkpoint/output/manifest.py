@@ -10,19 +10,39 @@ from typing import Annotated
 
 import msgspec
 
-from davsim import Descriptor, Finding, InputError, LineFormat, Shape
+from davsim import Bytes, Descriptor, Finding, InputError, LineFormat, Shape, digest
 
 FORMAT, VERSION = "davsim-manifest", 1
 MANIFEST_FILE = "manifest.jsonl"
 _MANIFEST = LineFormat(FORMAT, VERSION, "manifest")
+
+WEIGHT, SCALE, Y_SCALE = "weight", "weightScale", "yScale"
+OUT_WEIGHT, OUT_SCALE = "outWeight", "outWeightScale"
+_Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
 
 
 class ManifestTensor(msgspec.Struct, frozen=True):
     """An input or an output of a call in a manifest: its descriptor and its digest."""
 
     descriptor: Descriptor
-    sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
+    sha256: _Sha256
     """Of its whole storage."""
+
+
+class ManifestPart(msgspec.Struct, frozen=True):
+    """The rows that a served weight takes from one stored weight, or from one expert of it."""
+
+    name: str
+    rows: Annotated[int, msgspec.Meta(gt=0)]
+    sha256: _Sha256
+    scale_sha256: _Sha256
+    marks: tuple[str, ...]
+    """The `row_mark` of a few rows. They find the weight again when other rows are spoilt."""
+
+
+def row_mark(row: Bytes) -> str:
+    """A short digest of one row of a weight."""
+    return digest(row)[:16]
 
 
 class _Line(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -30,12 +50,21 @@ class _Line(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag_f
 
 
 class ManifestCall(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One preprocess call in a manifest: that of one rank, and for T-CG of one expert."""
+    """One call in a manifest: that of one rank, and for T-CG of one expert."""
 
     rank: int | None = None
     expert: int | None = None
     inputs: dict[str, ManifestTensor]
     outputs: dict[str, ManifestTensor]
+    beside: dict[str, ManifestTensor] = {}
+    """What the matmul needs too, and the call does not make, such as yScale."""
+    parts: tuple[ManifestPart, ...] = ()
+    """For a served weight: what it is joined from, in the order of its rows."""
+
+    @property
+    def made(self) -> dict[str, ManifestTensor]:
+        """All that the matmul reads: the outputs, and the tensors beside them."""
+        return self.outputs | self.beside
 
     def key(self, output: str) -> str:
         """An output's name among those of its weight, such as `rank1/expert7/outWeight`."""
@@ -50,10 +79,12 @@ class Header(_Line, frozen=True, kw_only=True, tag="header"):
     revision: int
     soc: str
     tp: int
+    ep: bool = False
+    server: str | None = None
 
 
 class ManifestWeight(_Line, frozen=True, kw_only=True, tag="weight"):
-    """A manifest's line for one stored weight: its calls, or why it has none."""
+    """A manifest's line for one weight: its calls, or why it has none."""
 
     name: str
     family: str
@@ -71,8 +102,8 @@ class ManifestWeight(_Line, frozen=True, kw_only=True, tag="weight"):
 
     @property
     def sha256(self) -> dict[str, str]:
-        """The digest of every output, by its key."""
-        return {c.key(name): out.sha256 for c in self.calls for name, out in c.outputs.items()}
+        """The digest of every output and of each tensor beside one, by its key."""
+        return {c.key(name): out.sha256 for c in self.calls for name, out in c.made.items()}
 
 
 class End(_Line, frozen=True, kw_only=True, tag="end"):
@@ -104,10 +135,7 @@ def is_manifest(path: Path) -> bool:
 
 
 def read_manifest(path: Path | str) -> Manifest:
-    """Read a manifest.
-
-    Give the file, or the folder that holds it.
-    """
+    """Read a manifest, from its file or from the folder that holds it."""
     file = _file_of(Path(path))
     if not _MANIFEST.recognises(file):
         raise InputError(f"{path} is not a manifest: `davsim checkpoint -o DIR` writes one")

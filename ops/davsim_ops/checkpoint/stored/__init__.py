@@ -1,0 +1,1 @@
+"""What a checkpoint holds: its files, its configuration, and which tensors are weights."""
