@@ -130,6 +130,9 @@ class StoredTensor:
         if not tag.is_nz:
             return plain
         if stored is None or len(stored) < 4:
+            if (kind, tag, view[2:]) == (DType.FLOAT8_E8M0, Format.FRACTAL_NZ_C0_2, (2,)):
+                groups, columns, _ = view  # An MX scale has fractals of its own.
+                return plain.replace(storage_shape=(-(-columns // 16), groups, 16, 2))
             is_storage = len(view) >= 4 and view[-2:] == (16, tag.c0(kind))
             return plain if is_storage else plain.as_nz(tag)
         if shape is None and self.original_shape:
