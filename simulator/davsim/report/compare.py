@@ -80,6 +80,8 @@ def comparison_lines(result: Comparison, every: bool = False) -> Lines:
             yield from wrap(likewise(group), 4)
         yield from brief_lines("different", groups[MOST_LISTED:])
     others = findings_first(loose(result))
+    if calls and not every:  # Like the calls that agree, the tensors beside them are only counted.
+        others = [each for each in others if each.verdict != "equal"]
     shown = others if every else [*others[:_MOST_TENSORS], *furthest_off(result)]
     for tensor in shown:
         yield from tensor_lines(tensor)
@@ -228,8 +230,11 @@ def _first_cause(result: Comparison, calls: Sequence[ShownCall]) -> str:
         return f"{first} (and {len(others):,} more)" if others else first
     wrong = [each for each in loose(result) if each.verdict == "different"]
     leading = in_time(calls, "wrong") if wrong else first_causes(calls)
+    explained = [with_faults(each) for each in wrong if each.faults]
     if leading:
-        return f"{leading[0].title}: {leading[0].cause}"
+        return "; ".join([f"{leading[0].title}: {leading[0].cause}", *explained[:1]])
+    if len(wrong) > 1 and calls:
+        return f"{(explained or [wrong[0].name])[0]} and {len(wrong) - 1:,} more"
     if len(wrong) > 1:
         faults = tuple(dict.fromkeys(fault for each in wrong for fault in each.faults))
         which = f"{len(wrong):,} of {plural(len(result.tensors), 'tensor')}"
