@@ -1,6 +1,10 @@
-"""The torch op against the Python API, on one of DeepSeek-R1's dense layers: 126 MiB packed."""
+"""The torch op against the Python API, on one of DeepSeek-R1's dense layers: 126 MiB packed.
+
+And a program that asks for `memory_allocated()` after each allocation, at two lengths.
+"""
 
 import sys
+import warnings
 from importlib.util import find_spec
 
 import numpy as np
@@ -15,6 +19,7 @@ K, N = 7168, 36864
 
 def main():
     install()
+    warnings.filterwarnings("ignore", "unpublished-flow")
     import torch
     import torch_npu
 
@@ -44,6 +49,19 @@ def main():
         lambda: torch_op(*torch_inputs()),
         lambda: preprocess(*api_inputs()),
         at_most=1.5,
+    )
+
+    def program(tensors):
+        return [
+            (torch.empty(8, device="npu"), torch.npu.memory_allocated()) for _ in range(tensors)
+        ]
+
+    ratio(
+        "memory_allocated() after each of 10,000 tensors / of 1,000",
+        lambda: program(10_000),
+        lambda: program(1_000),
+        at_most=15,
+        repeat=3,
     )
 
 

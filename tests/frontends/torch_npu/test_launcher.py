@@ -88,16 +88,18 @@ def test_a_cuda_script_runs_after_transfer_to_npu(tmp_path):
 import torch
 from torch_npu.contrib import transfer_to_npu
 torch.cuda.set_device("cuda:0")
-torch.save(torch.ones(2), "ones.pt")
+torch.save(torch.ones(2), "cuda")
 with torch.device("cpu"):
     on_cpu = torch.zeros(2)
 tensors = [
     on_cpu.cuda(),
+    on_cpu.cuda("cuda:0"),
+    torch.nn.LazyLinear(1).to("cuda").weight,
     on_cpu.to("cuda:0"),
     on_cpu.new_ones(1, device=torch.device("cuda")),
     torch.zeros_like(on_cpu, device="cuda"),
     torch.arange(2, device=torch.cuda.current_device()),
-    torch.load("ones.pt", map_location={"cpu": "cuda:0"}),
+    torch.load("cuda", map_location={"cpu": "cuda:0"}),
     torch.nn.Linear(1, 1).cuda().weight,
     torch.nn.Linear(1, 1).to("cuda").weight,
 ]

@@ -68,7 +68,7 @@ def _require_base_format(op: str, tensor: torch.Tensor) -> None:
     require(
         block.tiles is None,
         f"{op} is not supported on a tensor in the internal format {block.tag}; "
-        ".cpu() gives its logical values",
+        "cast it to ND with npu_format_cast(tensor, 2), or take its logical values with .cpu()",
         Code.UNSUPPORTED,
     )
 

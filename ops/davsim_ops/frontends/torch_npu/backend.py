@@ -33,9 +33,11 @@ class _NpuOps(_OpNamespace):
 
 
 class _IdentityGradient(torch.autograd.Function):
+    """Joins a finished result to the graph. It comes in a list, so that it is not an input."""
+
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, run: Callable[[], torch.Tensor]) -> torch.Tensor:
-        return run()
+    def forward(ctx: Any, tensor: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
+        return result[0]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -46,10 +48,10 @@ def _with_gradient(
     kernel: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Run the kernel, and let the result's gradient flow back to `tensor` unchanged."""
-    run = partial(kernel, tensor, *args, **kwargs)
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return _IdentityGradient.apply(tensor, run)
-    return run()
+    result = kernel(tensor, *args, **kwargs)
+    if result is tensor or not tensor.requires_grad:
+        return result
+    return _IdentityGradient.apply(tensor, [result])
 
 
 def _kernel(name: str, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,6 +46,8 @@ def set_metadata(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
     if tensor.device.type != "npu" or _TAG not in facts:
         return
     block = block_of(tensor)
+    if block.tiles:  # `copy.copy` rebuilds a tensor on the storage that it already has.
+        return
     try:
         tag = Format.parse(facts[_TAG])
         if tag in BASE_TAGS:

@@ -1,5 +1,6 @@
 """An NZ tensor through saving, loading, copying, autograd and the cast in place."""
 
+import copy
 import io
 import pickle
 
@@ -39,6 +40,7 @@ TENSORS = {
 }
 JOURNEYS = {
     "zip": lambda value: torch.load(file_of(value)),
+    "shallow-copy": copy.copy,
     "parameter": lambda value: torch.load(file_of(torch.nn.Parameter(value, False))),
     "old-format": lambda value: torch.load(file_of(value, _use_new_zipfile_serialization=False)),
 }
@@ -106,6 +108,7 @@ def test_the_gradient_passes_through_the_cast(nz):
     back = npu_format_cast(npu_format_cast(npu_format_cast(weight, 2), nz()), 2)
     (back * factors.npu()).sum().backward()
     assert torch.equal(weight.grad.cpu(), factors.expand(3, -1))
+    assert npu_format_cast(weight, 2) is weight
     with torch.no_grad():
         assert not npu_format_cast(weight, nz()).requires_grad
 
