@@ -49,34 +49,38 @@ _FP32_STEPS = 2**24
 _ROUNDING_GROWTH = 1.0625
 """Rounding a scaled weight to FP8 can enlarge it by so much."""
 
-_ROWS = {"aligned": 32, "other": 19}
-_OPTIONAL: tuple[tuple[vary.Change, ...], ...] = tuple(
-    (*offset, *bias)
-    for offset in ((), (vary.offset,))
-    for bias in (
-        (),
-        (vary.bias,),
-        (vary.row_bias,),
-        (vary.float_bias,),
-        (vary.half_bias,),
-        (vary.half_row_bias,),
-    )
+_ALIGNED_M, _RAGGED_M = 32, 19
+_BIASES = (vary.bias, vary.row_bias, vary.float_bias, vary.half_bias, vary.half_row_bias)
+_OPTIONAL: tuple[tuple[vary.Change, ...], ...] = (
+    (vary.offset,),
+    *((bias,) for bias in _BIASES),
+    *((vary.offset, bias) for bias in _BIASES),
 )
 
 
 def matmul_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> list[Candidate]:
     """List the matmul calls that accept an entry's outputs, and that can be given exact data."""
-    candidates = []
-    for form, (k, n) in product(forms, vary.SMALL):
-        m = _ROWS["aligned" if "aligned" in edges(k, n) else "other"]
-        for changes in _OPTIONAL:
-            call = _consumer(entry, vary.varied(form, k, n, changes), m)
-            if call is not None and _is_exact(call, k):
-                label = f"matmul-{layout_of(form)}-{m}x{k}x{n}"
-                candidates.append(Candidate(call, label, tuple(_features(form, call, k, n))))
-            elif not changes:  # An optional tensor will not mend it.
-                break
+    candidates: list[Candidate] = []
+    for form in forms:
+        plain = {(k, n): _candidate(entry, form, k, n, ()) for k, n in vary.SMALL}
+        accepted = [extents for extents in plain if plain[extents] and min(extents) > 64]
+        # The optional tensors are tried on one aligned weight, and on one that is not.
+        by_alignment = {"aligned" in edges(*extents): extents for extents in accepted}
+        tried = product(by_alignment.values(), _OPTIONAL)
+        fuller = [_candidate(entry, form, k, n, changes) for (k, n), changes in tried]
+        candidates += filter(None, (*plain.values(), *fuller))
     return candidates
+
+
+def _candidate(
+    entry: DataFlowEntry, form: Form, k: int, n: int, changes: Sequence[vary.Change]
+) -> Candidate | None:
+    m = _ALIGNED_M if "aligned" in edges(k, n) else _RAGGED_M
+    call = _consumer(entry, vary.varied(form, k, n, changes), m)
+    if call is None or not _is_exact(call, k):
+        return None
+    label = f"matmul-{layout_of(form)}-{m}x{k}x{n}"
+    return Candidate(call, label, tuple(_features(form, call, k, n)))
 
 
 def _consumer(entry: DataFlowEntry, call: Call, m: int) -> Call | None:

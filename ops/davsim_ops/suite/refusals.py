@@ -4,10 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from davsim import Call, Descriptor, DType, Format, Soc, row_major
-from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, WEIGHT_QUANT_PREPROCESS, DataFlowEntry
+from davsim import Call, Descriptor, DType, Format, row_major
+from davsim_ops.weight_quant_preprocess import (
+    BIAS,
+    OFFSET,
+    WEIGHT_QUANT_PREPROCESS,
+    DataFlowEntry,
+    entry_for,
+)
+from davsim_ops.weight_quant_preprocess.hints import surely_fails
 from davsim_ops.weight_quant_preprocess.request import ROLES, Request
-from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, with_outputs
+from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, planned, with_outputs
 
 from . import variations as vary
 
@@ -35,15 +42,14 @@ def refused_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> dict[str, Call
     the fewest rules is therefore kept.
     """
     best: dict[str, tuple[int, Call]] = {}
-    soc = Soc.named()
     # A kernel's tiling can refuse too, but the status that the op then gives is only inferred.
     own_rules = {rule.id for rule in WEIGHT_QUANT_PREPROCESS.rules()}
     for form in {form.transposed: form for form in forms}.values():
         for call in _spoilt_calls(form):
-            plan = WEIGHT_QUANT_PREPROCESS.prepare(call, soc)
+            plan = planned(call)
             if plan.rule is None or plan.rule not in own_rules:
                 continue
-            if plan.flow not in (None, entry.name):
+            if plan.flow is not None and entry_for(call) is not entry:
                 continue
             if plan.rule in best and best[plan.rule][0] == 1:
                 continue
@@ -54,13 +60,9 @@ def refused_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> dict[str, Call
 
 
 def _count_broken(call: Call, entry: DataFlowEntry) -> int:
-    request, count = Request.of(call), 0
-    for check in entry.checks:
-        try:
-            count += not check.holds(request)
-        except LookupError:  # A check may rely on an earlier one, which has failed.
-            continue
-    return max(count, 1)
+    """A refusal from inside a process breaks no check, and counts as one."""
+    request = Request.of(call)
+    return max(1, sum(surely_fails(check, request) for check in entry.checks))
 
 
 def _spoilt_calls(form: Form) -> Iterator[Call]:
@@ -73,7 +75,7 @@ def _spoilt_calls(form: Form) -> Iterator[Call]:
         call = vary.varied(form, *ALIGNED, changes)
         optional = [name for role in (OFFSET, BIAS) for name in (role.source, role.target)]
         given = [name for name in optional if name in call.tensors]
-        if WEIGHT_QUANT_PREPROCESS.prepare(call, Soc.named()).runs:
+        if planned(call).runs:
             yield from _with_one_spoilt(call, given)
         else:
             yield call

@@ -13,6 +13,7 @@ from davsim_ops.quant.operands import CONTAINERS, GROUP, restrided
 from .judges import PER_GROUP, SCALE_DTYPE, Condition
 from .registry import DataFlowEntry
 from .request import NAME, ROLES, SCALE, WEIGHT, Request
+from .rules import Check
 
 _NO_FLOW = ("flow-supported",)
 _FOUR_BIT = (DType.FLOAT4_E2M1, DType.INT4)
@@ -70,11 +71,19 @@ def _how_to_meet(condition: Condition, r: Request) -> str:
     return f"make {condition.subject} {condition.needed}"
 
 
+def surely_fails(check: Check, r: Request) -> bool:
+    """Whether a check fails, for a call that may have failed one that this check relies on."""
+    try:
+        return not check.holds(r)
+    except (ArithmeticError, LookupError, ValueError):
+        return False
+
+
 def _failures(r: Request, entry: DataFlowEntry, refused: str) -> Iterator[Finding]:
     """The checks that fail after the one that refused."""
     blocked = (refused, *_BLOCKS.get(refused, ()))
     for check in dropwhile(lambda check: check.id != refused, entry.checks):
-        if not check.id.startswith(blocked) and not check.holds(r):
+        if not check.id.startswith(blocked) and surely_fails(check, r):
             blocked += _BLOCKS.get(check.id, ())
             yield check.violation(NAME, r).finding
 

@@ -46,7 +46,10 @@ class Process(ABC):
         """Plan the launches. The role's tensors are present, and every check has passed."""
 
     def output(self, request: Request) -> Descriptor:
-        """Describe the output as a caller should build it. By default it is like the input."""
+        """Describe the output as a caller should build it. By default it is like the input.
+
+        It is asked before the checks, for every call that the judge takes.
+        """
         return request[self.role.source]
 
     def checks(self) -> Checks:

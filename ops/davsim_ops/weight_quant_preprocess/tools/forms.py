@@ -1,17 +1,21 @@
 """Finds out what the calls of a registry entry look like, by trying the usual ones on it."""
 
+import logging
+import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any, Literal
 
-from davsim import AUTO, Call, Chain, Descriptor, DType, Plan, Shape, Soc, ceil_div
+from davsim import Call, Chain, Descriptor, DType, Plan, Shape, Soc, ceil_div
 from davsim_ops.quant.operands import GROUP, HALVES, restrided
 
 from ..judges import SCALE_DTYPE, WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
 from ..op import WEIGHT_QUANT_PREPROCESS, entry_for
 from ..registry import ND_MX_SCALE, DataFlowEntry
-from ..request import NAME, ROLES, SCALE, WEIGHT
+from ..request import NAME, SCALE, WEIGHT
 
 Granularity = Literal["mx", "group", "channel", "row", "tensor"]
 """The shape of a scale: [G / 2, N, 2], [G, N], [N], [1, N] or [1]."""
@@ -77,23 +81,49 @@ def stacked(matrix: Descriptor, experts: int) -> Descriptor:
     return Descriptor.of(matrix.dtype, (experts, *matrix.shape), (matrix.numel, *matrix.strides))
 
 
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Report an error in a plugin's flow, and go on: most calls that are tried are not for it."""
+    try:
+        yield
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        _warn_once(f"a data flow raises {error!r} at {place.filename}:{place.lineno}")
+
+
+@cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("davsim").warning("davsim: warning: %s; such calls are passed over", text)
+
+
 def with_outputs(inputs: Mapping[str, Descriptor], attrs: Mapping[str, Any]) -> Call:
     """Make the call of these inputs, with the outputs that they need."""
-    outputs = {role.target: AUTO for role in ROLES if role.source in inputs}
-    return WEIGHT_QUANT_PREPROCESS.bind({**inputs, **outputs}, attrs)
+    call = Call(NAME, inputs, attrs)
+    with _reporting_errors():
+        return Call(NAME, {**inputs, **WEIGHT_QUANT_PREPROCESS.auto_outputs(call)}, attrs)
+    return call
+
+
+def planned(call: Call) -> Plan:
+    """Plan a call that is only being tried."""
+    with _reporting_errors():
+        return WEIGHT_QUANT_PREPROCESS.prepare(call, Soc.named())
+    return Plan(not_modelled="its data flow raises an error")
 
 
 def clean_plan(entry: DataFlowEntry, call: Call) -> Plan | None:
     """Plan a call, if this entry takes it and it runs without meeting an upstream defect."""
     if entry_for(call) is not entry:
         return None
-    plan = WEIGHT_QUANT_PREPROCESS.prepare(call, Soc.named())
+    plan = planned(call)
     return plan if plan.runs and not plan.defects else None
 
 
 def accepting_chain(call: Call, plan: Plan, m: int = 16) -> Chain | None:
     """Derive the matmul that reads a call's outputs, if it accepts them and reads them rightly."""
-    chain = WEIGHT_QUANT_PREPROCESS.chain(call, plan, Soc.named(), {"m": m})
+    chain = None
+    with _reporting_errors():
+        chain = WEIGHT_QUANT_PREPROCESS.chain(call, plan, Soc.named(), {"m": m})
     if chain is None or chain.violations or chain.hazards or chain.not_modelled:
         return None
     return chain
