@@ -25,13 +25,15 @@ def examples(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
-def test_the_examples_of_a_page(page, examples, request):
+def test_the_examples_of_a_page(page, examples, request, monkeypatch):
     blocks = BLOCK.findall(page.read_text(encoding="utf-8"))
     code = "".join(block for _, block in blocks)
     if "davsim python" in code or "import torch" in code:
         pytest.importorskip("torch")
-    if "g++" in code and not (shutil.which("g++") and sys.platform == "linux"):
+    if "acl-home" in code and not (shutil.which("g++") and sys.platform == "linux"):
         pytest.skip("the C++ examples need Linux and g++")
+    if "pip install" in code:  # The shim for a plugin in a temporary folder is of no further use.
+        monkeypatch.setenv("DAVSIM_CACHE", str(Path("cache").absolute()))
     if "smollm2.safetensors" in code:
         Path("smollm2.safetensors").symlink_to(request.getfixturevalue("smollm2"))
     spawn = multiprocessing.get_context("spawn")
@@ -59,3 +61,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_flow_on_the_pages_is_the_examples_own():
+    source = (ROOT / "docs/examples/plugin/davsim_a8w8.py").read_text()
+    shown = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/plugins.md").read_text(), re.M | re.S)
+    assert shown and all(block in source for block in shown)

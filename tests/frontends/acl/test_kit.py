@@ -162,3 +162,23 @@ def test_a_kit_needs_a_case_with_a_public_api(tmp_path):
     cases = write_cases(tmp_path / "cases.json", OWN[-1])
     assert "ViewCopy has no public aclnn API" in error_of("kit", cases, "-o", tmp_path / "kit")
     assert not (tmp_path / "kit").exists()
+
+
+@pytest.mark.parametrize(
+    ("statuses", "verdicts"),
+    [
+        ((161002, 161002, 0), ["match", "match", "skipped"]),
+        ((0, 0, 161002), ["skipped", "skipped", "match"]),
+        ((161002, 161002, 161002), ["mismatch"] * 3),
+        ((0, 161002, 161002), ["skipped", "mismatch", "match"]),
+    ],
+    ids=["older", "newest", "refuses all", "refuses one shape"],
+)
+def test_one_version_of_cann_must_explain_every_refusal(tmp_path, statuses, verdicts):
+    newest = MX | {"tensors": MX["tensors"] | {"outWeightScale": "auto"}}
+    cases = write_cases(tmp_path / "cases.jsonl", newest, newest, MX)
+    davsim("kit", cases, "-o", tmp_path / "kit")
+    (tmp_path / "kit/results").mkdir()
+    for index, status in enumerate(statuses):  # Nothing is launched, so status 0 is skipped.
+        (tmp_path / f"kit/results/{index:04}.json").write_text(json.dumps({"status": status}))
+    assert [call["verdict"] for call in judged(tmp_path / "kit")[1].values()] == verdicts
