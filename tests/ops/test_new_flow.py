@@ -130,6 +130,9 @@ def test_a_check_may_rely_on_the_one_before(install, tmp_path):
     judge = 'make_judge("INT8", "FLOAT8_E5M2", "FLOAT")'
     install(f'DataFlowEntry("MM_A8W8", {judge}, ({positive}, {whole}), TO_NZ)')
     assert davsim("check", case(tmp_path), "--json").object["rule"] == "positive"
+    davsim("run", case(tmp_path, {"kGroupSize": 32}), "-o", "trace")
+    davsim("export", "trace", "-o", "dump")
+    assert davsim("verify", "dump").status == 0
     (flow,) = davsim("suite", "--flow", "MM_A8W8", "-o", "suite", "--json").object["flows"]
     assert {"positive", "whole-groups"} <= set(flow["refusals"])
     assert any("hide wrong-pitch" in each for each in flow["not_covered"])

@@ -39,7 +39,7 @@ def follow_near_miss(request: Request, plan: Plan, soc: Soc, choices: Choices) -
 
 
 def _is_tcg_but_for_its_scale(request: Request) -> bool:
-    """A scale of one row, or of another dtype, matches no flow. The weight's goal is clear."""
+    """Whether a call would be T-CG if its scale had more than one row and a 16-bit dtype."""
     if WEIGHT.source not in request or SCALE.source not in request:
         return False
     if request.scale.rank != 2 or request.scale.dtype is DType.FLOAT8_E8M0:

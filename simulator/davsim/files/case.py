@@ -54,7 +54,7 @@ _JSON_NAMES = {
     list: "a list",
     dict: "an object",
 }
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 class TensorSpec(msgspec.Struct, frozen=True, gc=False):
@@ -216,13 +216,17 @@ def _check_count(path: Path, cases: int) -> None:
 
 
 def _json_values(path: Path) -> Iterator[tuple[int, object]]:
-    """Each top-level value with its line, so that JSON and JSON Lines read alike."""
+    """Yield each top-level value with its line, so that JSON and JSON Lines read alike."""
     # Files joined with `cat` keep each part's byte-order mark.
     text = read_text(path).replace("\n\ufeff", "\n")
     _check_count(path, text.count('"tensors"'))  # Each case has that key; parsing takes minutes.
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line, counted, at = 1, 0, 0
-    while (space := _SPACE.match(text, at)) and (at := space.end()) < len(text):
+    while True:
+        start = _NOT_SPACE.search(text, at)
+        if start is None:
+            return
+        at = start.start()
         line, counted = line + text.count("\n", counted, at), at
         try:
             value, at = decoder.raw_decode(text, at)

@@ -70,7 +70,8 @@ def attempt_case(device: Device, case: Case) -> Outcome:
 
     def place(name: str, descriptor: Descriptor) -> Tensor:
         tensor = device.empty(descriptor)
-        if (storage := given.get(name)) is not None:
+        storage = given.get(name)
+        if storage is not None:
             tensor.allocation.host_write(0, storage)
         elif name in given:
             fill = Ranges.span(0, descriptor.nbytes if op.writes(name) else 0)
@@ -91,7 +92,7 @@ def expects_of_plan(case: Case) -> bool:
 
 
 def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
-    """The expectations that need no data. What is not modelled neither meets nor fails them."""
+    """List the failed expectations that need no data. What is not modelled fails none."""
     expect = case.expect or {}
     keys = ("flow", "mode") if plan.status is None else _VERDICT_KEYS
     pairs = {key: (getattr(plan, key), expect[key]) for key in keys if key in expect}
@@ -105,6 +106,7 @@ def unmet_by_plan(case: Case, plan: Plan) -> list[str]:
 
 
 def expected_digests(case: Case, op: Op) -> dict[str, str]:
+    """Return the digests in `expect`, under the proper names of the outputs."""
     items = filter(op.writes, op.arguments(case.tensors))
     names = dict.fromkeys((*op.outputs, *items))
     given = respell((case.expect or {}).get("sha256") or {}, names, "expect.sha256 output")
@@ -112,6 +114,7 @@ def expected_digests(case: Case, op: Op) -> dict[str, str]:
 
 
 def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) -> list[str]:
+    """List the failed expectations on the outputs' bytes. `sha256` has the outputs' digests."""
     expect = {} if outcome.plan.not_modelled else case.expect or {}
     digests = expected_digests(case, outcome.op) if expect else {}
     pairs = {f"sha256.{n}": (sha256.get(n), d) for n, d in digests.items()}
@@ -122,7 +125,8 @@ def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) ->
         wanted = np.frombuffer(bytes.fromhex(expect["hex"]), np.uint8)
     except ValueError:
         raise InputError("expect.hex must be pairs of hexadecimal digits") from None
-    if (output := next(iter(outcome.outputs.values()), None)) is None:
+    output = next(iter(outcome.outputs.values()), None)
+    if output is None:
         return [*unmet, "hex: there is no output"]
     exact = expect.get("exact") is not False
     found = output.raw()
@@ -131,14 +135,13 @@ def unmet_by_outputs(case: Case, outcome: Outcome, sha256: Mapping[str, str]) ->
         if digests.get(first) == digest(wanted):  # The digest of `hex` has the same tolerance.
             del pairs[f"sha256.{first}"]
         return _unequal(pairs)
-    return [
-        *unmet,
-        "hex: the output differs" + " by more than one unit in the last place" * (not exact),
-    ]
+    if exact:
+        return [*unmet, "hex: the output differs"]
+    return [*unmet, "hex: the output differs by more than one unit in the last place"]
 
 
 def case_status(case: Case, plan: Plan, unmet: Sequence[str]) -> ExitStatus:
-    """A case passes when it meets its expectations, a refusal that it expects included."""
+    """Judge a case. It passes when it meets its expectations, an expected refusal included."""
     expect = case.expect or {}
     refusal_expected = expect.get("status") or expect.get("rule") or expect.get("launched") is False
     if unmet or plan.fault or (plan.refusal and not refusal_expected):

@@ -194,7 +194,7 @@ def _dumped_call(
     check: Callable[..., CheckResult],
     options: Options,
 ) -> tuple[CheckResult, RebuiltCall | None]:
-    """The result, and the call if the model runs it."""
+    """Check a dumped call. Return the result, and the rebuilt call if the model runs it."""
     name = op_of(dumped) or "a kernel"
     try:
         if not isinstance(op, Op):
@@ -242,7 +242,7 @@ class _LogJudge:
         self._remembered = lru_cache(maxsize=1024)(self._check)
 
     def result(self, logged: LoggedCall, ops: Sequence[Op | MissingPlugin]) -> CheckResult:
-        """The model's verdict beside the log's. If either refuses, that is a finding."""
+        """Check a logged call. It is a finding if the model or the log refuses it."""
         working = [op for op in ops if isinstance(op, Op)]
         account = LogAccount.of(logged)
         try:
@@ -290,7 +290,7 @@ def _with_assumptions(result: CheckResult, assumptions: Sequence[str]) -> CheckR
 
 
 def _with_links(result: CheckResult, links: Sequence[Link]) -> CheckResult:
-    """A proven link is a hazard: upstream accepts the call, and its result is wrong."""
+    """Add links as warnings. A proven one is a finding: the call's result is wrong."""
     found = tuple(Finding(result.op, e.rule, e.message, e.hint, hazard=e.proven) for e in links)
     statuses = [result.exit_status, *(ExitStatus.FINDING for link in links if link.proven)]
     return msgspec.structs.replace(
@@ -310,7 +310,11 @@ def _check(
     fault: str | None = None,
     has_true_views: bool = True,
 ) -> CheckResult:
-    """A trace also knows where the tensors lay, and whether the call faulted there."""
+    """Check one call, and the call that would consume its outputs.
+
+    A trace adds the `addresses` of the tensors, and any `fault` that the call met there. A dump
+    may lack the true views, and then the consumer is not judged.
+    """
     part = Soc.named(soc or case.soc)
     with naming_the_case(case):
         try:
@@ -328,7 +332,7 @@ def _check(
 
 
 def _not_modelled(case: Case, reason: str) -> CheckResult:
-    """Nothing that the case expects can be met or failed."""
+    """Give the result for a call that cannot be judged. Its expectations are ignored."""
     bare = replace(case, expect=None, quirks=None)
     return _result(bare, case.op, Plan(not_modelled=reason), (), None)
 
@@ -387,7 +391,11 @@ def _result(
 def _exit_status(
     case: Case, plan: Plan, unmet: Sequence[str], violations: Sequence[Finding], chain: Chain | None
 ) -> ExitStatus:
-    """A case with `expect` passes when it meets it. With `quirks`, it must break no rule too."""
+    """Judge a checked case.
+
+    With `expect`, only that decides. Otherwise any violation is a finding. So is any defect, and a
+    consumer that is not modelled leaves the case unjudged, unless the case lists its `quirks`.
+    """
     if case.expect:
         return case_status(case, plan.replace(fault=None), unmet)
     statuses = [case_status(case, plan, unmet)]

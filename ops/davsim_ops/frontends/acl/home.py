@@ -40,7 +40,7 @@ serve()
 
 
 def acl_home() -> Path:
-    """A folder with `include` and `lib64`. The first call compiles the shim.
+    """Return a folder with `include` and `lib64`. The first call compiles the shim.
 
     It lies under `DAVSIM_CACHE`, or else in the user's cache. `CXX` chooses the compiler.
     It offers every installed op that has a `c_api`; a broken plugin is left out.
@@ -78,7 +78,8 @@ def _sources() -> dict[str, str]:
 
 
 def _cache() -> Path:
-    if chosen := os.environ.get("DAVSIM_CACHE"):
+    chosen = os.environ.get("DAVSIM_CACHE")
+    if chosen:
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "davsim").resolve()
 

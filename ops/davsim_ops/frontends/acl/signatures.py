@@ -98,12 +98,13 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, op: Op) -> "Signature":
-        """Raises `InputError` if the op has no C API, or one that C cannot express."""
+        """Make an op's signature. Raises `InputError` if it has no C API that C can express."""
         if op.c_api is None:
             raise InputError(f"{op.name} has no public aclnn API")
         parameters = tuple(each for each in op.parameters if each.in_aclnn)
         signature = cls(op.name, op.c_api, parameters)
-        if problem := signature._problem():
+        problem = signature._problem()
+        if problem:
             raise InputError(f"{op.name} cannot be declared in C: {problem}")
         return signature
 

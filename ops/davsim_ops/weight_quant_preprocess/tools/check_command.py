@@ -80,7 +80,8 @@ def command(
         raise click.UsageError("--m cannot be negative.")
     if "out_dtype" in choices:
         choices["out_dtype"] = DType.parse(choices["out_dtype"])
-    if (y_scale := choices.get("y_scale")) is not None:
+    y_scale = choices.get("y_scale")
+    if y_scale is not None:
         choices["y_scale"] = "none" if y_scale.lower() in ("none", "null") else parse_shape(y_scale)
     part = Soc.named(soc, vector_cores) if soc or vector_cores is not None else None
     options: dict[str, Any] = {"soc": part, "strict": strict, "choices": choices}

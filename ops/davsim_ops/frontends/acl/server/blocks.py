@@ -42,6 +42,8 @@ class MallocBlock:
 
 
 class MallocBlocks:
+    """The blocks of a program, in the order of their addresses."""
+
     def __init__(self) -> None:
         self._addresses: list[int] = []
         self._blocks: dict[int, MallocBlock] = {}
@@ -58,7 +60,8 @@ class MallocBlocks:
         del self._blocks[block.reserved.start]
 
     def find(self, pointer: int) -> MallocBlock | None:
-        if not (after := bisect_right(self._addresses, pointer)):
+        after = bisect_right(self._addresses, pointer)
+        if after == 0:
             return None
         block = self._blocks[self._addresses[after - 1]]
         return block if pointer in block.reserved else None

@@ -48,7 +48,7 @@ class Log:
         self.say("warning", Finding(self.function, rule, message, hint))
 
     def say(self, level: str, finding: Finding) -> None:
-        """Once: a loop that repeats a mistake does not repeat its message."""
+        """Report a finding once, so that a loop does not repeat its message."""
         if finding not in self._said:
             if len(self._said) >= _REMEMBERED:
                 self._said.clear()

@@ -32,6 +32,8 @@ _FORMAT_LEFT_UNSET = -1
 
 @dataclass
 class Executor:
+    """A planned call, between its two phases."""
+
     op: Op
     call: Call
     """As the program stated it, before any descriptor was rewritten."""
@@ -48,6 +50,8 @@ class Executor:
 
 
 class Executors:
+    """Answers the two phases of every op, and keeps the executors between them."""
+
     def __init__(
         self, device: Device, tensors: Tensors, launcher: Launcher, dumping: Dumping, log: Log
     ) -> None:
@@ -103,7 +107,8 @@ class Executors:
                 raise Failure(ACLNN_INNER, "not-modelled", f"not modelled: {plan.not_modelled}")
             refusal = op.violations(call, plan, soc)[0]
             raise Failure(plan.status, refusal.rule, refusal.message + history, refusal.hint)
-        self._live[handle := new_handle()] = Executor(op, call, tensors, self._dumping.writer)
+        handle = new_handle()
+        self._live[handle] = Executor(op, call, tensors, self._dumping.writer)
         return handle
 
     def _attribute(self, parameter: Parameter, sent: Any) -> object:
@@ -126,7 +131,8 @@ class Executors:
             self._live.pop(handle, None)
             message = f"workspace is null, and workspaceSize is {size}"
             raise Failure(PARAM_NULLPTR, "null-argument", message)
-        if gone := [key for key, tensor in executor.tensors.items() if tensor.destroyed]:
+        gone = [key for key, tensor in executor.tensors.items() if tensor.destroyed]
+        if gone:
             message = f"stale executor: its tensor {gone[0]} was destroyed before this launch"
             hint = "destroy tensors only after their last launch"
             raise Failure(PARAM_INVALID, "stale-executor", message, hint)

@@ -14,24 +14,27 @@ _FAULT_STATUS = {"vector": RT_VECTOR_CORE_EXCEPTION, "cube": RT_AICORE_EXCEPTION
 
 
 class Launcher:
+    """Runs planned calls on the device, and reports their faults in the program's terms."""
+
     def __init__(self, device: Device, memory: Memory, streams: Streams, log: Log) -> None:
         self._device, self._memory, self._streams, self._log = device, memory, streams, log
 
     def launch(
         self, op: Op, call: Call, pointers: Mapping[str, int], handle: int, dump: Observer | None
     ) -> None:
-        """A fault is named now, and is the status of the stream's next synchronise."""
+        """Run a call. A fault is named now, and is the status of the next synchronise."""
         stream = self._streams.stream(handle)
         blocks: dict[str, MallocBlock] = {}
         tensors: dict[str, Tensor] = {}
         for name, descriptor in call.tensors.items():
-            if found := self._memory.on_device(pointers[name]):
+            found = self._memory.on_device(pointers[name])
+            if found:
                 blocks[name], allocation = found
                 start = pointers[name] - blocks[name].address
             else:  # No bytes: a kernel that needs one faults, and a replay does the same.
                 allocation, start = self._device.allocate(0), 0
             if not op.writes(name) and name in blocks:
-                descriptor = _oriented(descriptor, blocks[name].tiled.get(start))
+                descriptor = _with_c0_axis(descriptor, blocks[name].tiled.get(start))
             tensors[name] = Tensor(self._device, allocation, start, descriptor)
         outcome = self._attempt(op, call, tensors, dump)
         plan = outcome.plan
@@ -52,7 +55,8 @@ class Launcher:
             self._log.warn(finding.rule, finding.message, finding.hint)
         accesses = []
         for who, operand, writes in _operands(plan):
-            if block := blocks.get(operand.tensor):
+            block = blocks.get(operand.tensor)
+            if block:
                 start, stop = _span(operand, tensors)
                 self._memory.warn_of_padding(block, start, stop, who)
                 accesses.append(BlockAccess(block, start, stop, writes))
@@ -72,8 +76,8 @@ class Launcher:
             self._device.observers = standing
 
 
-def _oriented(seen: Descriptor, written: Descriptor | None) -> Descriptor:
-    """With the axis of C0, where the program describes what an op wrote here, or its transpose."""
+def _with_c0_axis(seen: Descriptor, written: Descriptor | None) -> Descriptor:
+    """Add the axis of C0 to a descriptor that is the `written` one, or its transpose."""
     if written is None or written.c0_axis is None:
         return seen
     if written.c0_axis == -2 and written.dense:
@@ -98,10 +102,12 @@ def _span(operand: Operand, tensors: Mapping[str, Tensor]) -> tuple[int, int]:
 def _bad_pointers(
     outcome: Outcome, blocks: Mapping[str, MallocBlock], pointers: Mapping[str, int]
 ) -> Iterator[Failure]:
-    """A fault's cause, in the program's own terms."""
+    """Yield the possible causes of a fault, in the program's own terms."""
     for who, operand, _ in _operands(outcome.plan):
-        if block := blocks.get(operand.tensor):
-            if violation := block.violation(*_span(operand, outcome.tensors), who):
+        block = blocks.get(operand.tensor)
+        if block:
+            violation = block.violation(*_span(operand, outcome.tensors), who)
+            if violation:
                 yield violation
         elif operand.tensor in pointers:
             message = f"{who} is at {pointers[operand.tensor]:#x}, which is not device memory"

@@ -31,6 +31,8 @@ class Work(IntEnum):
 
 
 class Memory:
+    """The device and host memory of a program."""
+
     def __init__(self, device: Device, streams: Streams, log: Log, window: Bytes) -> None:
         self._device, self._streams, self._log, self._window = device, streams, log, window
         self._blocks = MallocBlocks()
@@ -139,7 +141,8 @@ class Memory:
         if source is None:
             return Work.UPLOAD if target else Work.ON_HOST
         allocation, start = source
-        if unwritten := allocation.unwritten_in(start, start + size):
+        unwritten = allocation.unwritten_in(start, start + size)
+        if unwritten:
             self._log.warn(
                 "never-written",
                 f"{unwritten.size} of the {size} bytes copied were never written, so on a card "
@@ -159,7 +162,8 @@ class Memory:
             return Work.NOTHING
         _require_limit("maxCount", limit, size)
         self._approve(stream, size, dst=dst)
-        if (target := self._place(dst)) is None:
+        target = self._place(dst)
+        if target is None:
             return Work.ON_HOST
         allocation, start = target
         allocation.host_view(start, start + size)[:] = value & 0xFF
@@ -170,10 +174,12 @@ class Memory:
         stream = None if handle is None else self._streams.stream(handle)
         accesses = []
         for name, pointer in pointers.items():
-            if (block := self._blocks.find(pointer)) is None:
+            block = self._blocks.find(pointer)
+            if block is None:
                 continue
             start = pointer - block.address
-            if violation := block.violation(start, start + size, name):
+            violation = block.violation(start, start + size, name)
+            if violation:
                 raise violation
             if block.allocation:
                 self._streams.context()

@@ -26,6 +26,8 @@ class Reply(NamedTuple):
 
 
 class Session:
+    """Answers the requests of one program."""
+
     def __init__(self, window: Bytes) -> None:
         self._window, self._log = window, Log()
         self._streams, self._dumping = Streams(self._log), Dumping(self._log.warn)
@@ -46,11 +48,12 @@ class Session:
         except (DavsimError, MemoryError) as error:
             message = str(error) or "this machine is out of memory"
             return self._failed(Failure(INTERNAL_ERROR, "simulator", message))
-        values = () if result is None else (result,) if isinstance(result, int) else result
-        return Reply(0, values, "", self._log.take())
+        if isinstance(result, int):
+            result = (result,)
+        return Reply(0, result or (), "", self._log.take())
 
     def hang_up(self) -> None:
-        """The program is gone. If it did not say goodbye, this is when its trace is wanted most."""
+        """Finish the trace once the program has ended, also if it crashed."""
         self._close("completed" if self._lifetime.finalized else "crashed")
 
     def _open(self) -> Handlers:

@@ -21,7 +21,7 @@ _handles = count(0x7A00_0000_0000_0010, 16)
 
 
 def new_handle() -> int:
-    """A pointer value that is never used twice, and that is no address."""
+    """Make a pointer value that is never used twice, and that is no address."""
     return next(_handles)
 
 
@@ -51,6 +51,8 @@ class AclStream:
 
 
 class Streams:
+    """The contexts and streams of a program, and the current context of each thread."""
+
     def __init__(self, log: Log) -> None:
         self.thread = 0
         """The number of the thread that makes the current call."""
@@ -82,7 +84,8 @@ class Streams:
         }
 
     def context(self) -> int:
-        if (context := self._current.get(self.thread, 0)) not in self._contexts:
+        context = self._current.get(self.thread, 0)
+        if context not in self._contexts:
             message = "this thread has no current context"
             hint = "call aclrtSetDevice or aclrtSetCurrentContext in this thread first"
             raise Failure(RT_CONTEXT_NULL, "no-context", message, hint)
@@ -100,8 +103,11 @@ class Streams:
     def perform(self, stream: AclStream | None, *accesses: BlockAccess) -> None:
         """Warn of races with queued work. With no stream, the host makes these accesses now."""
         for other in self._all():
-            for access in accesses if other is not stream and other.pending else ():
-                if conflict := next(other.conflicts(access), None):
+            if other is stream or not other.pending:
+                continue
+            for access in accesses:
+                conflict = next(other.conflicts(access), None)
+                if conflict:
                     self._warn_of_race(access, other, *conflict)
                     break
         if stream:
