@@ -107,8 +107,8 @@ def _blind_spots(layout: str, calls: Sequence[Candidate]) -> Iterator[str]:
     own = [each for each in calls if any(topic == layout for topic, _ in each.features)]
     if Feature(layout, NOT_BLIND) not in features_of(own):
         kinds = [blind_kinds(each.call.tensors[WEIGHT.target]) for each in own]
-        hidden = ", ".join(sorted(min(kinds, key=len)))
-        yield f"{layout}: the shapes that the flow takes hide {hidden}"
+        hidden = min(kinds, key=len)
+        yield f"{layout}: the shapes that the flow takes hide {', '.join(sorted(hidden))}"
 
 
 def _missing_matmul(

@@ -74,11 +74,11 @@ class KitFolder:
 
     def content_before(self, index: int, tensor: str) -> Bytes | None:
         """Read what the program put into a storage before the call, if that file is still there."""
-        path = file_within(self.path, self.input_name(index, tensor))
-        if path is None:
+        try:
+            source = Source.of(self._saved(self.input_name(index, tensor)))
+            return source.loader(0, source.size)()
+        except InputError:  # It only helps to name a fault, so the verdict must not depend on it.
             return None
-        source = Source.of(path)
-        return source.loader(0, source.size)()
 
     def saved_outputs(self, index: int, sizes: Mapping[str, int]) -> DumpedCall:
         """Open the outputs of one case as a dump. `sizes` has their names and their bytes."""
