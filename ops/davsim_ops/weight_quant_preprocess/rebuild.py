@@ -28,7 +28,7 @@ from davsim_ops.quant.operands import GROUP
 
 from .doubts import partial_copy, strided_copy
 from .judges import WEIGHT_DTYPE, X_DTYPE, X_SCALE_DTYPE, dtypes_of
-from .plugins import installed_entries
+from .plugins import installed_entries, plugin_entries
 from .processes import Drop
 from .registry import ND_MX_SCALE, QuantDataFlow
 from .request import BIAS, MX_GROUP_PAIR, OFFSET, ROLES, SCALE, WEIGHT, Role
@@ -136,10 +136,12 @@ def _attributes(arch: NpuArch) -> list[dict[str, Any]]:
     """
     found: list[dict[str, Any]] = []
     for entry in installed_entries(arch):
-        group_size = GROUP if GROUP_SIZE_32 in entry.checks else 0
+        sizes: Sequence[int] = (GROUP,) if GROUP_SIZE_32 in entry.checks else (0,)
+        if entry in plugin_entries():  # Its own rules may ask for any group size.
+            sizes = (GROUP, 64, 128, 16, 0)
         versions = (False, True) if entry.judge is ND_MX_SCALE.judge else (False,)
-        for x, x_scale, older in product(
-            dtypes_of(entry.judge, X_DTYPE), dtypes_of(entry.judge, X_SCALE_DTYPE), versions
+        for x, x_scale, older, group_size in product(
+            dtypes_of(entry.judge, X_DTYPE), dtypes_of(entry.judge, X_SCALE_DTYPE), versions, sizes
         ):
             attrs = {
                 X_DTYPE: x,

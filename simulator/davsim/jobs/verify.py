@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
-from davsim.crosscheck.call import Alone, check_alone, check_call
-from davsim.crosscheck.expected import from_run
+from davsim.crosscheck.call import Alone, check_alone
+from davsim.crosscheck.kit_results import check_outputs, refused_by_no_version
 from davsim.crosscheck.launches import LaunchLog
 from davsim.crosscheck.links.dumps import Step, follow_steps, incomplete_devices, step_of
 from davsim.crosscheck.names import CallId, modelled_calls, number_calls, op_named, op_of
@@ -81,6 +81,8 @@ class VerifiedCall(Judged, frozen=True, kw_only=True):
     op: str | None
     id: str | None = None
     """The case, for a call from a kit."""
+    group: str | None = None
+    """For a call from a kit: its case's group, or else its flow, or else its op and its mode."""
     path: str
     verdict: CallVerdict
     reason: str | None = None
@@ -326,12 +328,17 @@ def _dumped_call(alone: Alone, options: Options, traces: Path | None) -> Verifie
 def _verify_kit(kit: KitFolder, options: Options, traces: Path | None) -> Verification:
     """Each case's status, and then its outputs. Cases and results go by their position."""
     cases, results = read_cases(kit.path / kit.CASES), []
+    wrongly_refused = refused_by_no_version(kit, cases)
     for index, case in enumerate(cases):
         label = f"{kit.path / kit.record_name(index)} ({case.id})"
         try:
             result = _kit_case(kit, index, case, options, traces)
         except DavsimError as error:
             result = _reported(case.op, label, left_open(str(error)))
+        if index in wrongly_refused and result.verdict == "match":
+            reason = wrongly_refused[index]
+            result = result.replace(verdict="mismatch", reason=reason, assumptions=())
+        result = result.replace(group=case.group or result.group or case.op)
         results.append(result.replace(id=case.id, path=label))
     spare = kit.path / kit.record_name(len(cases))
     if spare.exists():
@@ -347,16 +354,18 @@ def _kit_case(
     named = options.soc or SOCS.get(saved.soc or "")
     soc = Soc.named(named or case.soc)
     case, plan, assumptions = _version_with_status(op, case, soc, saved.status)
+    flow = (case.expect or {}).get("flow")
+    if flow not in (None, plan.flow):
+        raise InputError(f"the kit was made with the flow {flow}: install its plugin here too")
     checked = _by_status(plan, saved)
     if checked is None:
         log = LaunchLog()
         with Device(soc, observers=[log]) as device:
             run = log.run(attempt_case(device, case))
-        outputs = run.outcome.outputs.items()
-        sizes = {name: each.descriptor.nbytes for name, each in outputs if each.descriptor.nbytes}
-        checked = check_call(from_run(run, sizes), kit.saved_outputs(index, sizes), options)
+        checked = check_outputs(kit, index, case, run, options)
         checked = checked.replace(gaps=(*checked.gaps, *map(remark, _defects(run.outcome.plan))))
-    result = _reported(case.op, "", checked)
+    group = plan.flow or " ".join(filter(None, (op.name, plan.mode)))
+    result = _reported(case.op, "", checked).replace(group=group)
     if checked.refused_alike:
         result = result.replace(reason=f"both refuse it with status {plan.status}")
     if result.verdict == "mismatch" and result.tensors and traces is not None:

@@ -22,6 +22,7 @@ from .calls import (
     path_line,
     with_faults,
 )
+from .kit import kit_lines
 from .tensors import SYNTHETIC, tensor_lines, tiling_remarks
 from .text import Lines, plural, wrap
 
@@ -69,6 +70,7 @@ def verification_lines(result: Verification, every: bool = False) -> Lines:
         yield from _call_lines(call)
     for label, text in remarks(result, every):
         yield from wrap(f"{label}: {text}", 2)
+    yield from kit_lines(result.calls)
 
 
 def shown_calls(result: Verification) -> list[ShownCall]:
