@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -189,13 +190,19 @@ class ScaleTable:
         }
         return cls(starts, entries, counts)
 
-    def count_marks(self, groups: Array) -> Counter[str]:
-        """Count the marked weights in groups of entries. Most groups' rows mark none at all."""
+    @cached_property
+    def _may_mark(self) -> Mapping[str, Array]:
+        """For each warning and each scale code, whether any weight with that scale is marked."""
+        rows = self.starts[:, 0] // _BYTE.size
+        return {rule: marked.max(axis=1)[rows] > 0 for rule, marked in self.marks.items()}
+
+    def count_marks(self, scales: Array, groups: Array) -> Counter[str]:
+        """Count the marked weights in groups of entries. Most groups' scales mark none at all."""
         counts: Counter[str] = Counter()
         every = groups.reshape(-1, GROUP // 2)
         for rule, marked in self.marks.items():
-            at_risk = marked.max(axis=1).astype(bool).take(every[:, 0] >> 8, mode="wrap")
-            counts[rule] = int(marked.take(every.take(np.flatnonzero(at_risk), axis=0)).sum())
+            at_risk = np.flatnonzero(self._may_mark[rule].take(scales, mode="wrap"))
+            counts[rule] = int(marked.take(every.take(at_risk, axis=0)).sum())
         return counts
 
 
@@ -234,14 +241,14 @@ class ScaledWeight(Weight):
         """
         pairs = self.packed.pairs(columns)
         # A compact copy stays in the cache while it is read across its rows.
-        scales = self.scales.by_line[columns].copy(order="K")
+        scales = self.scales.by_line[columns].copy(order="K").astype(np.intp, order="C")
         # The mode "wrap" is quicker than checking bounds.
         groups = self.table.starts.take(scales, axis=0, mode="wrap")
         index = groups.reshape(len(groups), -1)[:, : pairs.shape[1]]
         index += pairs
         if counts is not None:
-            counts += self.table.count_marks(groups)
+            counts += self.table.count_marks(scales, groups)
         for k in cuts(depth, TILE_K):
-            tile = index[:, k.start // 2 : ceil_div(k.stop, 2)].astype(np.intp)
+            tile = index[:, k.start // 2 : ceil_div(k.stop, 2)]
             entries = self.table.entries.take(tile, mode="wrap")
             yield k, entries.view(np.float64)[:, : k.stop - k.start].T

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from davsim.model import DType, Format, InputError, decode, parse_shape
+from davsim.model import DType, Format, InputError, decode, parse_shape, whole_number
 
 from ..record import Origin, StoredTensor, TensorFile
 from ..source import Source, checked_shape, known
@@ -89,7 +89,7 @@ def _figures(payload: Payload) -> Sequence[object]:
 
 
 def _whole(cell: str) -> int:
-    return int(cell.removesuffix(".0"))
+    return whole_number(cell.removesuffix(".0"))
 
 
 def _tensor(source: Source, row: dict[str, str]) -> StoredTensor:
