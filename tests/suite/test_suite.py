@@ -182,6 +182,9 @@ def test_a_kit_warns_of_a_golden_that_is_mostly_nan(matmuls, suite, tmp_path):
     case = next(each for each in map(json.loads, lines) if each["id"] == matmuls[-1].id)
     for tensor in case["tensors"].values():
         tensor.pop("file", None)
-    generated = write_cases(tmp_path / "generated.json", case | {"id": "generated"})
+    conformance = (Path(__file__).parents[1] / "conformance/weight_quant_matmul.jsonl").read_text()
+    (tiled_y,) = (line for line in conformance.splitlines() if '"wqm-nz-ok-0039"' in line)
+    generated = tmp_path / "generated.jsonl"
+    write_cases(generated, case | {"id": "generated"}, json.loads(tiled_y))
     ran = davsim("kit", generated, "-o", tmp_path / "kit")
     assert re.search(r"case generated would prove little: (9\d|100)% of its out is NaN", ran.out)

@@ -45,7 +45,7 @@ def _where(calls: Sequence[VerifiedCall]) -> str:
         if call.synthetic:
             places.append("its own shim, which is no evidence about a card")
         elif call.soc:
-            places.append("a card that davsim does not know" if call.soc_assumed else call.soc)
+            places.append("an SoC that it does not know" if call.soc_assumed else call.soc)
     return ", ".join(dict.fromkeys(places)) or "no results"
 
 

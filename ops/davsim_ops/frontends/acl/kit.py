@@ -17,11 +17,14 @@ from davsim import (
     InputError,
     KitFolder,
     Op,
+    Ranges,
     Soc,
+    Tensor,
     TensorSpec,
     atomic_folder,
     decode,
     find_op,
+    unpack,
     writing,
 )
 from davsim_ops.weight_quant_preprocess.plugins import plugin_entries
@@ -126,14 +129,14 @@ def _mostly_nan(case: Case, entry: Entry) -> Iterator[str]:
     if op.exact or not entry.plan.runs:
         return
     with Device(case.soc) as device:
-        outcome = device.attempt(
-            op,
-            call.arguments,
-            call.attrs,
-            lambda name, tensor: device.upload(tensor, _storage(case, op, name, tensor)),
-        )
-        for name, output in outcome.outputs.items():
-            finite = np.isfinite(decode(output.codes(), output.dtype))
+
+        def place(name: str, tensor: Descriptor) -> Tensor:
+            unwritten = Ranges.span(0, tensor.nbytes if op.writes(name) else 0)
+            return device.upload(tensor, _storage(case, op, name, tensor), unwritten)
+
+        for name, output in device.attempt(op, call.arguments, call.attrs, place).outputs.items():
+            written = output.raw()[~output.unwritten.mask(output.descriptor.nbytes)]
+            finite = np.isfinite(decode(unpack(written, output.dtype), output.dtype))
             if 2 * np.count_nonzero(finite) < finite.size:
                 yield f"{1 - finite.mean():.0%} of its {name} is NaN or infinite"
 
