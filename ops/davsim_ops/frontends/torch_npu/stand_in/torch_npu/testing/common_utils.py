@@ -22,7 +22,10 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[Any], Any]:
 def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: str | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Uniform values on the CPU and on the npu. `item` is a NumPy dtype, a format and a shape."""
+    """Return the same uniform values on the CPU and on the npu.
+
+    `item` is a NumPy dtype, a format and a shape.
+    """
     dtype, format, shape = item
     on_cpu = torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype))
     on_npu = on_cpu.to(device or "npu")

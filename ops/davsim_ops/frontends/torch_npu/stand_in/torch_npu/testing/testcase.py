@@ -15,6 +15,7 @@ _HALVES = ("float16", "bfloat16")
 
 
 def run_tests() -> None:
+    """Run the tests of the main module."""
     unittest.main()
 
 
@@ -49,7 +50,7 @@ class TestCase(unittest.TestCase):
         exact_dtype: bool | None = None,
         msg: str | None = None,
     ) -> None:
-        """Floats may differ by `prec`. Text in its place is the message, as in unittest."""
+        """Fail unless x and y agree within `prec`. Text in its place is the failure's message."""
         note = msg or (prec if isinstance(prec, str) else message)
         limit = self.precision if prec is None or isinstance(prec, str) else prec
         for left, right in self._numeric_pairs(x, y, note):
@@ -73,7 +74,7 @@ class TestCase(unittest.TestCase):
         auto_trans_dtype: bool = False,
         message: str | None = None,
     ) -> None:
-        """Floats may differ by `prec`, absolutely or relatively; 16-bit ones by `prec16`."""
+        """Fail unless x and y agree within `prec`, absolute or relative; `prec16` if 16-bit."""
         for left, right in self._numeric_pairs(x, y, message):
             names = {_dtype_name(left), _dtype_name(right)}
             # NumPy has no bfloat16, so tests hold it against float32.
