@@ -58,7 +58,7 @@ def plan_flow(name: str, max_bytes: int) -> FlowPlan:
         if not forms:
             plan.not_covered.append(
                 f"entry {number} of {len(entries)}: it runs none of the calls that were tried, "
-                "or an earlier entry takes them"
+                "or an earlier entry takes them; davsim run says which for a call of yours"
             )
             continue
         too_large += _add_entry(plan, entry, forms, max_bytes)
@@ -117,7 +117,7 @@ def _missing_matmul(
     if entry.consumer is None:
         yield f"{layout}: no matmul, as the entry names no consumer"
     elif not any(each.topic == f"{MATMUL}, {layout}" for each in features_of(matmuls)):
-        yield f"{layout}: no matmul, as none that accepts the outputs could be given exact data"
+        yield f"{layout}: no matmul, as its consumer refuses the outputs or has no exact data"
 
 
 def _beyond_limit(candidates: Sequence[Candidate], covered: set[Feature]) -> Iterator[str]:

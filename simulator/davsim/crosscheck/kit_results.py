@@ -1,4 +1,4 @@
-"""Holds what a kit's program saved against the model: the outputs, and the version of CANN."""
+"""Holds what a kit's program saved against the model: statuses, outputs and the CANN version."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -6,17 +6,62 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from davsim.files import Case, KitFolder
+from davsim.files import Case, KitFolder, SavedCall
 from davsim.model import DavsimError, Soc
-from davsim.runtime import find_op
+from davsim.runtime import Op, Plan, find_op
 
 from .call import check_call
 from .expected import from_run
 from .launches import ModelRun
 from .rebuilt import Options
-from .verdict import CheckedCall, remark, verdict
+from .verdict import CheckedCall, left_open, remark, verdict
 
 _EXACT = "the case says that its sums are exact in any order, so every bit must agree"
+
+
+def version_with_status(
+    op: Op, case: Case, soc: Soc, status: int | None
+) -> tuple[Case, Plan, tuple[str, ...]]:
+    """Return the case for the CANN that gives this status, its plan, and what is assumed.
+
+    A flag that aclnn lacks picks the version. No program can set it, so only the status tells.
+    """
+    call = op.bind(case.descriptors, case.attrs)
+    plan = op.prepare(call, soc)
+    if status in (None, plan.status):
+        return case, plan, ()
+    for flag in op.version_flags:
+        attrs = {**call.attrs, flag: not call.attrs[flag]}
+        other = op.prepare(replace(call, attrs=attrs), soc)
+        if other.status == status:
+            assumption = f"the card's CANN is one for which {flag} is {str(attrs[flag]).lower()}"
+            return replace(case, attrs=attrs), other, (assumption,)
+    return case, plan, ()
+
+
+def check_status(case: Case, plan: Plan, saved: SavedCall) -> CheckedCall | None:
+    """Judge a case by its statuses alone. Return None if that takes its outputs."""
+    flow = (case.expect or {}).get("flow")
+    if flow not in (None, plan.flow):
+        return left_open(f"the kit was made with the flow {flow}: install its plugin here too")
+    if saved.status is None or saved.error:
+        return left_open(f"the program could not run it: {saved.error}")
+    if plan.status is None:
+        return left_open(f"not modelled: {plan.not_modelled}")
+    if plan.status != saved.status:
+        rule = f" ({plan.rule}: {plan.why_not})" if plan.rule else ""
+        text = f"the status is {saved.status}, and the model gives {plan.status}{rule}"
+        return CheckedCall(differences=(text,))
+    if plan.status:
+        return CheckedCall(refused_alike=True)
+    if not plan.runs:
+        return left_open(f"both give status 0, but no result: {plan.why_not}")
+    if saved.run_status is None:
+        return left_open("the program did not launch it")
+    if saved.run_status:
+        text = f"the launch fails with status {saved.run_status}, and the model runs it"
+        return CheckedCall(differences=(text,))
+    return None
 
 
 def check_outputs(
