@@ -45,14 +45,16 @@ def compare_checksum(expected: Expected, actual: Digest) -> TensorComparison:
     own = expected.checksum
     if expected.load is None and (own is None or own.kind != actual.kind):
         return not_compared(name, f"its bytes are not stored, so its {title} is not known")
-    try:
-        forms = _logical_forms(expected)
-        agrees = own == actual if expected.load is None else actual.value in map(checksum, forms)
-    except (InputError, NotModelled) as error:
-        return not_compared(name, str(error))
+    if expected.load is None:
+        agrees = own == actual
+    else:
+        try:
+            agrees = actual.value in map(checksum, _logical_forms(expected))
+        except (InputError, NotModelled) as error:
+            return not_compared(name, str(error))
     if agrees and actual.kind == "xor":
         return not_compared(name, "the XOR digests agree, but XOR cannot see reordered words")
-    result = _judged(expected, agrees, title, sure=view_is_written(expected))
+    result = _digest_result(expected, agrees, title, all_written=view_is_written(expected))
     if result.equal and expected.descriptor.format.private:
         return result.replace(notes=(*result.notes, LAYOUT_UNSEEN))
     return result
@@ -92,24 +94,27 @@ def compare_digests(expected: Expected, actual: Expected) -> TensorComparison:
     size, own, other = expected.descriptor.nbytes, expected.blocks, actual.blocks
     if actual.descriptor.nbytes != size:
         return _other_length(expected, actual.descriptor.nbytes, False)
-    if (
-        own is None
-        or other is None
-        or own.size != other.size
-        or expected.unwritten != actual.unwritten
-    ):
-        if expected.sha256 is None or actual.sha256 is None:
-            return not_compared(expected.name, _UNKNOWN)
-        agrees = expected.sha256 == actual.sha256
-        return _judged(expected, agrees, "SHA-256", sure=not expected.unwritten)
+    if own is None or other is None:
+        return _compare_sha256(expected, actual)
+    if own.size != other.size or expected.unwritten != actual.unwritten:
+        return _compare_sha256(expected, actual)  # The blocks do not cover the same bytes.
     wrong = Ranges()
     for span, left, right in zip(own.spans(size), own.sha256, other.sha256, strict=False):
-        wrong = wrong if left == right else wrong.adding(*span)
-    result = _judged(expected, own == other, "block", sure=True)
-    return result.replace(blocks=tuple(_block(expected, *run) for run in wrong))
+        if left != right:
+            wrong = wrong.adding(*span)
+    result = _digest_result(expected, own == other, "block", all_written=True)
+    return result.replace(blocks=tuple(_differing_range(expected, *run) for run in wrong))
+
+
+def _compare_sha256(expected: Expected, actual: Expected) -> TensorComparison:
+    if expected.sha256 is None or actual.sha256 is None:
+        return not_compared(expected.name, _UNKNOWN)
+    agrees = expected.sha256 == actual.sha256
+    return _digest_result(expected, agrees, "SHA-256", all_written=not expected.unwritten)
 
 
 def _other_length(expected: Expected, size: int, prefix_agrees: bool) -> TensorComparison:
+    """Make the result for an actual side whose length is wrong."""
     return TensorComparison(
         name=expected.name,
         verdict="different",
@@ -131,15 +136,21 @@ def view_is_written(expected: Expected) -> bool:
     return not Layout.of(tensor).read(holes, tensor.dtype).any()
 
 
-def _judged(expected: Expected, agrees: bool, title: str, sure: bool) -> TensorComparison:
-    """`sure` says that the digests cover no never-written byte."""
+def _digest_result(
+    expected: Expected, agrees: bool, title: str, all_written: bool
+) -> TensorComparison:
+    """Give the verdict from whether two digests agree.
+
+    Digests that differ prove nothing for a reference value, or unless `all_written` says that they
+    cover no never-written byte.
+    """
     tensor = expected.descriptor
     if expected.unwritten.size >= tensor.nbytes:
         return nothing_to_compare(expected.name)
     if not agrees and not expected.exact:
         reason = "a digest cannot say whether a result is within tolerance of its reference value"
         return not_compared(expected.name, f"the digests differ, but {reason}")
-    if not agrees and not sure:
+    if not agrees and not all_written:
         return not_compared(expected.name, "the digests differ, but cover never-written bytes")
     return TensorComparison(
         name=expected.name,
@@ -156,7 +167,7 @@ def _judged(expected: Expected, agrees: bool, title: str, sure: bool) -> TensorC
 
 
 def _logical_forms(expected: Expected) -> Iterator[Bytes]:
-    """The bytes that a framework hashes."""
+    """Yield each form of the logical tensor that a framework may have hashed."""
     assert expected.load is not None
     tensor = expected.descriptor
     codes = Layout.of(tensor).read(expected.load(), tensor.dtype)
@@ -170,7 +181,8 @@ def _logical_forms(expected: Expected) -> Iterator[Bytes]:
             yield packed.reshape(*tensor.T.shape[:-1], -1).swapaxes(-1, -2).flatten()
 
 
-def _block(expected: Expected, start: int, stop: int) -> Block:
+def _differing_range(expected: Expected, start: int, stop: int) -> Block:
+    """Describe some storage bytes by the elements, and the fractal columns, that they hold."""
     tensor = expected.descriptor
     try:
         layout = Layout.of(tensor)

@@ -34,7 +34,11 @@ class Content:
 
 @dataclass(frozen=True, kw_only=True)
 class Expected:
-    """One side of a comparison. All offsets count bytes from the start of the storage."""
+    """What a tensor should hold: its descriptor, its bytes or digests, and how they were written.
+
+    Traces, files and runs of the model make one, and `compare_tensor` reads it. All offsets count
+    bytes from the start of the storage.
+    """
 
     name: str
     descriptor: Descriptor
@@ -49,9 +53,11 @@ class Expected:
     prior: Callable[[], Bytes | None] | None = None
     """Gives what the storage held before it was written, if that is known."""
     others: Sequence[Content] = ()
+    """Other bytes that the actual ones may turn out to be, and the views that were read."""
     derive: Callable[[], Bytes] | None = None
     """Works out what an input without `load` probably held. `sha256` decides whether it did."""
     writers: Callable[[Array], Writers] | None = None
+    """Takes byte offsets, and says which kernel, core and thread wrote each."""
     blocks: BlockDigests | None = None
     bound: Callable[[], ErrorBound | None] | None = None
     """Gives the error bound of a reference value. It is called only when the bytes differ."""

@@ -21,7 +21,7 @@ _MOST_COLUMNS = 256
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Arrangement:
     """A layout whose last axis runs across the grid, and whose others run down it."""
 
     layout: Layout
@@ -31,12 +31,12 @@ class _Plan:
 def picture_of(pair: Pair, tolerance: ToleranceCheck | None = None) -> Picture:
     """Draw where the bytes differ and, for a reference output, by how much."""
     elements = pair.expected.size * 8 // pair.dtype.bits
-    storage = _storage_plan(pair, elements)
+    storage = _in_storage_order(pair, elements)
     flips = np.zeros(pair.dtype.nbytes(max(elements, prod(storage.layout.shape))), np.uint8)
     for window in windows(pair.common):
         flips[window] = pair.flips(window)
     flips[pair.common : pair.expected.size] = 0xFF
-    logical = _logical_plan(pair)
+    logical = _in_logical_order(pair)
     return Picture(
         _grid(pair, logical, flips) if logical else None,
         _grid(pair, storage, flips),
@@ -45,6 +45,7 @@ def picture_of(pair: Pair, tolerance: ToleranceCheck | None = None) -> Picture:
 
 
 def _error_map(tolerance: ToleranceCheck) -> ErrorMap:
+    """Cut the errors into cells, and keep the worst of each."""
     ratio = tolerance.fit.ratio
     rows, columns = ratio.shape
     height, width = _cell_size(rows, columns, _MOST_CELLS // 2)
@@ -59,43 +60,44 @@ def _error_map(tolerance: ToleranceCheck) -> ErrorMap:
     return ErrorMap((rows, columns), (height, width), ratio[at].tolist(), worst)
 
 
-def _wrapped(elements: int, offset: int = 0) -> Layout:
+def _wrapped(elements: int) -> Layout:
+    """Lay elements out in a roughly square matrix whose width is a power of two."""
     width = 1 << min(max(elements - 1, 1).bit_length(), max(6, isqrt(elements).bit_length()))
-    return dense((ceil_div(elements, width), width), offset)
+    return dense((ceil_div(elements, width), width))
 
 
-def _storage_plan(pair: Pair, elements: int) -> _Plan:
+def _in_storage_order(pair: Pair, elements: int) -> _Arrangement:
     stored = pair.tensor.storage_shape
     if pair.tensor.format.is_nz and len(stored) >= 4 and prod(stored) == elements:
         *columns, count, rows, c0 = stored  # Each line of tiles is one fractal column.
         down = Axis(prod(columns) * rows, count * rows * c0, rows, c0)
-        return _Plan(Layout((down, Axis(count * c0, rows * c0, c0, 1))), (rows, c0))
-    pitches = sorted(
-        {abs(a.stride) for a in (pair.layout.axes if pair.layout else ()) if a.size > 1}
-    )
+        return _Arrangement(Layout((down, Axis(count * c0, rows * c0, c0, 1))), (rows, c0))
+    axes = pair.layout.axes if pair.layout else ()
+    pitches = sorted({abs(axis.stride) for axis in axes if axis.size > 1})
     if len(pitches) > 1 and 1 < pitches[1] < elements:
-        return _Plan(dense((ceil_div(elements, pitches[1]), pitches[1])))
-    return _Plan(_wrapped(elements))
+        return _Arrangement(dense((ceil_div(elements, pitches[1]), pitches[1])))
+    return _Arrangement(_wrapped(elements))
 
 
-def _logical_plan(pair: Pair) -> _Plan | None:
-    if (layout := pair.layout) is None or not layout.axes:
+def _in_logical_order(pair: Pair) -> _Arrangement | None:
+    layout = pair.layout
+    if layout is None or not layout.axes:
         return None
     *outer, across = layout.axes
     if not outer:
-        return _Plan(Layout((Axis(1, 0), across), layout.offset))
+        return _Arrangement(Layout((Axis(1, 0), across), layout.offset))
     *batch, down = outer
     if not pair.tensor.format.is_nz or 1 not in (down.inner, across.inner):
-        return _Plan(layout)
+        return _Arrangement(layout)
     height, width = (a.block if a.inner == 1 else FRACTAL_ROWS for a in (down, across))
     down, across = (a._replace(size=align(a.size, n)) for a, n in ((down, height), (across, width)))
     padded = Layout((*batch, down, across), layout.offset)
     fits = padded.elements(np.subtract(padded.shape, 1)) < pair.tensor.storage_numel
-    return _Plan(padded, (height, width)) if fits else _Plan(layout)
+    return _Arrangement(padded, (height, width)) if fits else _Arrangement(layout)
 
 
 def _cell_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
-    """Powers of two, so that cells do not straddle fractals."""
+    """Choose the height and width of a cell: powers of two, so that none straddles fractals."""
     height = width = 1
     while True:
         down, across = ceil_div(rows, height), ceil_div(columns, width)
@@ -104,11 +106,12 @@ def _cell_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
         height, width = (height, 2 * width) if across > down else (2 * height, width)
 
 
-def _grid(pair: Pair, plan: _Plan, flips: Bytes) -> Grid:
-    layout, dtype = plan.layout, pair.dtype
+def _grid(pair: Pair, arrangement: _Arrangement, flips: Bytes) -> Grid:
+    """Count the differing elements in each cell, and describe one element of it."""
+    layout, dtype = arrangement.layout, pair.dtype
     rows, columns = prod(layout.shape[:-1]), layout.shape[-1]
-    wordiness = max(dtype.bits // 16, (dtype.bits > 8) + 1, ceil_div(pair.tensor.rank, 3))
-    height, width = _cell_size(rows, columns, _MOST_CELLS // wordiness)
+    room_per_cell = max(dtype.bits // 16, 2 if dtype.bits > 8 else 1, ceil_div(pair.tensor.rank, 3))
+    height, width = _cell_size(rows, columns, _MOST_CELLS // room_per_cell)
     pitch = align(columns, max(2, width))
     strides = dense((*layout.shape[:-1], pitch)).axes
     flat = np.zeros(dtype.nbytes(rows * pitch), np.uint8)
@@ -132,7 +135,7 @@ def _grid(pair: Pair, plan: _Plan, flips: Bytes) -> Grid:
     return Grid(
         shape=(rows, columns),
         cell=(height, width),
-        fractal=plan.fractal,
+        fractal=arrangement.fractal,
         differing=np.concatenate(counts).tolist(),
         elements=[next(described) if real else None for real in inside],
         unwritten=pair.source.unwritten.contains(shown * dtype.bits // 8).tolist(),

@@ -95,14 +95,17 @@ def labels_agree(dtype: DType, stored: StoredTensor) -> bool:
 
 
 def _from_device(stored: StoredTensor) -> bool:
+    """Whether a payload is a device's storage as it lay in memory, as in a dump."""
     return not stored.logical and (stored.format is not None or stored.address is not None)
 
 
 def _as_storage(source: Expected, expected: Bytes, stored: StoredTensor) -> Reading:
-    tensor, payload, label, notes = source.descriptor, stored.payload(), stored.dtype, []
+    """Take the payload as the storage's bytes, and note each label that is not the tensor's."""
+    tensor, payload, label = source.descriptor, stored.payload(), stored.dtype
+    notes = []
     if _from_device(stored) and label and stored.shape:
         need = label.nbytes(prod(stored.element_shape or ()))
-        if payload.size > need == expected.size:
+        if need == expected.size and payload.size > need:
             notes.append(f"{payload.size - need:,} bytes past the file's own shape were left out")
             payload = payload[:need]
     # UINT8 in the very shape of an INT8 tensor is a label, and not just flat bytes.
@@ -116,7 +119,8 @@ def _as_storage(source: Expected, expected: Bytes, stored: StoredTensor) -> Read
     found = stored.format
     if _from_device(stored) and found and found.private != tensor.format.private:
         notes.append(f"the file labels its bytes {found}, not {tensor.format}")
-    return Reading(Pair(source, expected, payload, None if agrees else label), "bytes", (*notes,))
+    wrong_label = None if agrees else label
+    return Reading(Pair(source, expected, payload, wrong_label), "bytes", tuple(notes))
 
 
 def _one_item_each(tensor: Descriptor, stored: StoredTensor) -> bool:
@@ -135,10 +139,14 @@ def _one_item_each(tensor: Descriptor, stored: StoredTensor) -> bool:
 
 
 def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None:
-    """The file's values put in the expected layout, so that offsets and writers hold."""
+    """Put the file's values in the expected layout, so that offsets and writers hold.
+
+    Returns None if the payload cannot be read as values.
+    """
     tensor, label = raw.tensor, stored.dtype
     notes = [LAYOUT_UNSEEN] if is_view else []
-    widened = label is not None and label in _FLOATS and _one_item_each(tensor, stored)
+    converted = _one_item_each(tensor, stored)
+    widened = converted and label in _FLOATS
     try:
         storage = storage_for(stored, tensor)
     except DavsimError:
@@ -146,28 +154,30 @@ def _as_values(raw: Pair, stored: StoredTensor, is_view: bool) -> Reading | None
             return None
         notes.append(f"some values are not {tensor.dtype}, so both sides are shown as {label}")
         with suppress(DavsimError):
-            return Reading(_widened(raw, label, is_view), "logical", (*notes,))
+            return Reading(_widened(raw, label, is_view), "logical", tuple(notes))
         return None
-    if _one_item_each(tensor, stored):
+    if converted:
         form = f"widened to {label}" if widened else "one to a byte"
         notes.append(f"the file holds the values {form}")
-    if is_view and (mask := raw.data_mask()) is not None:
-        storage = storage & mask | raw.expected & ~mask
+    mask = raw.data_mask() if is_view else None
+    if mask is not None:  # The file has no padding or gaps, so the expected ones stand in.
+        storage = (storage & mask) | (raw.expected & ~mask)
     if widened and tensor.dtype.bits >= 8:  # Widening need not keep which NaN it was.
         own, found = unpack(raw.expected, tensor.dtype), unpack(storage, tensor.dtype)
         nan = np.isnan(decode(own, tensor.dtype)) & np.isnan(decode(found, tensor.dtype))
         storage = pack(np.where(nan, own, found), tensor.dtype)
-    return Reading(Pair(raw.source, raw.expected, storage), "logical", (*notes,))
+    return Reading(Pair(raw.source, raw.expected, storage), "logical", tuple(notes))
 
 
 def _widened(pair: Pair, dtype: DType, is_view: bool) -> Pair:
-    """The expected view or storage as a row-major tensor of `dtype`, to meet the actual one."""
+    """Widen the expected view or storage to a row-major tensor of `dtype`, like the actual one."""
     source, tensor = pair.source, pair.tensor
     stored = Layout.strided(tensor.storage_shape, row_major(tensor.storage_shape))
     layout = pair.layout if is_view and pair.layout else stored
     codes = encode(decode(layout.read(pair.expected, tensor.dtype), tensor.dtype), dtype)
 
     def origin(offsets: Array) -> Array:
+        """Map bytes of the widened tensor to bytes of the real storage."""
         index = np.unravel_index(offsets * 8 // dtype.bits, codes.shape)
         return np.asarray(layout.elements(np.stack(index, -1)) * tensor.dtype.bits // 8)
 
@@ -178,7 +188,10 @@ def _widened(pair: Pair, dtype: DType, is_view: bool) -> Pair:
         others=(),
         descriptor=Descriptor.of(dtype, layout.shape),
         load=lambda: expected,
-        unwritten=holes and Ranges.from_mask(holes.contains(origin(np.arange(expected.size)))),
-        writers=writers and (lambda offsets: writers(origin(offsets))),
     )
+    if holes:
+        wide_holes = Ranges.from_mask(holes.contains(origin(np.arange(expected.size))))
+        wide = replace(wide, unwritten=wide_holes)
+    if writers is not None:
+        wide = replace(wide, writers=lambda offsets: writers(origin(offsets)))
     return Pair(wide, expected, pair.actual)

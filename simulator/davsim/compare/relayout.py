@@ -52,18 +52,21 @@ class _Runs:
         self.storage, self.dtype = storage, dtype
         self.layout = layout if layout.axes else Layout((Axis(1, 1),), layout.offset)
         self.length, self.dim = max((self._run(dim), dim) for dim in range(len(self.layout.axes)))
-        if other.axes and self.length % (block := other.axes[self.dim].block):
+        block = other.axes[self.dim].block if other.axes else 1
+        if self.length % block:
             self.length = gcd(self.length, block)  # A tile may end where such a block does.
 
     @property
     def nibbles(self) -> bool:
+        """Whether an item is half a byte, so that NumPy cannot view it."""
         return self.length * self.dtype.bits < 8
 
     def items(self, tile: Tile) -> Array:
-        """A view of a tile with two axes for each of the tensor's: its blocks, and within one."""
+        """View a tile with two axes for each of the tensor's: its blocks, and within one."""
         size, shape, steps = self.dtype.nbytes(self.length), [], []
         for dim, (span, axis) in enumerate(zip(tile, self.layout.axes, strict=True)):
-            run, within = self.length if dim == self.dim else 1, min(len(span), axis.block)
+            run = self.length if dim == self.dim else 1
+            within = min(len(span), axis.block)
             if axis.block == 1:
                 shape += [len(span) // run, 1]
                 steps += [axis.stride * run, 0]
@@ -76,6 +79,7 @@ class _Runs:
         return np.ndarray(shape, item, self.storage.data, start, strides)
 
     def get(self, tile: Tile) -> Array:
+        """Read the codes of a tile."""
         if self.nibbles:
             return codes_at(self.storage, self.layout.grid(tile), self.dtype)
         items = np.moveaxis(self.items(tile).reshape(self._counts(tile)), self.dim, -1)
@@ -83,12 +87,13 @@ class _Runs:
         return np.moveaxis(codes.reshape(*items.shape[:-1], -1), -1, self.dim)
 
     def put(self, tile: Tile, codes: Array) -> None:
+        """Write the codes of a tile."""
         if self.nibbles:
             elements = self.layout.grid(tile)
             for half, keep in enumerate((0xF0, 0x0F)):
-                chosen = elements & 1 == half
+                chosen = elements % 2 == half
                 where = elements[chosen] >> 1
-                self.storage[where] = self.storage[where] & keep | codes[chosen] << 4 * half
+                self.storage[where] = (self.storage[where] & keep) | (codes[chosen] << 4 * half)
             return
         items, codes = self.items(tile), np.moveaxis(codes, self.dim, -1)
         if self.dtype.bits == 4 and self.length == 2:  # Not worth the transpose that `pack` needs.
@@ -101,17 +106,19 @@ class _Runs:
         return [len(span) // (self.length if d == self.dim else 1) for d, span in enumerate(tile)]
 
     def _run(self, dim: int) -> int:
+        """Return how many elements lie together along an axis, at every place in the tensor."""
         size, stride, block, inner = self.layout.axes[dim]
-        if (inner if block > 1 else stride) != 1:
+        step = inner if block > 1 else stride
+        if step != 1:
             return 1
         others = [a for other, a in enumerate(self.layout.axes) if other != dim and a.size > 1]
-        steps = [step for axis in others for step in (axis.stride, axis.inner)]
+        steps = [each for axis in others for each in (axis.stride, axis.inner)]
         own = (block, stride) if block > 1 else ()
         return gcd(_LONGEST_RUN, size, self.layout.offset, *own, *steps)
 
 
 def _tiles(*sides: _Runs) -> list[Tile]:
-    """Along each axis a tile is whole blocks, or else lies within one, on both sides."""
+    """Cut the tensor into tiles. Along each axis a tile is whole blocks, or lies within one."""
     shape = sides[0].layout.shape
     cuts: list[list[range]] = []
     for dim, size in reversed(list(enumerate(shape))):

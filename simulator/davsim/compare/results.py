@@ -35,7 +35,10 @@ class Difference(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Counts(msgspec.Struct, frozen=True):
-    """Differing bytes by where they lie. Never-written ones are no finding."""
+    """How many bytes differ in the data, in padding, outside the view, and never written.
+
+    Only the last kind is no finding.
+    """
 
     data: int = 0
     padding: int = 0
@@ -90,7 +93,7 @@ class BlindSpot(msgspec.Struct, frozen=True):
 
 
 class Block(msgspec.Struct, frozen=True):
-    """A run of storage whose digests differ."""
+    """A range of storage bytes whose digests differ, and the elements that it holds."""
 
     start: int
     stop: int
@@ -157,14 +160,21 @@ class TensorComparison(msgspec.Struct, frozen=True, kw_only=True):
     picture: Picture | None = None
 
     def replace(self, **fields: Any) -> "TensorComparison":
+        """Return a copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
 
 def overall(tensors: Iterable[TensorComparison]) -> Verdict:
-    """The verdict on several tensors. Those not compared count only when there are no others."""
+    """Return the worst verdict among some tensors: different, then close, then equal.
+
+    Tensors that were not compared are passed over. With no others, the result is `not_compared`.
+    """
     verdicts = {tensor.verdict for tensor in tensors}
     worst_first: tuple[Verdict, ...] = ("different", "close", "equal")
-    return next((verdict for verdict in worst_first if verdict in verdicts), "not_compared")
+    for verdict in worst_first:
+        if verdict in verdicts:
+            return verdict
+    return "not_compared"
 
 
 def not_compared(name: str, reason: str) -> TensorComparison:
@@ -173,5 +183,8 @@ def not_compared(name: str, reason: str) -> TensorComparison:
 
 
 def nothing_to_compare(name: str, reason: str = "no byte of it was written") -> TensorComparison:
-    """The result for a tensor with no defined byte. Unlike `not_compared`, it leaves no doubt."""
+    """Make the result for a tensor that is empty or was never written.
+
+    It is not compared, but no byte of it can be wrong, so it does not keep a verdict open.
+    """
     return not_compared(name, reason).replace(arbitrary=True)

@@ -1,4 +1,4 @@
-"""The comparison of one tensor: the verdict, and on what basis."""
+"""Compares one tensor, and gives the verdict with its basis."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -92,7 +92,7 @@ def as_stored(tensor: Expected) -> StoredTensor:
 def _labelled(
     result: TensorComparison, expected: Expected, actual: StoredTensor
 ) -> TensorComparison:
-    """Digests that agree are no pass under another dtype."""
+    """Return the result of a digest comparison, made `different` if the dtypes disagree."""
     dtype = expected.descriptor.dtype
     if not result.equal or labels_agree(dtype, actual) or result.basis != "digest":
         return result
@@ -106,8 +106,9 @@ def _labelled(
 def _from_start(
     expected: Expected, actual: StoredTensor, payload: Bytes, start: int
 ) -> tuple[Expected, StoredTensor]:
+    """Prepare both sides for a payload that begins at byte `start`. Earlier bytes are ignored."""
     size = expected.descriptor.nbytes
-    before = np.zeros(start, np.uint8) if expected.load is None else expected.load()[:start]
+    before = expected.load()[:start] if expected.load else np.zeros(start, np.uint8)
     storage = np.concatenate([before, payload[: size - start]])
     if expected.unwritten.within(0, start).size < start:
         # The digests cover bytes that are missing.
@@ -119,7 +120,7 @@ def _from_start(
 def _compare_reading(reading: Reading, explain: bool, draw: bool) -> TensorComparison:
     """Give the verdict on two storages: by their bytes, or else by a reference value's bound."""
     pair, basis, notes = reading
-    source, written = pair.source, pair.written.size
+    source, written = pair.source, pair.written_bytes
     same_form = pair.expected.size == pair.actual.size and pair.actual_dtype is None
     if same_form and not written:
         return nothing_to_compare(source.name)

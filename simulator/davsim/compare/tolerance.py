@@ -35,10 +35,11 @@ class ToleranceCheck(NamedTuple):
 
 
 def check_tolerance(pair: Pair, *, every_bound: bool = False) -> ToleranceCheck | None:
-    """Hold a pair to its tolerance. None for integers, other lengths, or bytes outside the view.
+    """Hold each element of a reference output to its tolerance.
 
-    Columns that agree to one unit in the last place need no bound. `every_bound` works it out
-    all the same, for a picture.
+    Returns None if only the bytes can decide: for integers, another length or dtype, or
+    differences outside the view. A column that agrees to one unit in the last place needs no
+    bound; `every_bound` works it out all the same, for a picture.
     """
     if pair.dtype not in (*PRECISIONS, DType.DOUBLE) or pair.actual_dtype:
         return None
@@ -76,13 +77,14 @@ def _fit_golden(values: Values) -> Fit:
 
 
 def _fit_bound(values: Values, bound: ErrorBound, every_bound: bool) -> tuple[Fit, Variant | None]:
-    """The best fit among the things that a device may do, and which of them it is."""
+    """Return the best fit among the things that a device may do, and which of them it is."""
     columns = values.every_column
     if not every_bound:
-        columns = np.flatnonzero(values.fit_reference(bound, columns[:0]).failing.any(axis=0))
+        within_an_ulp = values.fit_reference(bound, columns=np.empty(0, int))
+        columns = np.flatnonzero(within_an_ulp.failing.any(axis=0))
     best = values.fit_reference(bound, columns)
     behaviours = iter(bound.behaviours())
-    seen = next(behaviours, None)
+    seen = next(behaviours, None)  # The first is the reference's own.
     for other in behaviours:
         if best.failures:
             fit = values.fit_estimate(other.estimate, values.every_column)
@@ -92,7 +94,7 @@ def _fit_bound(values: Values, bound: ErrorBound, every_bound: bool) -> tuple[Fi
 
 
 def _proves_nothing(values: Values, fit: Fit) -> bool:
-    """Whether an output passes though it is unlike the reference, because anything small would."""
+    """Whether the output is far from the reference, and passes only as zeros would too."""
     numbers = values.counted & np.isfinite(fit.reference) & np.isfinite(values.found)
     reference = fit.reference[numbers]
     sizes = np.abs(reference)
@@ -106,6 +108,7 @@ def _proves_nothing(values: Values, fit: Fit) -> bool:
 
 
 def _distance(values: Values, fit: Fit, behaviour: Variant | None) -> Distance:
+    """Measure how far the values found are from the reference."""
     differs = values.differing
     if behaviour is not None:
         differs = np.asarray(fit.ratio > 0)
@@ -152,7 +155,7 @@ def within_one_ulp(expected: Bytes, actual: Bytes, dtype: DType) -> bool:
 
 
 def _rank(codes: Array, dtype: DType) -> Array:
-    """Codes as integers that rise with their values, one apart for neighbours."""
+    """Map codes to integers that rise with their values, one apart for neighbours."""
     sign = 1 << (dtype.bits - 1)
     wide = codes.astype(np.int64)
     return np.where(wide & sign, sign - wide, wide)

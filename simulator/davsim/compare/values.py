@@ -29,14 +29,14 @@ PRECISIONS = {
 
 
 def unit_in_last_place(values: Array, dtype: DType) -> Array:
-    """The distance from each value to the next one of `dtype`, away from zero."""
+    """Return the distance from each value to the next one of `dtype`, away from zero."""
     fraction_bits, smallest_normal = PRECISIONS[dtype]
     _, exponent = np.frexp(np.fmax(np.abs(values), smallest_normal))
     return np.asarray(np.ldexp(1.0, exponent - 1 - fraction_bits))
 
 
 def _numbers(codes: Array, dtype: DType) -> Array:
-    """The values as float64. The product quiets signalling NaNs, which would make NumPy warn."""
+    """Decode to float64. The product quiets signalling NaNs, which would make NumPy warn."""
     with np.errstate(invalid="ignore"):
         return np.asarray(decode(codes, dtype).astype(np.float64, copy=False) * 1.0)
 
@@ -52,6 +52,7 @@ class Fit(NamedTuple):
 
     @property
     def failing(self) -> Array:
+        """True for each element that is outside its tolerance."""
         return np.asarray(self.ratio > 1)
 
     @property
@@ -88,14 +89,17 @@ class Values:
         return self.bound.shape
 
     def _matrix(self, storage: Array) -> Array:
-        return self._layout.read(storage, self.pair.dtype).reshape(-1, *(self.shape[-1:] or (1,)))
+        columns = self.shape[-1] if self.shape else 1
+        return self._layout.read(storage, self.pair.dtype).reshape(-1, columns)
 
     @cached_property
     def reference(self) -> Array:
+        """The expected values."""
         return _numbers(self._matrix(self.pair.expected), self.pair.dtype)
 
     @cached_property
     def found(self) -> Array:
+        """The actual values."""
         return _numbers(self._matrix(self.pair.actual), self.pair.dtype)
 
     @cached_property
@@ -119,7 +123,7 @@ class Values:
         return self.pair.describe(self._layout.elements([index]))[0]
 
     def widening(self, reference: Array) -> Array:
-        """What the user allows on top of the bound."""
+        """Return what the user's `atol` and `rtol` allow on top of the bound."""
         with np.errstate(invalid="ignore"):  # Zero times an infinite reference.
             return np.asarray(self.pair.source.atol + self.pair.source.rtol * np.abs(reference))
 
@@ -150,9 +154,8 @@ class Values:
         """Hold every element to the expected bytes. Only `columns` are given their bound."""
         exact, slack = self.reference.copy(), np.zeros(self.reference.shape)
         if columns.size:
-            values, slack[:, columns] = (
-                part.reshape(-1, columns.size) for part in bound.estimate(columns)
-            )
-            known = exact[:, columns]
+            values, bounds = (part.reshape(-1, columns.size) for part in bound.estimate(columns))
+            slack[:, columns] = bounds
+            known = exact[:, columns]  # Where it overflowed, the unrounded value says more.
             exact[:, columns] = np.where(np.isinf(known), values, known)
         return self.fit_values(exact, slack)

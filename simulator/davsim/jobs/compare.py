@@ -88,7 +88,8 @@ def compare_files(
     """
     said = Description(dtype=dtype, shape=shape, format=format, c0_axis=c0_axis)
     options = Options(pictures=pictures, rtol=rtol, atol=atol, blind_spots=True)
-    (path, name), found = split_spec(expected), [Actual.parse(spec) for spec in actual]
+    path, name = split_spec(expected)
+    found = [Actual.parse(spec) for spec in actual]
     notes = []
     if len(found) == 1 and is_trace(found[0].path) and not is_trace(path):
         notes.append(remark("the trace was taken as the expected side, as it knows more"))
@@ -143,12 +144,15 @@ def _with_view(opened: Opened, said: Description, view: View) -> Opened:
 def _checks(
     opened: Opened, found: Sequence[Actual], said: Description, options: Options
 ) -> Iterator[CheckedCall]:
-    """Each ACTUAL by the way that suits it. The dumps go together, as one may hold one device."""
+    """Check each ACTUAL in the way that suits it. Dumps go together: each may hold one device."""
     reference, history = opened.reference, opened.reference.history
     plain = [each for each in found if not (each.partner or each.name or is_trace(each.path))]
-    calls = reference.calls() if plain and reference.calls and not reference.pair else None
-    dumps = _dumps(opened, calls, plain) if calls is not None else {}
-    if calls is not None and dumps:
+    calls: Sequence[ExpectedCall] = ()
+    dumps: dict[Path, DumpTree] = {}
+    if plain and reference.calls and not reference.pair:
+        calls = reference.calls()
+        dumps = _dumps(opened, calls, plain)
+    if dumps:
         folders = [path for path in dumps if path.is_dir()]
         tree = next(iter(dumps.values())) if len(dumps) == 1 else read_tree(*dumps)
         soc = history.trace.soc if history else None
@@ -159,8 +163,9 @@ def _checks(
             yield from check_matches(map(with_right_bytes, matches), opened, said, options)
             yield from as_checked(remarks)
         yield from against_dump(calls, tree, scope, reference.advice)
-        for folder in folders if opened.contents else ():
-            yield from beside_the_calls(opened, folder, said, options)
+        if opened.contents:
+            for folder in folders:
+                yield from beside_the_calls(opened, folder, said, options)
     for each in found:
         if each in plain and each.path in dumps:
             continue
@@ -179,7 +184,7 @@ def _checks(
 def _dumps(
     opened: Opened, calls: Sequence[ExpectedCall], plain: Sequence[Actual]
 ) -> dict[Path, DumpTree]:
-    """The paths that are compared call by call, and their headers."""
+    """Find the paths that are compared call by call, and read their headers."""
     dumps = {}
     for each in plain:
         if not each.path.exists():
@@ -198,7 +203,7 @@ def _dumps(
 
 
 def _paired_calls(checked: Sequence[CheckedCall]) -> Iterator[PairedCall]:
-    """Each with its verdict, and with the places of its tensors among all that were compared."""
+    """Yield each call with its verdict, and its tensors' places among all that were compared."""
     start = 0
     for each in checked:
         stop = start + sum(tensor.verdict != "not_compared" for tensor in each.tensors)

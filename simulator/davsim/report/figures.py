@@ -58,10 +58,10 @@ def pictures(picture: Picture) -> Html:
     """Draw a reference output as a heat map of its error, and other tensors as grids of bytes."""
     if picture.errors:
         return _heat_map(picture.errors)
-    tiles = ", one fractal column to a line" * bool(picture.storage.fractal)
+    tiles = ", one fractal column to a line" if picture.storage.fractal else ""
     figures = [_figure("Storage order", tiles, picture.storage)]
     if picture.logical:
-        padded = ", with any padding" * bool(picture.logical.fractal)
+        padded = ", with any padding" if picture.logical.fractal else ""
         figures.insert(0, _figure("Logical order", padded, picture.logical))
     keys = (part for name, text in _LEGEND.items() for part in (_swatch(name), text))
     legend = tag("p", "Point at a cell. Lines are fractal borders.", *keys, class_="legend faint")
@@ -142,7 +142,7 @@ def memory_rows(tensors: Iterable[Placement], marked: Collection[str]) -> Iterat
     for tensor, (start, stop) in zip(placed, spans, strict=True):
         left, width = position[start] / whole, (position[stop] - position[start]) / whole
         style = f"margin-left: {left:.2%}; width: {width:.2%}"
-        bar = tag("div", style=style, class_="finding" * (tensor.name in marked))
+        bar = tag("div", style=style, class_="finding" if tensor.name in marked else "")
         yield [tensor.name, f"{start:#x}", f"{tensor.size:,}", tag("div", bar, class_="track")]
 
 

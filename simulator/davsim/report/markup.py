@@ -23,7 +23,9 @@ def _markup(part: object) -> str:
     if isinstance(part, Html):
         return part
     text = "" if part is None else str(part)
-    return html.escape(printable(text[:_LONGEST_TEXT])) + "..." * (len(text) > _LONGEST_TEXT)
+    if len(text) > _LONGEST_TEXT:
+        text = text[:_LONGEST_TEXT] + "..."
+    return html.escape(printable(text))
 
 
 def tag(name: str, *parts: object, **attributes: str) -> Html:
@@ -39,7 +41,8 @@ def within(budget: int, parts: Iterable[Html]) -> tuple[list[Html], bool]:
     """The first parts that fit so many bytes, and whether that is all of them."""
     kept: list[Html] = []
     for part in parts:
-        if (budget := budget - len(part.encode())) < 0:
+        budget -= len(part.encode())
+        if budget < 0:
             return kept, False
         kept.append(part)
     return kept, True

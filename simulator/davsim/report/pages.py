@@ -232,7 +232,8 @@ def _launches_in(file: Inspected) -> Iterator[Row]:
             yield each["step"], call["op"], each["kernel"], each["via"], _tiling(each["tiling"])
         if call["problem"]:
             yield call["step"], call["op"], None, None, f"did not run: {call['problem']}"
-    if file.kind != "trace" and (op := file.details.get("op_type") or file.details.get("op_name")):
+    op = file.details.get("op_type") or file.details.get("op_name")
+    if file.kind != "trace" and op:
         yield None, op, file.details.get("kernel"), None, None
 
 

@@ -14,14 +14,17 @@ _MOST_BLOCKS = 8
 
 
 def findings_first(tensors: Iterable[TensorComparison]) -> list[TensorComparison]:
+    """Sort tensors: the different ones first, and the equal ones last."""
     return sorted(tensors, key=lambda tensor: (tensor.verdict != "different", tensor.equal))
 
 
 def tiling_remarks(fields: Sequence[TilingField]) -> Iterator[str]:
+    """Say which tiling fields differ, which agree, and which were not judged."""
     for field in (each for each in fields if each.equal is False):
         where = "the kernel's binary has" if isinstance(field.actual, list) else "the dump has"
         yield f"tiling {field.name} is {field.expected} in the model, and {where} {field.actual}"
-    if agreeing := [field.name for field in fields if field.equal]:
+    agreeing = [field.name for field in fields if field.equal]
+    if agreeing:
         yield f"tiling agrees in {', '.join(agreeing)}"
     for reason in dict.fromkeys(field.reason for field in fields if field.equal is None):
         names = (field.name for field in fields if field.reason == reason)
@@ -29,6 +32,7 @@ def tiling_remarks(fields: Sequence[TilingField]) -> Iterator[str]:
 
 
 def tensor_lines(tensor: TensorComparison, indent: int = 2) -> Lines:
+    """Show one tensor: its verdict, its findings and its details."""
     yield from wrap(f"{tensor.name}: {outcome(tensor)}", indent)
     if tensor.verdict == "different":
         yield from wrap(tensor.description, indent + 2)
@@ -41,14 +45,15 @@ def tensor_lines(tensor: TensorComparison, indent: int = 2) -> Lines:
 
 
 def outcome(tensor: TensorComparison) -> str:
-    """The verdict on one tensor, with its counts."""
+    """Write the verdict on one tensor, with its counts."""
     compared, basis = plural(tensor.compared_bytes, "byte"), _BASES.get(tensor.basis or "", "")
     if tensor.verdict in ("equal", "not_compared"):
         return f"equal{basis}, {compared}" if tensor.equal else "not compared"
     if tensor.distance:
         return f"{tensor.verdict}: {_distance(tensor.distance)}"
     parts = []
-    if tensor.differing_bytes and (counts := tensor.counts):
+    counts = tensor.counts
+    if tensor.differing_bytes and counts:
         places = (
             ("data", counts.data),
             ("padding", counts.padding),
@@ -88,7 +93,7 @@ def _distance(apart: Distance) -> str:
 
 
 def evidence(finding: Diagnosis) -> str:
-    """How far a finding is proved."""
+    """Say how far a finding is proved."""
     parts = []
     if finding.explained_bytes and finding.id != "isolated-bits":
         left = f"{finding.remaining_bytes:,} remain" if finding.remaining_bytes else "none remain"
@@ -105,8 +110,9 @@ def evidence(finding: Diagnosis) -> str:
 
 
 def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
-    """The labelled lines under a tensor's findings."""
-    if (first := tensor.first) and tensor.verdict == "different":
+    """Yield the labelled lines that go under a tensor's findings."""
+    first = tensor.first
+    if first and tensor.verdict == "different":
         yield "first difference", _place(first)
         expected = held(first.expected_code, first.expected_value)
         both = f"expected {expected}, found {held(first.actual_code, first.actual_value)}"
@@ -125,23 +131,28 @@ def details(tensor: TensorComparison) -> Iterator[tuple[str, str]]:
 
 
 def held(code: int | None, value: str | None) -> str:
-    return "nothing" if code is None else f"{code:#x}" + f" ({value})" * bool(value)
+    """Write a code with its value, such as `0x4 (2)`."""
+    if code is None:
+        return "nothing"
+    return f"{code:#x} ({value})" if value else f"{code:#x}"
 
 
 def _place(at: Difference) -> str:
     region = {"padding": "in the padding", "outside": "outside the view"}.get(at.region)
-    parts = [
-        f"byte {at.byte:,}",
-        at.nibble and f"{at.nibble} nibble",
-        region or (at.index is not None and f"index {list(at.index)}"),
-        at.storage_index not in (None, at.index)
-        and f"storage index {list(at.storage_index or ())}",
-    ]
-    return ", ".join(part for part in parts if part)
+    parts = [f"byte {at.byte:,}"]
+    if at.nibble:
+        parts.append(f"{at.nibble} nibble")
+    if region:
+        parts.append(region)
+    elif at.index is not None:
+        parts.append(f"index {list(at.index)}")
+    if at.storage_index is not None and at.storage_index != at.index:
+        parts.append(f"storage index {list(at.storage_index)}")
+    return ", ".join(parts)
 
 
 def written_by(at: Difference | Hop) -> str:
-    """Empty where no writer is known."""
+    """Say who wrote a byte. The text is empty where no writer is known."""
     if not at.kernel:
         return ""
     numbers = (("step", at.step), ("core", at.core), ("thread", at.thread))

@@ -1,5 +1,7 @@
 """What a pass on this tensor could not have seen."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from davsim.model import FRACTAL_ROWS, Array, Shape, codes_at
@@ -9,10 +11,11 @@ from ..results import BlindSpot
 from .subject import Subject
 
 _PROBES = 512
+_PERIODS = (16, 32, 64, 256)
 
 
 def revealing_shape(pair: Pair) -> Shape:
-    """Unaligned, not square, and three blocks each way: no layout fault hides or ties there."""
+    """Return a shape at which no layout fault hides or ties: unaligned, three blocks each way."""
     subject = Subject.of(pair)
     c0 = subject.c0 or 32
     shape = (40, 2 * c0 + max(2, c0 // 4))
@@ -20,52 +23,48 @@ def revealing_shape(pair: Pair) -> Shape:
 
 
 def blind_spots(pair: Pair) -> tuple[BlindSpot, ...]:
+    """List the fault kinds that would have left these bytes as they are, with the reasons."""
     subject = Subject.of(pair)
-    spots = [*(_of_shape(subject) if pair.layout else ()), *_of_data(subject)]
-    return tuple(
-        BlindSpot(tuple(faults.split()), reason) for holds, faults, reason in spots if holds
-    )
+    spots: list[BlindSpot] = []
+    if pair.layout is not None:
+        spots += _of_fractals(subject, subject.c0) if subject.c0 else _of_nd(subject)
+    return (*spots, *_of_data(subject))
 
 
-def _of_shape(subject: Subject) -> list[tuple[bool, str, str]]:
-    if not (c0 := subject.c0):
-        line = subject.plain and subject.rank >= 2 and 1 in subject.shape[-2:] and subject.numel > 1
-        faults = "source-transposed" + " scale-transposed" * subject.is_scale
-        return [(line, faults, "one row or column is its own transpose")]
-    (rows, columns), (k, n) = subject.shape[-2:], "NK" if subject.turned else "KN"
+def _of_nd(subject: Subject) -> Iterator[BlindSpot]:
+    if subject.plain and subject.rank >= 2 and 1 in subject.shape[-2:] and subject.numel > 1:
+        faults = ["source-transposed"]
+        if subject.is_scale:
+            faults.append("scale-transposed")
+        yield BlindSpot(tuple(faults), "one row or column is its own transpose")
+
+
+def _of_fractals(subject: Subject, c0: int) -> Iterator[BlindSpot]:
+    rows, columns = subject.shape[-2:]
+    k, n = ("N", "K") if subject.turned else ("K", "N")
     whole_rows = rows % FRACTAL_ROWS == 0
-    padded = not whole_rows or columns % c0 != 0
-    prior = subject.pair.prior if padded else None
-    return [
-        (
-            columns == c0 and whole_rows,
-            "nd-not-converted converted-twice",
-            f"{n} = C0 and {k} is a multiple of 16, so NZ equals ND",
-        ),
-        (
-            rows <= FRACTAL_ROWS or columns <= c0,
-            "blocks-swapped converted-in-chunks",
-            "there is only one row or one column of fractals",
-        ),
-        (
-            whole_rows or columns <= c0,
-            "wrong-pitch",
-            f"{k} is a multiple of 16" if whole_rows else "there is one column of fractals",
-        ),
-        (not padded, "padding-garbage", "there is no padding"),
-        (
-            prior is not None and not prior.any(),
-            "padding-garbage",
-            "the output held zeros before, so unwritten padding looks right",
-        ),
-    ]
+    if whole_rows and columns == c0:
+        reason = f"{n} = C0 and {k} is a multiple of 16, so NZ equals ND"
+        yield BlindSpot(("nd-not-converted", "converted-twice"), reason)
+    if rows <= FRACTAL_ROWS or columns <= c0:
+        reason = "there is only one row or one column of fractals"
+        yield BlindSpot(("blocks-swapped", "converted-in-chunks"), reason)
+    if whole_rows:
+        yield BlindSpot(("wrong-pitch",), f"{k} is a multiple of 16")
+    elif columns <= c0:
+        yield BlindSpot(("wrong-pitch",), "there is one column of fractals")
+    if whole_rows and columns % c0 == 0:
+        yield BlindSpot(("padding-garbage",), "there is no padding")
+    elif subject.pair.prior is not None and not subject.pair.prior.any():
+        reason = "the output held zeros before, so unwritten padding looks right"
+        yield BlindSpot(("padding-garbage",), reason)
 
 
-def _of_data(subject: Subject) -> list[tuple[bool, str, str]]:
-    """Judged on a sample, since a pass must stay fast."""
+def _of_data(subject: Subject) -> Iterator[BlindSpot]:
+    """Look for constant or periodic data. Only a sample is read, since a pass must stay fast."""
     pair, shape, random = subject.pair, subject.shape, np.random.default_rng(0)
     if subject.numel < 2:
-        return []
+        return
     index = np.stack([random.integers(size, size=_PROBES) for size in shape], -1)
 
     def codes(at: Array) -> Array:
@@ -74,13 +73,15 @@ def _of_data(subject: Subject) -> list[tuple[bool, str, str]]:
     own = codes(index)
     periodic = False
     for dim in range(max(0, len(shape) - 2), len(shape)):
-        for period in (p for p in (16, 32, 64, 256) if 2 * p <= shape[dim]):
-            first = index.copy()
-            first[:, dim] %= period
-            periodic |= bool((codes(first) == own).all())
+        for period in _PERIODS:
+            if 2 * period <= shape[dim]:
+                first = index.copy()
+                first[:, dim] %= period
+                periodic |= bool((codes(first) == own).all())
     constant = bool((own == own[0]).all())
-    faults = "blocks-permuted shifted" + " blocks-swapped" * bool(subject.c0)
-    reason = (
-        f"the data looks {'constant' if constant else 'periodic'}, which hides most reorderings"
-    )
-    return [(constant or periodic, faults, reason)]
+    if constant or periodic:
+        faults = ["blocks-permuted", "shifted"]
+        if subject.c0:
+            faults.append("blocks-swapped")
+        looks = "constant" if constant else "periodic"
+        yield BlindSpot(tuple(faults), f"the data looks {looks}, which hides most reorderings")

@@ -24,7 +24,7 @@ class LazyBytes(ABC):
 
     @abstractmethod
     def at(self, offsets: Array) -> Bytes:
-        """Some bytes. Offsets are in range."""
+        """Work out the bytes at some offsets, which must be in range."""
 
     @abstractmethod
     def build(self) -> Bytes:
@@ -33,7 +33,7 @@ class LazyBytes(ABC):
     def codes(self, elements: Array, dtype: DType) -> Array:
         """Work out the codes of some elements."""
         if dtype.bits == 4:
-            return np.asarray(self.at(elements >> 1) >> 4 * (elements & 1) & 15, np.uint8)
+            return np.asarray((self.at(elements // 2) >> (elements % 2 * 4)) & 15, np.uint8)
         width = dtype.bits // 8
         offsets = elements[:, None] * width + np.arange(width)
         return self.at(offsets.ravel()).view(dtype.code_type)
@@ -46,6 +46,8 @@ class LazyBytes(ABC):
 
 @dataclass(frozen=True)
 class Stored(LazyBytes):
+    """Bytes that are already there."""
+
     data: Bytes
 
     @property
@@ -78,7 +80,7 @@ class Moved(LazyBytes):
         return self
 
     def holds_data(self, offsets: Array) -> Array:
-        """For each of the one or two elements in these bytes, whether it is data."""
+        """Say, for each of the one or two elements in these bytes, whether it is data."""
         return self._origins(offsets)[1]
 
     def at(self, offsets: Array) -> Bytes:
@@ -88,10 +90,11 @@ class Moved(LazyBytes):
             width = self.dtype.bits // 8
             return np.where(real[0], self.base.at(origins[0] * width + offsets % width), under)
         halves = self.base.at((origins >> 1).ravel()).reshape(origins.shape)
-        low, high = halves >> (origins & 1).astype(np.uint8) * np.uint8(4) & np.uint8(15)
-        return np.where(real[0], low, under & 0x0F).astype(np.uint8) | np.where(
-            real[1], high << np.uint8(4), under & 0xF0
-        ).astype(np.uint8)
+        shifts = (origins & 1).astype(np.uint8) * np.uint8(4)
+        first, second = (halves >> shifts) & np.uint8(15)
+        low = np.where(real[0], first, under & 0x0F)
+        high = np.where(real[1], second << np.uint8(4), under & 0xF0)
+        return np.asarray(low | high, np.uint8)
 
     def build(self) -> Bytes:
         source, under = self.base.build(), self.background
@@ -106,7 +109,7 @@ class Moved(LazyBytes):
 
 
 def _origins(moves: tuple[tuple[Layout, Layout], ...], bits: int, at: bytes) -> tuple[Array, Array]:
-    """The base's element behind each element of some bytes, and whether there is one."""
+    """Find the base's element behind each element of some bytes, and whether there is one."""
     elements = np.frombuffer(at, np.int64) * 8 // bits + np.arange(2 if bits == 4 else 1)[:, None]
     origins, real = np.zeros_like(elements), np.zeros(elements.shape, bool)
     for read, write in moves:
@@ -126,7 +129,7 @@ class Mapped(LazyBytes):
 
     base: LazyBytes
     convert: Callable[[Bytes, Array | slice], Array]
-    """From units, one to a row, and their numbers."""
+    """Takes the units, one to a row, and their numbers. Returns the new units."""
     width: int = 1
     new_width: int = 1
 
@@ -145,7 +148,8 @@ class Mapped(LazyBytes):
         whole, found = units < count, np.empty(offsets.size, np.uint8)
         if not whole.all():
             found[~whole] = self.base.at(offsets[~whole] - self.size + self.base.size)
-        if (units := units[whole]).size:
+        units = units[whole]
+        if units.size:
             rows = self.base.at((units[:, None] * self.width + np.arange(self.width)).ravel())
             found[whole] = self._rows(rows, units)[np.arange(units.size), within[whole]]
         return found
@@ -169,6 +173,7 @@ class Mapped(LazyBytes):
 
 
 def bytewise(change: Callable[[Bytes], Array]) -> Callable[[LazyBytes], LazyBytes]:
+    """Turn a function of single bytes into a change of a lazy storage."""
     return lambda base: Mapped(base, lambda units, _: change(units))
 
 
@@ -209,6 +214,7 @@ class Shifted(LazyBytes):
         return self._joined(later)
 
     def _joined(self, later: Callable[[int], Bytes]) -> Bytes:
+        """Build each byte from the base, given a function that delays the base by whole bytes."""
         whole, half = divmod(self.nibbles, 2)
         high = later(whole)
         if half:

@@ -32,17 +32,18 @@ class NearMiss(NamedTuple):
 
 
 def mislabelled(pair: Pair) -> Diagnosis:
+    """Make the finding on a wrong dtype label, with a few codes read under both dtypes."""
     own, label = pair.tensor.dtype, pair.actual_dtype
     assert label is not None
     seen = f"The bytes are labelled {label}, and {own} is expected."
     if label.bits == own.bits == pair.dtype.bits:
         head = np.arange(min(64, pair.actual.size * 8 // own.bits))
-        codes = np.array(
-            list(dict.fromkeys(codes_at(pair.actual, head, own).tolist())), own.code_type
-        )
+        distinct = dict.fromkeys(codes_at(pair.actual, head, own).tolist())
+        codes = np.array(list(distinct), own.code_type)
         shown = zip(codes.tolist(), spelled(codes, own), spelled(codes, label), strict=True)
         meanings = [f"{c:#x} is {a} as {own} and {b} as {label}" for c, a, b in shown if a != b]
-        seen += f" {'; '.join(meanings[:_EXAMPLES])}." * bool(meanings)
+        if meanings:
+            seen += f" {'; '.join(meanings[:_EXAMPLES])}."
     return Diagnosis(
         id="dtype-mislabelled",
         observation=seen,
@@ -52,6 +53,7 @@ def mislabelled(pair: Pair) -> Diagnosis:
 
 
 def size_mismatch(pair: Pair, size: int) -> Diagnosis:
+    """Make the finding on a length other than `size`, and say if a usual rounding gives it."""
     found, tensor = pair.actual.size, pair.tensor
     meanings = {
         **{align(size + 32, step): f"32 more, rounded up to {step}" for step in (512, 32)},
@@ -59,24 +61,30 @@ def size_mismatch(pair: Pair, size: int) -> Diagnosis:
         tensor.dtype.nbytes(tensor.numel): "the size without padding",
     }
     meaning = f", which is {meanings[found]}" if found in meanings else ""
+    advice = "The dump probably includes the allocator's padding. Save only the tensor's bytes."
+    if found < size:
+        advice = "The dump was cut short."
     return Diagnosis(
         id="size-mismatch",
         observation=f"Expected {size:,} bytes and found {found:,}{meaning}.",
-        advice="The dump was cut short."
-        if found < size
-        else "The dump probably includes the allocator's padding. Save only the tensor's bytes.",
+        advice=advice,
         details={"found": found, "needed": size},
     )
 
 
 def output_unwritten(pair: Pair) -> Diagnosis | None:
+    """Return a finding if every byte holds the prior contents, or one repeated byte."""
+
     def holds(fill: Bytes | int, window: slice) -> bool:
         under = fill if isinstance(fill, int) else fill[window]
         return not (pair.actual[window] != under).any()
 
-    prior = [] if pair.prior is None else [pair.prior]
-    fills: list[Bytes | int] = [*prior, int(pair.actual[0])]
-    for fill in fills if pair.differing and pair.common > 1 else ():
+    if not pair.differing or pair.common <= 1:
+        return None
+    fills: list[Bytes | int] = [int(pair.actual[0])]
+    if pair.prior is not None:
+        fills.insert(0, pair.prior)
+    for fill in fills:
         if all(holds(fill, window) for window in windows(pair.common)):
             return Diagnosis(
                 id="output-unwritten",
@@ -88,6 +96,7 @@ def output_unwritten(pair: Pair) -> Diagnosis | None:
 
 
 def isolated_bits(left: Remainder) -> Diagnosis:
+    """List the few bytes that still differ, each with its index and XOR mask."""
     pair, offsets = left.pair, left.offsets(STRAY_BYTES)
     masks = left.flips[offsets].tolist()
     places = [
@@ -99,13 +108,13 @@ def isolated_bits(left: Remainder) -> Diagnosis:
         described = pair.describe(np.array(offsets) * 8 // pair.dtype.bits + high)
         for place, difference in zip(places, described, strict=True):
             place["index"] = difference.index and list(difference.index)
-    listed = "; ".join(
-        f"byte {p['byte']:,}{f' at {i}' if (i := p['index']) else ''} by XOR {p['xor']:#04x}"
-        for p in places
-    )
+    texts = []
+    for place in places:
+        where = f" at {place['index']}" if place["index"] else ""
+        texts.append(f"byte {place['byte']:,}{where} by XOR {place['xor']:#04x}")
     return Diagnosis(
         id="isolated-bits",
-        observation=f"No pattern, and so no cause: {listed}.",
+        observation=f"No pattern, and so no cause: {'; '.join(texts)}.",
         explained_bytes=len(offsets),
         details={"bytes": places},
     )
@@ -114,36 +123,37 @@ def isolated_bits(left: Remainder) -> Diagnosis:
 def unexplained(
     left: Remainder, before: Sequence[Sequence[Diagnosis]], nearest: NearMiss | None
 ) -> Diagnosis:
-    """`left` holds all the differences, and `before` what explains some of them."""
-    pair, remaining = left.pair, before[-1][0].remaining_bytes if before else left.count
-    stages = (
-        registry.packing,
-        registry.layout,
-        registry.last_resort,
-        registry.values,
-        registry.coverage,
-    )
+    """Describe differences that no kind explains: where they lie, and the nearest miss.
+
+    `left` holds all the differences, and `before` the faults that explain some of them.
+    """
+    pair = left.pair
+    remaining = before[-1][0].remaining_bytes if before else left.count
     named = {finding.id for tied in before for finding in tied}
+    box, fractals, cores = _box(left), _per_fractal(left), _per_core(left)
     details: dict[str, Any] = {
         "first": msgspec.to_builtins(pair.differences(STRAY_BYTES)),
-        "box": _box(left),
-        "fractals": _per_fractal(left),
-        "cores": _per_core(left),
-        "ruled_out": sorted({kind.id for stage in stages for kind in stage.kinds} - named),
+        "box": box,
+        "fractals": fractals,
+        "cores": cores,
+        "ruled_out": sorted(registry.ADVICE.keys() - named),
     }
-    seen = [f"No known fault reproduces {'the other ' * bool(before)}{remaining:,} bytes."]
-    if box := details["box"]:
+    which = f"the other {remaining:,}" if before else f"{remaining:,}"
+    seen = [f"No known fault reproduces {which} bytes."]
+    if box:
         seen.append(f"The differing elements lie between {box[0]} and {box[1]}.")
-    if fractals := details["fractals"]:
+    if fractals:
         worst = fractals["worst"][0]
         seen.append(
             f"{fractals['differing']:,} of {fractals['total']:,} fractals differ, most "
             f"of all {worst['fractal']} ({worst['share']:.0%} of its bytes)."
         )
-    if cores := details["cores"]:
+    if cores:
         worst = max(cores, key=lambda core: core["share"])
-        who = f"cores {spans(core['core'] for core in cores)}, most of all " * (len(cores) > 1)
-        seen.append(f"They fall to {who}core {worst['core']} ({worst['share']:.0%} of its bytes).")
+        who = f"core {worst['core']} ({worst['share']:.0%} of its bytes)"
+        if len(cores) > 1:
+            who = f"cores {spans(core['core'] for core in cores)}, most of all {who}"
+        seen.append(f"They fall to {who}.")
     if nearest and nearest.remaining_bytes < remaining / 2:
         wrong, fault = nearest
         details["nearest"] = {"fault": fault, "remaining_bytes": wrong}
@@ -154,7 +164,7 @@ def unexplained(
 
 
 def _box(left: Remainder) -> list[list[int]] | None:
-    """The lowest and the highest logical index that differs, on each axis."""
+    """Return the lowest and the highest logical index that differs, on each axis."""
     pair, subject = left.pair, left.subject
     if pair.layout is None or subject.numel != pair.tensor.numel or not pair.counts.data:
         return None
@@ -169,7 +179,8 @@ def _box(left: Remainder) -> list[list[int]] | None:
     rows = flips if whole_bytes else unpack(flips, dtype)[: subject.numel]
     rows = rows.reshape(prod(shape[:-1]), -1)
     columns: Array = np.bitwise_or.reduce(rows, axis=0)
-    columns = unpack(columns, dtype) if whole_bytes else columns
+    if whole_bytes:
+        columns = unpack(columns, dtype)
     hit = np.nonzero(rows.max(axis=1).reshape(shape[:-1] or (1,)))[: len(shape) - 1]
     spread = [*hit, np.flatnonzero(columns)]
     if subject.turned:
@@ -179,6 +190,7 @@ def _box(left: Remainder) -> list[list[int]] | None:
 
 
 def _per_fractal(left: Remainder) -> dict[str, Any] | None:
+    """Count the fractals that differ, and list the worst. None for a tensor that has none."""
     tensor = left.pair.tensor
     size = tensor.dtype.nbytes(prod(tensor.storage_shape[-2:]))
     if not tensor.format.is_nz or len(tensor.storage_shape) < 3 or left.flips.size < size:
@@ -203,9 +215,11 @@ def _per_fractal(left: Remainder) -> dict[str, Any] | None:
 
 
 def _per_core(left: Remainder) -> list[dict[str, Any]]:
-    """The share of each core's bytes that differ: counted, or estimated for a large tensor."""
-    if (writers := left.pair.source.writers) is None:
+    """Return the share of each core's bytes that differ. For a large tensor it is estimated."""
+    writers = left.pair.source.writers
+    if writers is None:
         return []
+    # The cores are counted from 1 here, so that 0 stands for an unknown writer.
     cores, differs = writers(left.probes).core + 1, left.flips[left.probes] != 0
     hit = np.flatnonzero(np.bincount(np.append(cores[differs], writers(left.sample).core + 1)))
     wrote, wrong = (np.bincount(c, minlength=hit.max() + 1) for c in (cores, cores[differs]))

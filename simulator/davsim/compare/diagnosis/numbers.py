@@ -40,7 +40,7 @@ _WRONG_PER_PART, _RIGHT_PER_PART = 4, 8
 
 
 def diagnose_numbers(values: Values, fit: Fit) -> tuple[Diagnosis, ...]:
-    """The findings on an output that fails its tolerance."""
+    """Return the findings on an output that fails its tolerance."""
     blank = _blank(values)
     if blank:
         return _tied(values, fit, blank)
@@ -73,7 +73,7 @@ def _tied(values: Values, fit: Fit, findings: list[Diagnosis]) -> tuple[Diagnosi
 
 
 def _blank(values: Values) -> list[Diagnosis]:
-    """Many mistakes can give nothing at all, so none of them is named beside this."""
+    """Name an output that is all zeros, NaN or unwritten. Many mistakes can give that."""
     findings = []
     if not values.found[values.counted].any():
         findings.append(_finding("output-zero", "Every element is zero."))
@@ -103,6 +103,7 @@ def _recomputed(values: Values, fit: Fit) -> Iterator[Diagnosis]:
 
 
 def _factors(values: Values, fit: Fit) -> Iterator[Diagnosis]:
+    """Name an output that is the reference times one factor, or one for each column or row."""
     constant = _fitted(values, fit, None)
     if constant is not None:
         factor = float(constant.item())
@@ -122,7 +123,7 @@ def _factors(values: Values, fit: Fit) -> Iterator[Diagnosis]:
 
 
 def _fitted(values: Values, fit: Fit, axis: int | None) -> Array | None:
-    """Factors, constant along `axis`, that turn the reference into the values found."""
+    """Fit factors, constant along `axis`, that turn the reference into the values found."""
     fitted = np.asarray(fit.failing.any(axis=axis, keepdims=True))
     count = np.count_nonzero(fitted)
     if fit.failures - count < max(_SPARE_ELEMENTS, count / 2):
@@ -143,7 +144,7 @@ def _fitted(values: Values, fit: Fit, axis: int | None) -> Array | None:
 
 
 def _byte_faults(values: Values) -> tuple[Diagnosis, ...]:
-    """The faults that move or lose bytes, if they account for every bit of the output."""
+    """Return the faults that move or lose bytes, if they account for every bit of the output."""
     findings = diagnose(values.pair)
     if any(finding.id in leftovers.CAUSELESS for finding in findings):
         return ()
@@ -189,13 +190,13 @@ def _stands_out(values: Values, failing: Array, region: Array, parts: int) -> bo
 
 
 def _runs(marked: Array) -> list[list[int]]:
-    """The first and the last index of each run of True."""
+    """Return the first and the last index of each run of True."""
     edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2)
     return [[start, stop - 1] for start, stop in edges.tolist()]
 
 
 def _boxes(failing: Array) -> list[tuple[list[int], list[int]]]:
-    """Rectangles around the wrong elements: the first and the last row, and column, of each."""
+    """Find rectangles around the wrong elements: the first and last row, and column, of each."""
     boxes: list[tuple[list[int], list[int]]] = []
     open_boxes: dict[tuple[int, ...], list[int]] = {}
     for top in range(0, len(failing), FRACTAL_ROWS):

@@ -18,7 +18,7 @@ _PROBES = 1 << 18
 
 
 def sample_of(flips: Callable[[slice], Bytes], among: list[slice]) -> Array:
-    """Offsets of differing bytes, spread over the windows that hold some. Always the same ones."""
+    """Sample differing bytes, spread over the windows that hold some. The seed is fixed."""
     random = np.random.default_rng(0)
     chosen = np.unique(np.linspace(0, len(among) - 1, min(len(among), _SAMPLED_WINDOWS)).round())
     parts = [np.empty(0, np.int64)]
@@ -31,11 +31,13 @@ def sample_of(flips: Callable[[slice], Bytes], among: list[slice]) -> Array:
 
 @dataclass(frozen=True)
 class Remainder:
+    """The bits that still differ after some faults are assumed. The coverage kinds read it."""
+
     subject: Subject
     flips: Bytes
     """The bits that still differ, over the length that both sides have."""
     layouts: tuple[Layout, ...]
-    """Where the elements lie, in the layout that the diagnosis has arrived at."""
+    """Where the elements lie, in the layout that the diagnosis has arrived at, if known."""
     room: int
     """The length of the storage in that layout."""
 
@@ -57,9 +59,12 @@ class Remainder:
         if claims is not None:
             flips[: claims.start] = flips[claims.stop :] = 0
         placed = predicted.placed
-        layouts = (subject.layout,) if placed is None else tuple(w for _, w in placed.moves)
-        known = claims is None and (placed or built.size == pair.expected.size)
-        return cls(subject, flips, layouts if known else (), built.size)
+        layouts: tuple[Layout, ...] = ()
+        if claims is None and placed is not None:
+            layouts = tuple(write for _, write in placed.moves)
+        elif claims is None and built.size == pair.expected.size:
+            layouts = (subject.layout,)
+        return cls(subject, flips, layouts, built.size)
 
     @property
     def pair(self) -> Pair:
@@ -78,10 +83,12 @@ class Remainder:
 
     @property
     def count(self) -> int:
+        """How many bytes still differ."""
         return sum(count for _, count in self._counts)
 
     @cached_property
     def sample(self) -> Array:
+        """The offsets of some bytes that still differ."""
         return sample_of(self.flips.__getitem__, [window for window, _ in self._counts])
 
     @cached_property
@@ -93,7 +100,7 @@ class Remainder:
         return np.random.default_rng(0).integers(size, size=_PROBES)
 
     def offsets(self, most: int) -> list[int]:
-        """The first bytes that differ."""
+        """Return the offsets of the first bytes that still differ."""
         found: list[int] = []
         for window, _ in self._counts[:most]:
             found += (np.flatnonzero(self.flips[window])[:most] + window.start).tolist()
@@ -104,38 +111,42 @@ class Remainder:
         """What an unwritten byte may hold: the prior contents, or one repeated byte."""
         actual, prior = self.pair.actual, self.pair.prior
         commonest = int(np.bincount(actual[self.sample], minlength=1).argmax())
-        known = [] if prior is None or prior.size < self.flips.size else [prior]
-        return [*known, *dict.fromkeys((commonest, int(actual[self.flips.size - 1])))]
+        last = int(actual[self.flips.size - 1])
+        fills: list[Bytes | int] = list(dict.fromkeys((commonest, last)))
+        if prior is not None and prior.size >= self.flips.size:
+            fills.insert(0, prior)
+        return fills
 
-    def stray(self, fill: Bytes | int, where: Array | slice) -> Bytes:
-        """The bits in which the actual bytes are not the fill."""
+    def not_fill(self, fill: Bytes | int, where: Array | slice) -> Bytes:
+        """Return the bits in which the actual bytes are not the fill."""
         under = np.uint8(fill) if isinstance(fill, int) else fill[where]
         return np.asarray(self.pair.actual[where] ^ under)
 
     def explained_by(self, bits: Callable[[slice], Bytes], fill: Bytes | int | None) -> int:
-        """The differing bytes within a part; 0 unless all of the part holds the fill."""
+        """Count the differing bytes within a part, or return 0 if it does not hold the fill."""
         explained = 0
         for window in windows(self.flips.size):
             part, flips = bits(window), self.flips[window]
             if not part.any():
                 continue
-            if fill is not None and (self.stray(fill, window) & part).any():
+            if fill is not None and (self.not_fill(fill, window) & part).any():
                 return 0
             explained += int(np.count_nonzero(flips) - np.count_nonzero(flips & ~part))
         return explained
 
     def without(self, bits: Callable[[slice], Bytes]) -> "Remainder":
-        """What is left once a part is explained. This one is used up: they share their memory."""
+        """Return what is left once a part is explained. It reuses the memory of this one."""
         for window, _ in self._counts:
             self.flips[window] &= ~bits(window)
         return replace(self)
 
     def mask_of(self, *layouts: Layout) -> Callable[[slice], Bytes]:
+        """Return a function that gives the bits of a window which lie in some layouts."""
         return _as_runs(self.pair.mask_of(*layouts, size=self.room))
 
 
 def _as_runs(mask: Bytes) -> Callable[[slice], Bytes]:
-    """Windows of a mask, kept as its runs of equal bytes: several masks are alive at once."""
+    """Keep a mask as its runs of equal bytes, to save memory. Returns a reader of windows."""
     if mask.size <= WINDOW_BYTES:
         return mask.__getitem__
     found = [np.zeros(1, np.int64)]

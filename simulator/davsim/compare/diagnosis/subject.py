@@ -136,7 +136,7 @@ class Subject:
         """Whether the storage is just the elements in row-major order."""
         tensor = self.pair.tensor
         whole = tensor.numel == tensor.storage_numel and not tensor.format.private
-        return whole and self.layout.elements([[0] * self.rank])[0] == 0 and self._row_major
+        return whole and self.layout.offset == 0 and self._row_major
 
     @property
     def _row_major(self) -> bool:
@@ -145,12 +145,13 @@ class Subject:
 
     @property
     def may_be_scale(self) -> bool:
-        """Per-group scales and offsets are told by name; a bare file could be anything."""
+        """Whether it is a scale, or at least nothing says that it is a weight."""
         name = self.pair.source.name.casefold()
         return self.dtype.bits >= 8 and (self.is_scale or not ("weight" in name or self.c0))
 
     @property
     def is_scale(self) -> bool:
+        """Whether its name or its dtype says that it is a scale or an offset."""
         name = self.pair.source.name.casefold()
         return "scale" in name or "offset" in name or self.dtype is DType.FLOAT8_E8M0
 
@@ -181,16 +182,17 @@ class Subject:
         return replace(self, finish=_unchanged)
 
     def written_as(self, layout: Layout, elements: int, over: Bytes | None = None) -> LazyBytes:
-        """The source, stored by another layout in a storage of so many elements."""
+        """Store the source by another layout, in a storage of so many elements."""
         return self.moved(((dense(layout.shape), layout),), elements, over)
 
     def moved(
         self, moves: tuple[tuple[Layout, Layout], ...], elements: int, over: Bytes | None = None
     ) -> LazyBytes:
+        """Store the source by some (read, write) pairs of layouts, over zeros or over `over`."""
         return self.finish(Moved(self.source, self.dtype, moves, self.dtype.nbytes(elements), over))
 
     def reread(self, source: LazyBytes, layout: Layout) -> LazyBytes:
-        """The storage, rightly laid out, of what `layout` reads from `source`."""
+        """Read `source` by `layout`, and store what that gives in the right layout."""
         pair = self.pair
         if self.plain and layout == dense(self.shape) and source.size == pair.expected.size:
             return self.finish(source)
@@ -199,13 +201,13 @@ class Subject:
         return self.finish(Moved(source, self.dtype, moves, pair.expected.size, over))
 
     def before(self, repack: Repack) -> "Subject":
-        """The subject with a packing fault in its source."""
+        """Return the subject with a packing fault in its source."""
         source = repack(self.source)
         storage = self.reread(source, dense(self.shape))
         return replace(self, source=source, storage=storage, repacked=True)
 
     def after(self, repack: Repack) -> "Subject":
-        """The subject with a packing fault on its stored bytes."""
+        """Return the subject with a packing fault on its stored bytes."""
 
         def finish(stored: LazyBytes) -> LazyBytes:
             return repack(self.finish(stored))

@@ -51,7 +51,7 @@ def _repacked(
 
 
 def _as_exponents(faulty: Bytes, dtype: DType) -> Iterator[Bytes]:
-    """If every value could be an E8M0 code, the scales that those codes stand for."""
+    """If every value could be an E8M0 code, yield the scales that those codes stand for."""
     numbers = decode(unpack(faulty, dtype), dtype)
     if np.isin(numbers, np.arange(255)).all():
         with np.errstate(all="ignore"):

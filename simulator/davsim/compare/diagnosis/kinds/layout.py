@@ -27,7 +27,7 @@ _WIDTHS = (2, 4, 8, 16, 32, 64)
 
 
 def matrices(subject: Subject, rows: Axis, columns: Axis, elements: int) -> tuple[Layout, int]:
-    """A layout that repeats one matrix's axes, `elements` apart, and the storage that it takes."""
+    """Return a layout that repeats one matrix, `elements` apart, and the storage that it takes."""
     batch = subject.shape[:-2]
     outer = (Axis(n, stride * elements) for n, stride in zip(batch, row_major(batch), strict=True))
     return Layout((*outer, rows, columns)), prod(batch) * elements
@@ -44,7 +44,7 @@ def _column_major(subject: Subject) -> tuple[Layout, int]:
 
 
 def _storage_turned(subject: Subject, dim: int, which: str) -> Iterator[Guess]:
-    """Two neighbouring storage axes exchanged, where NZ storage is no matrix that we know."""
+    """Exchange two neighbouring storage axes, for an NZ storage that is no plain matrix."""
     tensor = subject.pair.tensor
     if tensor.format.is_nz and len(tensor.storage_shape) >= 4 and subject.dtype is tensor.dtype:
         order = list(range(len(tensor.storage_shape)))
@@ -55,7 +55,7 @@ def _storage_turned(subject: Subject, dim: int, which: str) -> Iterator[Guess]:
 
 
 def _reordered(shape: Shape, order: Sequence[int]) -> Layout:
-    """Row-major for the dims taken in another order."""
+    """Return the row-major layout for the dims taken in another order."""
     strides = row_major(tuple(shape[dim] for dim in order))
     return Layout.strided(shape, tuple(strides[order.index(dim)] for dim in range(len(shape))))
 
@@ -141,9 +141,11 @@ def converted_twice(subject: Subject) -> Iterator[Guess]:
 
 @layout("blocks-swapped", "Emit the fractals down each column of blocks, not along each row.")
 def blocks_swapped(subject: Subject) -> Iterator[Guess]:
-    if c0 := subject.c0:
+    c0 = subject.c0
+    if c0:
         rows, columns = subject.shape[-2:]
-        across, down, *_ = needed = list(nz_storage_shape((rows, columns), c0))
+        needed = list(nz_storage_shape((rows, columns), c0))
+        across, down = needed[:2]
         fractal, found = FRACTAL_ROWS * c0, [down, across, FRACTAL_ROWS, c0]
         axes = Axis(rows, across * fractal, FRACTAL_ROWS, c0), Axis(columns, fractal, c0, 1)
         yield Guess(
@@ -170,7 +172,8 @@ def wrong_c0(subject: Subject) -> Iterator[Guess]:
 
 @layout("fractal-transposed", "The two inner axes of the storage were exchanged.")
 def fractal_transposed(subject: Subject) -> Iterator[Guess]:
-    if c0 := subject.c0:
+    c0 = subject.c0
+    if c0:
         *batch, rows, columns = subject.layout.axes
         rows = Axis(rows.size, FRACTAL_ROWS * c0, FRACTAL_ROWS, 1)
         turned = Layout((*batch, rows, columns._replace(inner=FRACTAL_ROWS)))
@@ -235,13 +238,14 @@ def source_transposed(subject: Subject) -> Iterator[Guess]:
 
 
 def _simplified(view: Layout) -> Iterator[tuple[Layout, str]]:
-    """A strided view with its strides, its offset or both dropped."""
+    """Yield a strided view with its strides, its offset or both dropped, and what was dropped."""
     strides = f"strides {[axis.stride for axis in view.axes]}"
     offset, whole = f"offset {view.offset}", dense(view.shape, view.offset)
     if view != whole:
         yield whole, strides
     if view.offset:
-        yield dense(view.shape), f"{strides} and {offset}" if view != whole else offset
+        dropped = offset if view == whole else f"{strides} and {offset}"
+        yield dense(view.shape), dropped
     if view.offset and view != whole and all(axis.stride >= 0 for axis in view.axes):
         yield replace(view, offset=0), offset
 
@@ -283,6 +287,7 @@ def _written_as_dense(subject: Subject, view: Layout) -> Iterator[Guess]:
 
 
 def _chunk_heights(subject: Subject, c0: int) -> set[int]:
+    """Return the numbers of rows that a chunk may have had."""
     rows = subject.shape[-2]
     heights = {h for h in range(32, rows, 16) if h <= 256 or rows % h == 0 or h.bit_count() == 1}
     for parts in (2, 3, 4, 8):
@@ -295,7 +300,8 @@ def _chunk_heights(subject: Subject, c0: int) -> set[int]:
 
 @layout("converted-in-chunks", "Join the rows first, and convert once.")
 def converted_in_chunks(subject: Subject) -> Iterator[Guess]:
-    if not (c0 := subject.c0):
+    c0 = subject.c0
+    if not c0:
         return
     (rows, columns), count = subject.shape[-2:], prod(subject.shape[:-2])
     for height in sorted(_chunk_heights(subject, c0), reverse=True):
@@ -314,7 +320,7 @@ def converted_in_chunks(subject: Subject) -> Iterator[Guess]:
             ),
         )
         yield Guess(
-            subject.moved(moves[: 1 + bool(rest)], count * matrix),
+            subject.moved(moves if rest else moves[:1], count * matrix),
             f"Chunks of {height} rows were converted one by one and joined.",
             {"rows": height},
         )

@@ -26,7 +26,7 @@ def _half_blocks(length: int) -> Array:
 
 
 def _reordered(order: Array) -> Repack:
-    """In each run of the order's length, place `i` takes element `order[i]`."""
+    """Return the change after which place `i` of each run holds element `order[i]`."""
     nibbles, width = DType.INT4, order.size // 2
     return partial(
         Mapped,
@@ -45,7 +45,7 @@ def _moved(subject: Subject, read: Layout, write: Layout) -> Repack:
 @packing("nibbles-swapped", "The packer put the first of a pair high. Repack with it low.")
 def nibbles_swapped(subject: Subject) -> Iterator[Repacking]:
     yield Repacking(
-        bytewise(lambda byte: byte * np.uint8(16) | byte >> 4),
+        bytewise(lambda byte: (byte * np.uint8(16)) | (byte >> 4)),
         "The halves of every byte are exchanged, and with them neighbours along the packed axis.",
     )
     if subject.rank >= 2 and subject.shape[-2] % 2 == 0:
@@ -103,7 +103,9 @@ def nibbles_unpacked(subject: Subject) -> Iterator[Repacking]:
 
     yield Repacking(partial(spread, signed=False), f"Each byte holds one value; {need}.")
     yield Repacking(partial(spread, signed=True), f"Each byte holds one signed value; {need}.")
-    yield Repacking(bytewise(lambda byte: byte & 15), f"Every odd element is 0; {need}.", True)
+    yield Repacking(
+        bytewise(lambda byte: byte & 15), f"Every odd element is 0; {need}.", source_only=True
+    )
 
 
 @packing(
@@ -157,7 +159,8 @@ def odd_nibble_lost(subject: Subject) -> Iterator[Repacking]:
             partial(_displaced, subject, by),
             f"Every element lies one nibble {way}, as after an odd offset.",
         )
-    shape = rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+    rows, columns = prod(subject.shape[:-1]), subject.shape[-1]
+    shape = (rows, columns)
     if columns % 2 and columns > 1 and rows > 1:
         short = Layout.strided(shape, (columns - 1, 1))
         yield Repacking(
@@ -226,15 +229,19 @@ def _find_order(
 
 
 def _displaced(subject: Subject, by: int, base: LazyBytes) -> LazyBytes:
-    """One nibble later or earlier. The nibble that comes in at the edge may hold anything."""
+    """Move everything one nibble later or earlier. The nibble at the edge may hold anything."""
     is_source = base.size == subject.source.size
-    edge = 0 if by > 0 else (subject.numel if is_source else 2 * base.size) - 1
-    index = np.subtract(subject.shape, 1) * (by < 0)
-    stored = int(subject.layout.elements(index)) if is_source else edge
-    found = int(subject.actual[min(stored // 2, subject.actual.size - 1)]) >> stored % 2 * 4 & 15
+    count = subject.numel if is_source else 2 * base.size
+    edge = 0 if by > 0 else count - 1
+    stored = edge
+    if is_source:
+        stored = int(subject.layout.elements(np.unravel_index(edge, subject.shape)))
+    byte = int(subject.actual[min(stored // 2, subject.actual.size - 1)])
+    found = byte >> 4 if stored % 2 else byte & 15
+    edge_bits = np.uint8(found << 4 if edge % 2 else found)
 
     def convert(units: Bytes, numbers: Array | slice) -> Bytes:
-        places = np.r_[numbers]
-        return np.asarray(units | (places == edge // 2)[:, None] * np.uint8(found << edge % 2 * 4))
+        is_edge = np.r_[numbers] == edge // 2
+        return np.where(is_edge[:, None], units | edge_bits, units)
 
     return Mapped(Shifted(base, by, base.size), convert)

@@ -11,7 +11,7 @@ from davsim.model import Axis, Layout, align, ceil_div, row_major
 from ..subject import Subject
 from .layout import matrices
 from .registry import Guess, last_resort, layout
-from .search import displacements
+from .search import displacements, leading_true
 from .views import fitted_views, has_only_longer_rows
 
 _ALIGNMENTS = (2, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -47,16 +47,21 @@ def _ends_cleanly(subject: Subject, guess: Guess) -> bool:
     last = last[: max(0, actual.size - end)]
     if last.size:
         agrees = subject.storage.at(last) == actual[end : end + last.size]
-        end += int(np.argmin(np.append(agrees, False)))
+        end += leading_true(agrees)
     as_before = prior is not None and np.array_equal(prior[end:], actual[end:])
     return as_before or not (actual[end:] != actual[-1]).any()
 
 
 def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
+    """Yield the tensor at other pitches: shorter than a run if `overlapping`, and else longer.
+
+    A run is a column of fractals, `length` rows of `unit` elements each, or else an ND row.
+    """
     if subject.rank < 2 or (subject.pair.tensor.format.private and not subject.c0):
         return
     *_, down, across = subject.layout.axes
-    if c0 := subject.c0:
+    c0 = subject.c0
+    if c0:
         unit, length, runs, step = c0, down.size, ceil_div(across.size, c0), across.stride
     else:
         unit, length, runs, step = 1, across.size, down.size, down.stride
@@ -71,15 +76,14 @@ def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
         if overlapping != (pitch < length):
             continue
         kept = min(length, pitch)
-        axes = (
-            (Axis(kept, unit), Axis(across.size, pitch * unit, unit, 1))
-            if c0
-            else (Axis(runs, pitch), Axis(kept, 1))
-        )
+        if c0:
+            axes = (Axis(kept, unit), Axis(across.size, pitch * unit, unit, 1))
+            seen = f"Fractal columns lie {pitch} rows apart; {needed} is needed."
+        else:
+            axes = (Axis(runs, pitch), Axis(kept, 1))
+            seen = f"Rows lie {pitch} elements apart; {needed} is needed."
         write, elements = matrices(subject, *axes, runs * pitch * unit)
         read = Layout.strided(write.shape, row_major(subject.shape))
-        what = ("Fractal columns", "rows") if c0 else ("Rows", "elements")
-        seen = f"{what[0]} lie {pitch} {what[1]} apart; {needed} is needed."
         details = {"found": pitch, "needed": needed}
         yield Guess(subject.moved(((read, write),), elements), seen, details)
         prior = subject.pair.prior

@@ -23,10 +23,11 @@ _SMALL_BYTES = 1 << 22
 
 
 def _lengths(subject: Subject) -> dict[str, int]:
-    """The pieces that the storage is made of, largest first, in elements."""
+    """Return the lengths, in elements, of the pieces that the storage is made of, largest first."""
     tensor, shape = subject.pair.tensor, subject.shape
     matrix = tensor.storage_numel // prod(shape[:-2])
-    if c0 := subject.c0:
+    c0 = subject.c0
+    if c0:
         column = subject.layout.axes[-1].stride
         fractals = {"fractal": FRACTAL_ROWS * c0, "fractal row": c0}
         return {"matrix": matrix, "fractal column": column, **fractals}
@@ -43,7 +44,9 @@ def _lengths(subject: Subject) -> dict[str, int]:
 def shifted(subject: Subject) -> Iterator[Guess]:
     size, bits = subject.storage.size, subject.dtype.bits
     offset = subject.pair.tensor.offset * bits // 4
-    moves = {2 * (subject.actual.size - size), offset, -offset} | ({-1, 1} if bits == 4 else set())
+    moves = {2 * (subject.actual.size - size), offset, -offset}  # In nibbles.
+    if bits == 4:
+        moves |= {-1, 1}
     for start in (0, size // 2, _near_the_end(subject)):
         moves |= displacements(subject, start, _NEAR_BYTES)
     return _shifts(subject, moves)
@@ -51,25 +54,30 @@ def shifted(subject: Subject) -> Iterator[Guess]:
 
 @last_resort("shifted")
 def shifted_far(subject: Subject) -> Iterator[Guess]:
-    """A forward shift keeps the start in sight, and a backward one the end."""
-    if (far := subject.storage.size + subject.actual.size) > _NEAR_BYTES and not subject.repacked:
+    """Search the whole tensor. A forward shift keeps its start in sight, a backward one its end."""
+    far = subject.storage.size + subject.actual.size
+    if far > _NEAR_BYTES and not subject.repacked:
         moves = displacements(subject, 0, far) | displacements(subject, _near_the_end(subject), far)
         yield from _shifts(subject, {move for move in moves if abs(move) > 2 * _NEAR_BYTES})
 
 
 def _near_the_end(subject: Subject) -> int:
-    """A byte that holds data: padding is found everywhere."""
+    """Return a late byte that holds data. A run of padding would be found everywhere."""
     last = int(subject.layout.elements(np.subtract(subject.shape, 1))) * subject.dtype.bits // 8
     return max(last * 3 // 4, last - 96)
 
 
 def _shifts(subject: Subject, moves: set[int]) -> Iterator[Guess]:
+    """Yield the storage moved by each of these numbers of nibbles, the smallest move first."""
     found, bits, offset = subject.actual.size, subject.dtype.bits, subject.pair.tensor.offset
     names = {length: name for name, length in _lengths(subject).items()}
     for nibbles in sorted(moves - {0}, key=abs):
         elements, distance = nibbles * 4 / bits, abs(nibbles) / 2
-        equals = f", one {names[int(abs(elements))]}" if abs(elements) in names else ""
-        equals = ", the view's offset" if abs(elements) == offset else equals
+        equals = ""
+        if abs(elements) == offset:
+            equals = ", the view's offset"
+        elif abs(elements) in names:
+            equals = f", one {names[int(abs(elements))]}"
         predicted = Shifted(subject.storage, nibbles, found)
         yield Guess(
             predicted,
@@ -103,7 +111,8 @@ def blocks_permuted(subject: Subject) -> Iterator[Guess]:
     if np.bitwise_xor.reduce(expected) != np.bitwise_xor.reduce(actual):
         return
     unequal = (w for w in windows(size) if not same(expected[w], actual[w]))
-    if (window := next(unequal, None)) is None:
+    window = next(unequal, None)
+    if window is None:
         return
     first = window.start + int(np.argmax(expected[window] != actual[window]))
     for name, elements in _lengths(subject).items():
@@ -111,7 +120,8 @@ def blocks_permuted(subject: Subject) -> Iterator[Guess]:
         if odd or width < _SMALLEST_UNIT_BYTES or size % width or width == size:
             continue
         units = expected.reshape(-1, width)
-        if (origins := _matched(units, actual.reshape(-1, width), first // width)) is None:
+        origins = _matched(units, actual.reshape(-1, width), first // width)
+        if origins is None:
             continue
         moved = origins != np.arange(origins.size, dtype=np.uint32)
         moves = [(int(origins[to]), int(to)) for to in np.flatnonzero(moved)[:_MOVES_SHOWN]]
@@ -127,7 +137,7 @@ def blocks_permuted(subject: Subject) -> Iterator[Guess]:
 
 
 def _matched(expected: Bytes, actual: Bytes, moved_row: int) -> Array | None:
-    """For each actual row, an expected row with its hash; None unless that pairs them all."""
+    """Find, for each actual row, an expected row with its hash. None unless that pairs them all."""
     alike = expected[expected[:, 0] == actual[moved_row, 0]]
     if not (alike == actual[moved_row]).all(axis=1).any():
         return None
@@ -143,7 +153,7 @@ def _matched(expected: Bytes, actual: Bytes, moved_row: int) -> Array | None:
 
 
 def _sorting_order(hashes: Array, among: Array) -> Array:
-    """An argsort, several times faster: sort by the high bits, with the index below them."""
+    """Argsort some hashes, several times faster: by their high bits, with the index below them."""
     low = np.uint64((1 << hashes.size.bit_length()) - 1)
     keys = hashes & ~low
     keys |= np.arange(hashes.size, dtype=np.uint32)
@@ -157,6 +167,7 @@ def _sorting_order(hashes: Array, among: Array) -> Array:
 
 
 def _hashes(rows: Bytes) -> Array:
+    """Hash each row to 64 bits."""
     word = next(size for size in (8, 4, 2, 1) if rows.shape[1] % size == 0)
     words = rows.view(f"u{word}")
     keys = np.random.default_rng(0).integers(1 << 63, size=words.shape[1], dtype=np.uint64) * 2 + 1

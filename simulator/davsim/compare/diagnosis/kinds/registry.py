@@ -31,6 +31,7 @@ class Repacking(NamedTuple):
     change: Repack
     observation: str
     source_only: bool = False
+    """Whether it needs the rows of the source, and so cannot come after the layout step."""
 
 
 @dataclass(frozen=True)

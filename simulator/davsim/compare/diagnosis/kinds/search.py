@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from davsim.model import Bytes
+from davsim.model import Array, Bytes
 
 from ..lazy_bytes import Shifted
 from ..subject import Subject
@@ -18,10 +18,11 @@ _MOST_MATCHES = 3
 
 
 def displacements(subject: Subject, start: int, reach: int) -> set[int]:
-    """By how many nibbles a distinctive run at or soon after `start` may have moved."""
+    """Find by how many nibbles a distinctive run at or soon after `start` may have moved."""
     storage, moves = subject.storage, set()
     length = max(_SHORTEST_NEEDLE, min(_NEEDLE_BYTES, storage.size // 4))
-    for half in (0, 1) if subject.dtype.bits == 4 else (0,):
+    nibble_shifts = (0, 1) if subject.dtype.bits == 4 else (0,)
+    for half in nibble_shifts:
         ahead = np.arange(start + half, min(start + _LOOK_AHEAD, storage.size))
         if ahead.size < length:
             continue
@@ -39,6 +40,13 @@ def displacements(subject: Subject, start: int, reach: int) -> set[int]:
 
 def _find(data: Bytes, needle: bytes) -> Iterator[int]:
     for start in range(0, data.size, _PIECE_BYTES):
-        piece, at = data[start : start + _PIECE_BYTES + len(needle) - 1].tobytes(), -1
-        while (at := piece.find(needle, at + 1)) >= 0:
+        piece = data[start : start + _PIECE_BYTES + len(needle) - 1].tobytes()
+        at = piece.find(needle)
+        while at >= 0:
             yield start + at
+            at = piece.find(needle, at + 1)
+
+
+def leading_true(flags: Array) -> int:
+    """Count the true values before the first false one."""
+    return int(np.argmin(np.append(flags, False)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from davsim.model import Array, Bytes, DType, Layout, ceil_div, decode, encode, 
 from ..lazy_bytes import LazyBytes, Mapped, Moved, Stored
 from ..subject import Subject
 from .registry import Guess, values
+from .search import leading_true
 
 _FLOATS = (
     DType.FLOAT,
@@ -25,7 +27,7 @@ _LARGEST_SCALE_BYTES = 1 << 26
 
 
 def _recoded(subject: Subject, dtype: DType, recode: Callable[[Array, Array], Array]) -> LazyBytes:
-    """Each code turned into one of `dtype`, given the code that was found in its place."""
+    """Turn each code into one of `dtype`. `recode` also sees the code found in its place."""
     own = subject.dtype
     count = 2 if 4 in (own.bits, dtype.bits) else 1
     found = subject.actual[: subject.actual.size - subject.actual.size % dtype.nbytes(count)]
@@ -39,19 +41,22 @@ def _recoded(subject: Subject, dtype: DType, recode: Callable[[Array, Array], Ar
 
 
 def _fits(subject: Subject, dtype: DType) -> bool:
+    """Whether the actual length is that of the tensor in `dtype`."""
     return subject.actual.size * subject.dtype.bits == subject.storage.size * dtype.bits
 
 
 def _cast(numbers: Array, dtype: DType, truncate: bool) -> Array:
     codes = encode(np.nan_to_num(numbers) if dtype.bits == 4 else numbers, dtype)
     if truncate:  # Codes rise with magnitude, so the one below is the neighbour toward zero.
-        codes = codes - ~(np.abs(decode(codes, dtype)) <= np.abs(numbers)) * ~np.isnan(numbers)
+        not_larger = np.abs(decode(codes, dtype)) <= np.abs(numbers)
+        codes = np.where(not_larger | np.isnan(numbers), codes, codes - 1)
     return np.asarray(codes, dtype.code_type)
 
 
 def _converted(
     codes: Array, found: Array, own: DType, other: DType, truncate: bool, back: bool
 ) -> Array:
+    """Cast codes to `other`, and `back` if asked. Any NaN that was found passes for a NaN."""
     result, dtype = _cast(decode(codes, own), other, truncate), other
     if back:
         result, dtype = _cast(decode(result, other), own, False), own
@@ -64,20 +69,23 @@ def dtype_converted(subject: Subject) -> Iterator[Guess]:
     own, label = subject.dtype, subject.pair.actual_dtype
     if own not in (*_FLOATS, DType.INT4, DType.INT8):
         return
-    for other in (dtype for dtype in (*_FLOATS, DType.DOUBLE) if dtype is not own):
-        narrower = other.bits <= own.bits and own in _FLOATS
-        for truncate in (False, True) if narrower and other is not DType.HIFLOAT8 else (False,):
-            rounding = "truncation" if truncate else "round to nearest even"
-            for back in (False, True) if narrower and label is None else (False,):
-                result = own if back else other
-                if _fits(subject, result) and label in (None, result):
-                    recode = partial(_converted, own=own, other=other, truncate=truncate, back=back)
-                    yield Guess(
-                        _recoded(subject, result, recode),
-                        f"The {own} values were cast to {other}{' and back' * back}, "
-                        f"by {rounding}.",
-                        {"dtype": other, "rounding": rounding, "and_back": back},
-                    )
+    for other, truncate, back in product((*_FLOATS, DType.DOUBLE), (False, True), (False, True)):
+        loses_bits = own in _FLOATS and other.bits <= own.bits
+        if other is own or ((truncate or back) and not loses_bits):
+            continue
+        if (truncate and other is DType.HIFLOAT8) or (back and label is not None):
+            continue
+        result = own if back else other
+        if not _fits(subject, result) or label not in (None, result):
+            continue
+        rounding = "truncation" if truncate else "round to nearest even"
+        target = f"{other} and back" if back else str(other)
+        recode = partial(_converted, own=own, other=other, truncate=truncate, back=back)
+        yield Guess(
+            _recoded(subject, result, recode),
+            f"The {own} values were cast to {target}, by {rounding}.",
+            {"dtype": other, "rounding": rounding, "and_back": back},
+        )
 
 
 @values(
@@ -160,7 +168,7 @@ def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
     groups = wanted.shape[1]
     origins = np.array([_origins(*matrices) for matrices in zip(wanted, found, strict=True)])
     # Groups that were never reached may follow, if they hold one repeated byte.
-    used = int(np.argmin(np.append((origins >= 0).all(axis=0), False)))
+    used = leading_true((origins >= 0).all(axis=0))
     rest = pack(found[:, used:], dtype)
     if not used or (rest != rest[:1]).any():
         return
@@ -186,7 +194,7 @@ def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
 
 
 def _regrouped(layout: Layout, dim: int, size: int, old_size: int) -> Layout | None:
-    """The layout with as many groups, along `dim`, as make a storage of another size."""
+    """Return the layout with as many groups, along `dim`, as make a storage of another size."""
     axes, own = list(layout.axes), layout.axes[dim]
     count, rest = divmod(own.size * size, old_size)
     if rest or not count or (own.size == 1 and count > 1 and len(axes) > 2):
