@@ -12,7 +12,7 @@ from davsim.model import Array, Bytes, DType, Layout, map_blocks
 from ..relayout import relayout
 
 _UNITS_AT_ONCE = 1 << 18
-_FEW_BYTES = 32
+_FEW_BYTES = 192
 
 
 class LazyBytes(ABC):
@@ -120,7 +120,7 @@ def _origins(moves: tuple[tuple[Layout, Layout], ...], bits: int, at: bytes) -> 
 
 
 # Every layout is screened at the same few bytes once for each packing fault.
-_remembered_origins = lru_cache(maxsize=512)(_origins)
+_remembered_origins = lru_cache(maxsize=1024)(_origins)
 
 
 @dataclass(frozen=True)
