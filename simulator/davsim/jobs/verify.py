@@ -13,7 +13,12 @@ import msgspec
 
 from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
 from davsim.crosscheck.call import Alone, check_alone
-from davsim.crosscheck.kit_results import check_outputs, refused_by_no_version
+from davsim.crosscheck.kit_results import (
+    check_outputs,
+    check_status,
+    refused_by_no_version,
+    version_with_status,
+)
 from davsim.crosscheck.launches import LaunchLog
 from davsim.crosscheck.links.dumps import Step, follow_steps, incomplete_devices, step_of
 from davsim.crosscheck.names import CallId, modelled_calls, number_calls, op_named, op_of
@@ -32,7 +37,6 @@ from davsim.crosscheck.verdict import (
 from davsim.files import (
     Case,
     KitFolder,
-    SavedCall,
     Unreadable,
     calls_in,
     group_by_call,
@@ -46,7 +50,7 @@ from davsim.model import (
     Soc,
     natural_key,
 )
-from davsim.runtime import Device, Link, Op, Plan, find_op
+from davsim.runtime import Device, Link, Plan, find_op
 from davsim.trace import safe_name
 
 from .cases import attempt_case
@@ -353,11 +357,8 @@ def _kit_case(
     saved, op = kit.record(index), find_op(case.op)
     named = options.soc or SOCS.get(saved.soc or "")
     soc = Soc.named(named or case.soc)
-    case, plan, assumptions = _version_with_status(op, case, soc, saved.status)
-    flow = (case.expect or {}).get("flow")
-    if flow not in (None, plan.flow):
-        raise InputError(f"the kit was made with the flow {flow}: install its plugin here too")
-    checked = _by_status(plan, saved)
+    case, plan, assumptions = version_with_status(op, case, soc, saved.status)
+    checked = check_status(case, plan, saved)
     if checked is None:
         log = LaunchLog()
         with Device(soc, observers=[log]) as device:
@@ -375,45 +376,3 @@ def _kit_case(
     return result.replace(
         assumptions=assumptions, soc=soc.name, soc_assumed=not named, synthetic=saved.synthetic
     )
-
-
-def _version_with_status(
-    op: Op, case: Case, soc: Soc, status: int | None
-) -> tuple[Case, Plan, tuple[str, ...]]:
-    """The case for the version of CANN that gives this status, its plan, and what is assumed.
-
-    A flag that aclnn lacks picks the version. No program can set it, so only the status tells.
-    """
-    call = op.bind(case.descriptors, case.attrs)
-    plan = op.prepare(call, soc)
-    if status in (None, plan.status):
-        return case, plan, ()
-    for flag in op.version_flags:
-        attrs = {**call.attrs, flag: not call.attrs[flag]}
-        other = op.prepare(replace(call, attrs=attrs), soc)
-        if other.status == status:
-            assumption = f"the card's CANN is one for which {flag} is {str(attrs[flag]).lower()}"
-            return replace(case, attrs=attrs), other, (assumption,)
-    return case, plan, ()
-
-
-def _by_status(plan: Plan, saved: SavedCall) -> CheckedCall | None:
-    """What the statuses alone show. None if it takes the outputs to judge the case."""
-    if saved.status is None or saved.error:
-        return left_open(f"the program could not run it: {saved.error}")
-    if plan.status is None:
-        return left_open(f"not modelled: {plan.not_modelled}")
-    if plan.status != saved.status:
-        rule = f" ({plan.rule}: {plan.why_not})" if plan.rule else ""
-        text = f"the status is {saved.status}, and the model gives {plan.status}{rule}"
-        return CheckedCall(differences=(text,))
-    if plan.status:
-        return CheckedCall(refused_alike=True)
-    if not plan.runs:
-        return left_open(f"both give status 0, but no result: {plan.why_not}")
-    if saved.run_status is None:
-        return left_open("the program did not launch it")
-    if saved.run_status:
-        text = f"the launch fails with status {saved.run_status}, and the model runs it"
-        return CheckedCall(differences=(text,))
-    return None
