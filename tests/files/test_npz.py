@@ -77,3 +77,12 @@ def test_a_cut_file_or_member_is_refused(tmp_path):
     (tmp_path / "b.npz").write_bytes((tmp_path / "a.npz").read_bytes()[:200])
     with pytest.raises(InputError, match="damaged or cut short"):
         open_file("b.npz")
+
+
+def test_a_cut_file_in_a_compared_folder_leaves_the_verdict_open(tmp_path):
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        np.savez(folder / "whole.npz", w=VALUES)
+    assert davsim("compare", "a", "b").status == 0
+    (tmp_path / "a/cut.npz").write_bytes((tmp_path / "a/whole.npz").read_bytes()[:200])
+    assert davsim("compare", "a", "b").status == 2
