@@ -1,13 +1,12 @@
-"""When an output that differs may be right, for an argument that a dump lacks.
+"""Tests whether a differing output may be right for an argument that the dump lacks.
 
-Each test asks for what that argument would do to the bytes, so a stray change is still a mismatch.
+Each test looks for what that argument would do to the bytes, so a stray change is still a mismatch.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from math import isqrt
 
 import numpy as np
 
@@ -21,41 +20,40 @@ from davsim import (
     ceil_div,
     unpack,
 )
-from davsim_ops.quant.views import flags_for, strided_views
+from davsim_ops.quant.views import divisors, strided_views, view_advice
 
 from .numerics import BLOCK, E8M0, NAN_SCALE, PAIR, Recipe
 from .rules import SCALE, X, Y
 
 _CORNER = (slice(1), slice(PAIR), slice(PAIR))
-"""Of [outer, K, inner]: enough to rule out most guesses at the shape."""
-
-
-def divisors(number: int) -> list[int]:
-    """The divisors of a number, rising."""
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+"""A corner of [outer, K, inner] that is enough to rule out most guesses at the shape."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unknowns:
-    """What a dump leaves open about one call. `rebuild` makes it, and takes its doubts."""
+    """The arguments that a dump leaves open in one call.
+
+    `rebuild` makes it, and asks it for a `Doubt` about each of them.
+    """
 
     storage: StoredTensor
-    """That of x."""
+    """The dumped storage of x."""
     views: Sequence[Descriptor]
+    """The views that x can have had, the likeliest first."""
     recipes: Sequence[Recipe]
     limits: Sequence[str]
     """The attributes that are not modelled unless they are 0, and that change only the scales."""
     axis: bool
     block_size: bool
     transposition: bool
+    """These three are true where the dump and the user leave that open."""
     strides: bool
     """Whether the dump has a sign of a strided x, which can then have any view."""
     _explained: dict[str, Array] = field(default_factory=dict)
     """By unknown, the y that it explained. y is judged first, and the scales must go with it."""
 
     def of_whole_call(self) -> Iterator[dict[str, Doubt]]:
-        """For each unknown, its doubt about each output of the first view and recipe."""
+        """Yield, for each unknown, its doubts about y and the scales of the first reading."""
         x = self.views[0]
         tests = []
         if self.axis:
@@ -71,9 +69,9 @@ class Unknowns:
                 (f"{reason}, which is not modelled; if not, add {flags}", self._is_rescaled)
             )
         if self.strides:
-            tests.append((f"x may have another view; {flags_for(X)}", self._is_of_other_view))
+            tests.append((f"x may have another view; {view_advice(X)}", self._is_of_other_view))
         elif self.transposition and strided_views(x):
-            tests.append((f"it is as for a transposed x; {flags_for(X)}", self._is_transposed))
+            tests.append((f"it is as for a transposed x; {view_advice(X)}", self._is_transposed))
         for reason, test in tests:
             yield {name: Doubt(reason, explanation=partial(test, name)) for name in (Y, SCALE)}
 
@@ -86,7 +84,7 @@ class Unknowns:
             x = self._x(view)
             wanted, found = (unpack(each, recipe.target) for each in (expected, actual))
             differing = np.flatnonzero(wanted != found)
-            is_minus_zero = found[differing] == 1 << recipe.target.bits - 1
+            is_minus_zero = found[differing] == 1 << (recipe.target.bits - 1)
             is_undecided = np.isin(differing, recipe.undecided(x, recipe.scales(x)))
             return bool((is_minus_zero & is_undecided).all())
 
@@ -99,8 +97,11 @@ class Unknowns:
 
     def _codes(self, name: str, data: Bytes, rows: Array) -> Array:
         """An output's codes, as a matrix with the rows of x."""
-        count = rows.size if name == Y else len(rows) * 2 * ceil_div(rows.shape[1], PAIR)
-        codes = unpack(data, self.recipes[0].target if name == Y else E8M0)
+        if name == Y:
+            dtype, count = self.recipes[0].target, rows.size
+        else:
+            dtype, count = E8M0, len(rows) * 2 * ceil_div(rows.shape[1], PAIR)
+        codes = unpack(data, dtype)
         return codes[:count].reshape(len(rows), -1)
 
     def _is_along_other_axis(self, name: str, expected: Bytes, actual: Bytes) -> bool:
@@ -160,7 +161,8 @@ class Unknowns:
         for view, recipe in product(views, self.recipes):
             x = self._x(view)
             scales = recipe.scales(x)
-            yield recipe.values(x, scales) if name == Y else scales, self._codes(name, actual, x)
+            wanted = recipe.values(x, scales) if name == Y else scales
+            yield wanted, self._codes(name, actual, x)
 
 
 def _other_axes(values: int, pairs: int) -> Iterator[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""The device's one kernel writes both outputs. The model has one launch for each."""
+"""The launches of DynamicMxQuant. A device has one kernel; the model has one for each output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ FLOOR_UNDERFLOW = "floor-underflow"
 
 @dataclass(frozen=True, kw_only=True)
 class _Pass(Kernel):
-    """Its first input is the dense x."""
+    """A pass over x, which is its first input and is dense."""
 
     name = KERNEL
 

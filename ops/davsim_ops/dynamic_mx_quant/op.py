@@ -68,6 +68,8 @@ def _not_modelled(a: Arguments) -> Iterator[str]:
 
 
 class DynamicMxQuantOp(Op):
+    """One version of aclnnDynamicMxQuant. `limits` names the float attributes that it adds."""
+
     def __init__(self, name: str, header: str, *limits: str) -> None:
         self.name = name
         self.c_api = CApi(header, const_outputs=True)
@@ -86,11 +88,13 @@ class DynamicMxQuantOp(Op):
             self.log_form = LogForm(kernel=KERNEL, kernel_attributes=tuple(self.attributes))
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if broken := list(violations(call)):
+        broken = list(violations(call))
+        if broken:
             return Plan(refusal=broken[0], also_broken=tuple(each.finding for each in broken[1:]))
         a = Arguments.of(call)
         x = Dense.of(self.name, X, a.x)
-        if reasons := list(_not_modelled(a)):
+        reasons = list(_not_modelled(a))
+        if reasons:
             return x.plan.then(Plan(not_modelled="; ".join(reasons)))
         recipe = Recipe(a.x.dtype, a.yOut.dtype, a.roundModeOptional, a.scaleAlg)
         y, scales = Operand.flat(Y, a.yOut), Operand.flat(SCALE, a.mxscaleOut)
@@ -101,7 +105,10 @@ class DynamicMxQuantOp(Op):
         return x.plan.then(Plan(launches=launches))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        """Where an argument is wrong, any outputs will do that leave the refusal to its rule."""
+        """Describe y and its scales.
+
+        A wrong argument gets a default, so that its rule refuses it.
+        """
         shape = call.tensors[X].shape if X in call.tensors else ()
         axis, block_size = call.attrs["axis"], call.attrs["blocksize"]
         if block_size not in BLOCK_SIZES:
@@ -116,7 +123,7 @@ class DynamicMxQuantOp(Op):
         return rebuild(evidence, self.attributes.keys())
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        """In the modelled matmuls, FP4 is a weight and FP8 is activations."""
+        """Say what the outputs are for: in the modelled matmuls FP4 is a weight, and FP8 is x."""
         y = call.tensors[Y]
         if y.dtype.bits != 4:
             return {Y: Part(ACTIVATION_PART), SCALE: Part(ACTIVATION_SCALE_PART)}

@@ -16,17 +16,20 @@ from davsim import (
     parse_shape,
 )
 from davsim_ops.quant.views import (
-    count,
+    divisors,
+    element_count,
+    find_input,
     find_kernel,
-    flags_for,
     given_shape,
     has_given_view,
+    join_assumptions,
     strided_views,
+    used_inputs,
+    view_advice,
     view_of,
-    view_read_by_kernel,
 )
 
-from .doubts import Unknowns, divisors
+from .doubts import Unknowns
 from .kernel import KERNEL
 from .numerics import BLOCK, E2M1, PAIR, ROUND_MODES, SCALE_ALGS, SOURCES, Recipe
 from .rules import BLOCK_SIZES, ROUND_MODE, SCALE, X, Y, scale_shape
@@ -38,8 +41,8 @@ def rebuild(evidence: Evidence, attributes: Collection[str]) -> Rebuilt:
     Doubts about the whole call come last, so that they never hide a reading that matches.
     """
     evidence.require(1, 2)
-    place = find_kernel(evidence, KERNEL)
-    read = None if place is None else evidence.kernels[place].inputs[0]
+    kernel = find_kernel(evidence, KERNEL)
+    read = kernel.inputs[0] if kernel else None
     shapes, has_shape = _shapes(evidence, read)
     calls = [call for shape in shapes for call in _calls(evidence, shape, read)]
     recipes = _recipes(evidence.given, calls[0].tensors)
@@ -63,9 +66,11 @@ def rebuild(evidence: Evidence, attributes: Collection[str]) -> Rebuilt:
     readings = []
     for call, recipe in product(calls, recipes):
         attrs = {**call.attrs, ROUND_MODE: recipe.round_mode, "scaleAlg": recipe.scale_alg}
-        said = [_view_assumption(call, calls), _attribute_assumption(recipe, recipes)]
+
         doubts = unknowns.of_rounding(call.tensors[X], recipe)
-        assumption = "; ".join(filter(None, said)) or None
+        assumption = join_assumptions(
+            _view_assumption(call, calls), _attribute_assumption(recipe, recipes)
+        )
         readings.append(replace(call, attrs=attrs, doubts=doubts, assumption=assumption))
     first, *others = readings
     doubted = [replace(first, doubts=doubts) for doubts in unknowns.of_whole_call()]
@@ -73,7 +78,7 @@ def rebuild(evidence: Evidence, attributes: Collection[str]) -> Rebuilt:
 
 
 def _recipes(given: Mapping[str, str], tensors: Mapping[str, Descriptor]) -> list[Recipe]:
-    """What the dtypes and the user leave open. Empty if the model has no such call."""
+    """The recipes that fit the dtypes and the user's flags. There are none for a refused call."""
     source, target = tensors[X].dtype, tensors[Y].dtype
     if source not in SOURCES or target not in ROUND_MODES:
         return []
@@ -102,10 +107,11 @@ def _view_assumption(call: Rebuilt, calls: Sequence[Rebuilt]) -> str | None:
 
 def _shapes(evidence: Evidence, read: StoredTensor | None) -> tuple[list[Shape], bool]:
     """The shapes that x can have had, and whether the dump or the user shows the true one."""
-    if shape := given_shape(evidence, X) or given_shape(evidence, Y):
-        return [shape], True
+    given = given_shape(evidence, X) or given_shape(evidence, Y)
+    if given:
+        return [given], True
     y, scale = evidence.outputs
-    values, scales = count(y), count(scale)
+    values, scales = element_count(y), element_count(scale)
     copies = [each for kernel in evidence.kernels for each in kernel.outputs]
     shown = [each.shape for each in (read, y, *copies, evidence.inputs[0]) if each and each.shape]
     shown = [shape for shape in shown if prod(shape) == values]
@@ -121,11 +127,12 @@ def _shapes(evidence: Evidence, read: StoredTensor | None) -> tuple[list[Shape],
     if values == scales * BLOCK and values % PAIR == 0:  # Every K then gives the same bytes.
         return [(values // PAIR, PAIR)], False
     sizes = (k for k in divisors(values) if values // k * 2 * ceil_div(k, PAIR) == scales)
-    if shapes := [(values // k, k) for k in sizes]:
-        return list(shapes), False
+    shapes: list[Shape] = [(values // k, k) for k in sizes]
+    if shapes:
+        return shapes, False
     raise CannotRebuild(
         f"{values:,} values and {scales:,} scales do not fit blocks of 32. Another blocksize is "
-        f"not modelled; if a tensor is a slice, {flags_for(X)}"
+        f"not modelled; if a tensor is a slice, {view_advice(X)}"
     )
 
 
@@ -146,20 +153,20 @@ def _calls(evidence: Evidence, shape: Shape, read: StoredTensor | None) -> list[
         SCALE: view_of(evidence, scale, SCALE, scale_shape(shape)),
     }
 
-    def call(x: Descriptor) -> Rebuilt:
-        attrs = {"dstType": outputs[Y].dtype.number}
-        return Rebuilt(tensors={X: x, **outputs}, attrs=attrs, inputs=[X], outputs=[Y, SCALE])
-
-    if has_given_view(evidence, X):
-        return [call(view_of(evidence, passed, X, shape))]
-    if read is None:
-        dense = view_of(evidence, passed, X, shape)
-        if _may_be_strided(evidence, read, shape):
-            return [call(view) for view in (*strided_views(dense), dense)]
-        return [call(dense)]
-    if view := view_read_by_kernel(evidence, X, shape, passed, read):
-        return [call(view)]
-    return [replace(call(view_of(evidence, read, X, shape)), inputs=[None], filled={X: read})]
+    x, filled = find_input(evidence, X, shape, passed, read)
+    views = [x]
+    if _may_be_strided(evidence, read, shape) and not has_given_view(evidence, X):
+        views = [*strided_views(x), x]
+    return [
+        Rebuilt(
+            tensors={X: view, **outputs},
+            attrs={"dstType": outputs[Y].dtype.number},
+            inputs=used_inputs([X], filled),
+            outputs=[Y, SCALE],
+            filled=filled,
+        )
+        for view in views
+    ]
 
 
 def _may_be_strided(evidence: Evidence, read: StoredTensor | None, shape: Shape) -> bool:
@@ -167,4 +174,4 @@ def _may_be_strided(evidence: Evidence, read: StoredTensor | None, shape: Shape)
     if read is not None or f"{X}.strides" in evidence.given:
         return False
     was_gathered = any(not kernel.name.startswith(KERNEL) for kernel in evidence.kernels)
-    return was_gathered or count(evidence.inputs[0]) != prod(shape)
+    return was_gathered or element_count(evidence.inputs[0]) != prod(shape)

@@ -1,11 +1,12 @@
 """The contract, in upstream's order. Each rule comes with the change to the call that meets it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 from davsim import PARAM_NULLPTR, Call, Descriptor, DType, Rule, Shape, Violation, ceil_div
+from davsim_ops.quant.checks import either
 
 from .numerics import BLOCK, E2M1, E8M0, ROUND_MODES, SCALE_ALGS, SOURCES
 
@@ -41,28 +42,26 @@ class Arguments:
 
     @classmethod
     def of(cls, call: Call) -> "Arguments":
+        """The arguments of a call whose three tensors are present."""
         values: dict[str, Any] = {**call.tensors, **call.attrs}
         return cls(**values)
 
     @property
     def has_axis(self) -> bool:
+        """Whether x has the axis that `axis` names."""
         return -self.x.rank <= self.axis < self.x.rank
 
     @property
     def scale_shape(self) -> Shape:
+        """The shape that mxscaleOut must have."""
         return scale_shape(self.x.shape, self.axis, self.blocksize)
 
     @property
     def scale_algs(self) -> tuple[int, ...]:
-        """Those that upstream accepts."""
+        """The values of scaleAlg that upstream accepts."""
         if self.yOut.dtype is E2M1 and self.blocksize == BLOCK:
             return (*SCALE_ALGS[E2M1], 2)
         return SCALE_ALGS[self.yOut.dtype]
-
-
-def _either(choices: Iterable[object]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def _shaped(tensor: Descriptor, shape: Shape) -> Descriptor:
@@ -95,6 +94,7 @@ def _with_fewer_axes(a: Arguments) -> Arguments:
 
 
 def _changes(before: Arguments, after: Arguments) -> Iterator[str]:
+    """Yield in words each change from one set of arguments to another."""
     for name, new in vars(after).items():
         old = getattr(before, name)
         if new == old:
@@ -119,6 +119,7 @@ def _rule(
     message: Callable[[Arguments], str],
     fix: _Fix,
 ) -> tuple[Rule[Arguments], _Fix]:
+    """Make a rule, and pair it with its fix. The hint lists what the fix changes."""
     return Rule(id, requires, holds, message, hint=lambda a: "; ".join(_changes(a, fix(a)))), fix
 
 
@@ -138,16 +139,16 @@ _NOT_NULL = Rule[Call](
 _RULES_AND_FIXES = (
     _rule(
         "x-dtype",
-        f"x is {_either(SOURCES)}",
+        f"x is {either(SOURCES)}",
         lambda a: a.x.dtype in SOURCES,
-        lambda a: f"x is {a.x.dtype}, not {_either(SOURCES)}",
+        lambda a: f"x is {a.x.dtype}, not {either(SOURCES)}",
         lambda a: replace(a, x=a.x.replace(dtype=DType.BF16)),
     ),
     _rule(
         "y-dtype",
-        f"yOut is {_either(ROUND_MODES)}",
+        f"yOut is {either(ROUND_MODES)}",
         lambda a: a.yOut.dtype in ROUND_MODES,
-        lambda a: f"yOut is {a.yOut.dtype}, not {_either(ROUND_MODES)}",
+        lambda a: f"yOut is {a.yOut.dtype}, not {either(ROUND_MODES)}",
         lambda a: replace(
             a, yOut=a.yOut.replace(dtype=TARGETS.get(a.dstType, DType.FLOAT8_E4M3FN))
         ),
@@ -165,7 +166,7 @@ _RULES_AND_FIXES = (
         lambda a: a.roundModeOptional in ROUND_MODES[a.yOut.dtype],
         lambda a: (
             f"the round mode is {a.roundModeOptional!r:.40}; {a.yOut.dtype} takes "
-            + _either(map(repr, ROUND_MODES[a.yOut.dtype]))
+            + either(map(repr, ROUND_MODES[a.yOut.dtype]))
         ),
         lambda a: replace(a, roundModeOptional="rint"),
     ),
@@ -192,7 +193,7 @@ _RULES_AND_FIXES = (
         lambda a: a.scaleAlg in a.scale_algs,
         lambda a: (
             f"scaleAlg is {a.scaleAlg}; {a.yOut.dtype} in blocks of {a.blocksize} takes "
-            + _either(a.scale_algs)
+            + either(a.scale_algs)
         ),
         lambda a: replace(a, scaleAlg=0),
     ),

@@ -6,7 +6,7 @@ from davsim import DType, Evidence, Rebuilt, StoredTensor
 
 
 def rebuild(evidence: Evidence) -> Rebuilt:
-    """The bytes depend on nothing but the size, so a missing shape is taken as flat."""
+    """Rebuild a TensorMove. Only its size matters, so a missing shape is taken as flat."""
 
     def flat(stored: StoredTensor) -> StoredTensor:
         if stored.shape is not None or stored.dtype is not None:

@@ -11,12 +11,18 @@ from davsim import (
     Shape,
     ceil_div,
     item_name,
-    row_major,
     split_item,
     swap_last,
 )
 from davsim_ops.quant.checks import WorkingCall
-from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES, restrided
+from davsim_ops.quant.operands import (
+    GROUP,
+    HALVES,
+    VALUES_PER_WORD,
+    has_transposed_strides,
+    in_values,
+    restrided,
+)
 
 WEIGHT_NZ, V5 = "aclnnGroupedMatmulWeightNz", "aclnnGroupedMatmulV5"
 MX, OTHER = "A8W4_MX", "OTHER"
@@ -42,13 +48,8 @@ E4M3, E8M0, FP4 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E8M0, DType.FLOAT4_E2M1
 FP4_DTYPES = (FP4, DType.FLOAT4_E1M2)
 ALIGN = 2 * GROUP
 """K and N are multiples of this."""
-CARRIED = CONTAINERS[DType.FLOAT]
+
 _CARRIER_FORMATS = (Format.FRACTAL_NZ_C0_2, Format.FRACTAL_NZ_C0_4)
-
-
-def swapped(tensor: Descriptor) -> bool:
-    """Whether the view is a dense array with its last two axes exchanged, size-1 axes included."""
-    return tensor.rank >= 2 and tensor.strides == swap_last(row_major(swap_last(tensor.shape)))
 
 
 class Sizes(NamedTuple):
@@ -61,7 +62,7 @@ class Sizes(NamedTuple):
     stacked: bool
 
     def tensors(self, half: DType, fp4: DType = FP4) -> dict[str, Descriptor]:
-        """By parameter; for a list, what each of its items is."""
+        """The well-formed tensor of each parameter. For a list it is that of each item."""
         m, k, n, pairs = self.m, self.k, self.n, ceil_div(self.k, ALIGN)
         stack: Shape = (self.experts,) if self.stacked else ()
         weight = Descriptor.of(fp4, (*stack, n, k)).as_nz(Format.FRACTAL_NZ_C0_32).T
@@ -97,6 +98,7 @@ class Arguments(WorkingCall):
         self.mode = self._mode()
 
     def name(self, parameter: str) -> str:
+        """The name of a parameter's tensor. In a list by expert, it is the one at `place`."""
         if parameter == GROUP_LIST:
             return parameter
         return item_name(parameter, self.place if parameter in BY_EXPERT else 0)
@@ -105,6 +107,7 @@ class Arguments(WorkingCall):
         return self.tensors[self.name(parameter)]
 
     def first(self, parameter: str) -> Descriptor:
+        """The first tensor of a list."""
         return self.tensors[item_name(parameter, 0)]
 
     def every(self, parameter: str) -> dict[str, Descriptor]:
@@ -129,20 +132,23 @@ class Arguments(WorkingCall):
             self.tensors[name] = values.replace(format=Format.FRACTAL_NZ) if retagged else values
 
     def drop_blank_lists(self) -> None:
-        """An optional list is absent if it starts with null, or is one tensor of shape [0]."""
+        """Drop each optional list that starts with null, or is one tensor of shape [0]."""
         for parameter in (*QUANT_LISTS, *ACTIVATION_INPUTS, *ACTIVATION_OUTPUTS):
-            shapes = [each.shape for each in self.every(parameter).values()]
-            if parameter not in self.known or (self.lengths[parameter], shapes) == (1, [(0,)]):
+            if parameter not in self.known or self._is_placeholder(parameter):
                 self.lengths.pop(parameter, None)
                 self.known.discard(parameter)
 
+    def _is_placeholder(self, parameter: str) -> bool:
+        return self.lengths[parameter] == 1 and self.first(parameter).shape == (0,)
+
     @property
     def stacked(self) -> bool:
+        """Whether the weights are one [E, K, N] tensor, and not a list of matrices."""
         return self.first(WEIGHT).rank == 3
 
     @property
     def groups(self) -> int:
-        """G: how many experts the weights have."""
+        """The number of experts that the weights have."""
         return self.first(WEIGHT).shape[0] if self.stacked else self.lengths[WEIGHT]
 
     @property
@@ -164,7 +170,11 @@ class Arguments(WorkingCall):
         return self.sizes._replace(**sizes).tensors(self.half, fp4)[parameter]
 
     def tested_view(self, name: str) -> Descriptor:
-        """A tensor as upstream holds it against its storage, which is looser in two ways."""
+        """A tensor as upstream tests it against its storage.
+
+        Upstream doubles the C0 of a fractal FP4 weight, and may exchange two sizes of the weight's
+        scale.
+        """
         tensor = self.given[name]
         is_fractal = tensor.format in (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_32)
         if tensor.dtype in FP4_DTYPES and is_fractal and tensor.storage_shape[-1:] == (GROUP,):
@@ -176,33 +186,35 @@ class Arguments(WorkingCall):
     def _exchanges_scale_sizes(self) -> bool:
         if not self.nz or self.attrs["groupType"] == 2 or WEIGHT_SCALE not in self.known:
             return False
-        return swapped(self.given[self.name(WEIGHT)]) and self[WEIGHT_SCALE].rank in (3, 4)
+        return has_transposed_strides(self.given[self.name(WEIGHT)]) and self[
+            WEIGHT_SCALE
+        ].rank in (3, 4)
 
 
 def _with_sizes_exchanged(scale: Descriptor, mx: bool) -> Descriptor:
     if scale.rank not in (3, 4):
         return scale
-    axis = scale.rank - (3 if mx else 2)
-    is_transposed = scale.strides[-3:] == (2, 2 * scale.shape[-3], 1) if mx else swapped(scale)
+    if mx:
+        axis = scale.rank - 3
+        is_transposed = scale.strides[-3:] == (2, 2 * scale.shape[-3], 1)
+    else:
+        axis = scale.rank - 2
+        is_transposed = has_transposed_strides(scale)
     if is_transposed or scale.strides[axis] >= scale.strides[axis + 1]:
         return scale
     return scale.replace(shape=(*swap_last(scale.shape[: axis + 2]), *scale.shape[axis + 2 :]))
 
 
 def _unpacked(words: Descriptor) -> Descriptor:
-    if swapped(words):
+    if has_transposed_strides(words):
         *stack, k, n = words.shape
-        values = words.as_dense((*stack, n, k * CARRIED)).T
+        values = words.as_dense((*stack, n, k * VALUES_PER_WORD)).T
     else:
-        values = words.as_dense(_last_widened(words.shape))
+        values = words.as_dense(in_values(words.shape))
     storage = words.storage_shape
     if words.format in (Format.FRACTAL_NZ, *_CARRIER_FORMATS):
-        storage = _last_widened(storage)
+        storage = in_values(storage)
     return values.replace(dtype=FP4, storage_shape=storage, c0_axis=words.c0_axis)
-
-
-def _last_widened(shape: Shape) -> Shape:
-    return (*shape[:-1], *(size * CARRIED for size in shape[-1:]))
 
 
 def as_matrix(shape: Shape) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from davsim import Finding, align, ceil_div
 from davsim_ops.quant.causes import Cause, container_cause, group_causes, with_causes
-from davsim_ops.quant.operands import CONTAINERS, GROUP
+from davsim_ops.quant.operands import CONTAINERS, GROUP, has_transposed_strides
 
 from .arguments import (
     ALIGN,
@@ -16,19 +16,20 @@ from .arguments import (
     WEIGHT_SCALE,
     Arguments,
     X,
-    swapped,
 )
 
 _MOST_SHARDS = 8
 
 
-def container_notes(a: Arguments) -> Iterator[Finding]:
-    """An FP8 x with an integer weight is no mode at all, so the weight is probably packed."""
+def container_warnings(a: Arguments) -> Iterator[Finding]:
+    """Warn of an integer weight beside an FP8 x. No mode takes that: it is probably packed FP4."""
     if a.mode != OTHER or a[X].dtype is not E4M3:
         return
     weight = a[WEIGHT]
     if weight.dtype in CONTAINERS and weight.rank >= 2:
-        cause = container_cause(a.name(WEIGHT), weight, -2 if swapped(weight) else -1, ())
+        cause = container_cause(
+            a.name(WEIGHT), weight, -2 if has_transposed_strides(weight) else -1, ()
+        )
         note = Finding(a.op, cause.id, f"no mode of {a.op} takes {E4M3} by {weight.dtype}")
         yield note.with_cause(cause.id, cause.text)
 
@@ -53,7 +54,7 @@ def _scale(a: Arguments) -> Iterator[Cause]:
 
 def _weight(a: Arguments) -> Iterator[Cause]:
     weight = a[WEIGHT]
-    if weight.dense and weight.shape[-1] == a.sizes.k and not swapped(weight):
+    if weight.dense and weight.shape[-1] == a.sizes.k and not has_transposed_strides(weight):
         text = "the weight looks like [N, K]; pass the view with its last two axes exchanged"
         yield Cause("transpose-mismatch", text, ("weight-transposed",))
     if not weight.format.private or len(weight.storage_shape) < 4:
@@ -83,8 +84,9 @@ def _extents(a: Arguments) -> Iterator[Cause]:
         yield Cause("extent-unsupported", text, ("x-scale-groups", "n-align"))
 
 
-def explained(a: Arguments) -> tuple[Finding, ...]:
-    """A call's violations, each with its fix and any likely cause."""
+def violations_with_causes(a: Arguments) -> tuple[Finding, ...]:
+    """List a call's violations, each with its fix and any likely cause."""
     findings = [each.finding for each in a.violations]
-    patterns = (_scale, _weight, _extents) if findings and "sizes" in a.known else ()
-    return with_causes(findings, (cause for pattern in patterns for cause in pattern(a)))
+    if "sizes" not in a.known:
+        return tuple(findings)
+    return with_causes(findings, (*_scale(a), *_weight(a), *_extents(a)))

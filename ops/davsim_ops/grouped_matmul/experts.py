@@ -73,7 +73,7 @@ class Experts:
         return values, slack
 
     def faults(self, group_list: GroupList, found: Array) -> Iterator[Variant]:
-        """What known mistakes would give: those of grouping, then any matmul's in every group."""
+        """Yield what known mistakes would give: in the grouping, then in every group's matmul."""
         for id, seen, experts, groups in self._regrouped(group_list):
             yield Variant(id, seen, partial(experts.estimate, groups), ADVICE[id])
         groups = group_list.groups
@@ -83,13 +83,15 @@ class Experts:
                 variants([mistake], product, found[rows])
                 for product, (_, rows) in zip(products, groups, strict=True)
             ]
-            for alike in zip(*forms, strict=False):
-                estimates = [(g, each.estimate) for g, each in zip(groups, alike, strict=True)]
-                yield alike[0]._replace(estimate=partial(self._joined, estimates))
+            for by_group in zip(*forms, strict=False):  # One form of the mistake, in every group.
+                pairs = zip(groups, by_group, strict=True)
+                estimates = [(group, variant.estimate) for group, variant in pairs]
+                yield by_group[0]._replace(estimate=partial(self._joined, estimates))
 
     def _regrouped(
         self, group_list: GroupList
     ) -> Iterator[tuple[str, str, "Experts", Sequence[Group]]]:
+        """Yield each mistake of grouping: its id, what was seen, and its experts and groups."""
         groups, other, count = group_list.groups, group_list.other, len(self.weights)
         # A kernel that misreads the list may run past the last row. Only the rows of out show.
         clipped = [each for each in other.groups if 0 <= each.rows.start < len(self.x)]
@@ -110,7 +112,9 @@ class Experts:
             yield "first-expert-for-all", f"Every group took the first {what}.", experts, groups
 
     def _with_first(self, *fields: str) -> "Experts":
-        firsts: dict[str, Any] = {
-            name: [*getattr(self, name)[:1]] * len(self.weights) for name in fields
-        }
+        """The same launch, with the first expert's bytes for every expert in some fields."""
+        firsts: dict[str, Any] = {}
+        for name in fields:
+            first = list(getattr(self, name)[:1])  # It is empty if there are no biases.
+            firsts[name] = first * len(self.weights)
         return replace(self, **firsts)

@@ -26,7 +26,7 @@ class GroupList(NamedTuple):
 
     @classmethod
     def read(cls, tensor: Descriptor, storage: Bytes, type: int) -> "GroupList":
-        """The values that the kernel sees. It reads a tiled tensor as a dense one."""
+        """Read the values that the kernel sees. It reads a tiled tensor as a dense one."""
         view = tensor.as_dense() if tensor.contiguous else tensor
         layout = Layout.strided(view.shape, view.strides, view.offset)
         codes = layout.read(storage[: view.dtype.nbytes(view.reach.stop)], view.dtype)
@@ -39,6 +39,7 @@ class GroupList(NamedTuple):
 
     @property
     def groups(self) -> list[Group]:
+        """The experts that have rows, each with its rows."""
         edges = enumerate(pairwise((0, *self.ends)))
         return [
             Group(expert, slice(start, stop)) for expert, (start, stop) in edges if start < stop
@@ -50,7 +51,7 @@ class GroupList(NamedTuple):
         return GroupList(self.values, COUNTS if self.type == TOTALS else TOTALS)
 
     def problem(self, m: int) -> str | None:
-        """Why the kernel would leave tensors of `m` rows, if it would."""
+        """Say why the list takes the kernel outside tensors of `m` rows. None if it does not."""
         for expert, (start, stop) in enumerate(pairwise((0, *self.ends))):
             if stop < start:
                 return f"as {MEANING[self.type]}, it gives expert {expert} {stop - start} rows"

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from davsim import Descriptor, Finding
-from davsim_ops.quant.checks import Caution, version_note
+from davsim_ops.quant.checks import WarningKind, version_warning
+from davsim_ops.quant.operands import VALUES_PER_WORD
 
 from .arguments import (
     BIAS,
-    CARRIED,
     GROUP_LIST,
     PAIRS,
     WEIGHT,
@@ -16,11 +16,11 @@ from .arguments import (
     Arguments,
 )
 
-_Seen = Iterator[tuple[str, str]]
+_Found = Iterator[tuple[str, str]]
 
 
-def _first(a: Arguments, parameter: str, is_wrong: Callable[[Descriptor], object]) -> _Seen:
-    """The name of the first wrong tensor of a list, and how a message speaks of it."""
+def _first_wrong(a: Arguments, parameter: str, is_wrong: Callable[[Descriptor], object]) -> _Found:
+    """Yield the name of the first wrong tensor of a list, if any, and the start of a message."""
     wrong = [name for name, each in a.every(parameter).items() if is_wrong(each)]
     if len(wrong) == 1:
         yield wrong[0], f"{wrong[0]} is {a.tensors[wrong[0]]}"
@@ -28,7 +28,7 @@ def _first(a: Arguments, parameter: str, is_wrong: Callable[[Descriptor], object
         yield wrong[0], f"{wrong[0]}, like {len(wrong) - 1} more, is {a.tensors[wrong[0]]}"
 
 
-def lies_as_read(scale: Descriptor, wanted: Descriptor) -> bool:
+def _lies_as_read(scale: Descriptor, wanted: Descriptor) -> bool:
     """Whether a weight scale is the transposed view that the kernel takes it for."""
     if scale.format.private or scale.shape != wanted.shape:
         return False
@@ -42,20 +42,20 @@ def _is_square(scale: Descriptor, wanted: Descriptor) -> bool:
     return is_dense and scale.shape[-3] == scale.shape[-2] > 1
 
 
-def _scale_misread(a: Arguments) -> _Seen:
+def _scale_misread(a: Arguments) -> _Found:
     wanted = a.wanted(WEIGHT_SCALE)
 
     def is_wrong(scale: Descriptor) -> bool:
-        return not (lies_as_read(scale, wanted) or _is_square(scale, wanted))
+        return not (_lies_as_read(scale, wanted) or _is_square(scale, wanted))
 
-    for name, seen in _first(a, WEIGHT_SCALE, is_wrong):
+    for name, seen in _first_wrong(a, WEIGHT_SCALE, is_wrong):
         message = f"{seen}, and its bytes are read as a dense {list(wanted.storage_shape)}"
         yield message, f"pass {name} as {wanted}"
 
 
-def _scale_square(a: Arguments) -> _Seen:
+def _scale_square(a: Arguments) -> _Found:
     wanted = a.wanted(WEIGHT_SCALE)
-    for name, seen in _first(a, WEIGHT_SCALE, lambda each: _is_square(each, wanted)):
+    for name, seen in _first_wrong(a, WEIGHT_SCALE, lambda each: _is_square(each, wanted)):
         yield (
             f"{seen} and N equals K / 64, so the shape does not show its order; the result is "
             "right only if N is the outer of the two axes",
@@ -63,30 +63,33 @@ def _scale_square(a: Arguments) -> _Seen:
         )
 
 
-def _block_order(a: Arguments) -> _Seen:
+def _block_order(a: Arguments) -> _Found:
     wanted = a.wanted(WEIGHT)
 
     def is_wrong(weight: Descriptor) -> bool:
         is_tiled_so = weight.format.is_nz and weight.storage_shape == wanted.storage_shape
         return not is_tiled_so or weight.c0_axis == -1
 
-    for name, seen in _first(a, WEIGHT, is_wrong):
+    for name, seen in _first_wrong(a, WEIGHT, is_wrong):
         if a.tensors[name].c0_axis == -1:
             seen += ", written with C0 along N"
         message = f"{seen}, and is read as {list(wanted.storage_shape)} with C0 along K"
         yield message, f"pass {name} as {wanted}"
 
 
-def _weight_offset(a: Arguments) -> _Seen:
+def _weight_offset(a: Arguments) -> _Found:
+    def is_wrong(weight: Descriptor) -> bool:
+        return weight.offset != 0 if a.carrier else weight.offset % 2 != 0
+
     why = "an odd offset is rounded down to a whole byte"
     if a.carrier:
-        why = f"its offset in words is not multiplied by {CARRIED}"
-    for name, seen in _first(a, WEIGHT, lambda each: each.offset if a.carrier else each.offset % 2):
+        why = f"its offset in words is not multiplied by {VALUES_PER_WORD}"
+    for name, seen in _first_wrong(a, WEIGHT, is_wrong):
         yield f"{seen}, and {why}", f"give {name} the offset 0, and move its address"
 
 
-def _read_as_nd(a: Arguments) -> _Seen:
-    tiled = [name for each in (BIAS, X_SCALE) for name, _ in _first(a, each, _is_private)]
+def _read_as_nd(a: Arguments) -> _Found:
+    tiled = [name for each in (BIAS, X_SCALE) for name, _ in _first_wrong(a, each, _is_private)]
     if _is_private(a[GROUP_LIST]):
         tiled.append(GROUP_LIST)
     for name in tiled:
@@ -97,23 +100,23 @@ def _is_private(tensor: Descriptor) -> bool:
     return tensor.format.private
 
 
-CAUTIONS: tuple[Caution[Arguments], ...] = (
-    Caution(
+WARNING_KINDS: tuple[WarningKind[Arguments], ...] = (
+    WarningKind(
         "weight-scale-misread",
         "a weight scale has other strides, a tiled format or no pairs, and is read as dense",
         _scale_misread,
     ),
-    Caution(
+    WarningKind(
         "weight-scale-square",
         "a dense weight scale with N = K / 64 is right only if N is its outer axis",
         _scale_square,
         hazard=False,
     ),
-    Caution("nz-block-order", "a weight has another block order or C0", _block_order),
-    Caution(
+    WarningKind("nz-block-order", "a weight has another block order or C0", _block_order),
+    WarningKind(
         "weight-offset-misread", "a weight's offset is odd, or counts carrier words", _weight_offset
     ),
-    Caution("private-format-read-as-nd", "a tiled input is read as ND", _read_as_nd),
+    WarningKind("private-format-read-as-nd", "a tiled input is read as ND", _read_as_nd),
 )
 
 _NEWER_RULES = {
@@ -122,10 +125,10 @@ _NEWER_RULES = {
 }
 
 
-def version_notes(a: Arguments) -> Iterator[Finding]:
-    """Where the source of August 2026 judges the call otherwise."""
+def version_warnings(a: Arguments) -> Iterator[Finding]:
+    """Warn where the source of August 2026 judges the call otherwise."""
     for each in a.violations:
         if each.finding.rule in _NEWER_RULES:
-            yield version_note(a.op, _NEWER_RULES[each.finding.rule])
+            yield version_warning(a.op, _NEWER_RULES[each.finding.rule])
     if a.not_modelled and a.attrs["groupListType"] == PAIRS and "sizes" in a.known:
-        yield version_note(a.op, "refuses groupListType 2 with the status 561103")
+        yield version_warning(a.op, "refuses groupListType 2 with the status 561103")

@@ -34,7 +34,10 @@ _NAN_SCALE = 255
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedMatmul(Kernel):
-    """Its inputs are dense, and in `INPUT_ORDER` with each list spread out."""
+    """The grouped matmul's kernel.
+
+    Its inputs are dense, in `INPUT_ORDER`, with lists spread out.
+    """
 
     name = "GroupedMatmul"
 
@@ -118,7 +121,7 @@ class GroupedMatmul(Kernel):
         )
 
     def carry(self, inputs: Sequence[Ranges], before: Ranges) -> Ranges:
-        """A row is arbitrary only if something that it reads is, and uncovered rows stay."""
+        """Mark a row as never written if it reads a never-written byte. Uncovered rows stay."""
         if inputs[self.roles.index(GROUP_LIST)]:
             return Ranges.span(0, self.output.size)
         arbitrary = np.zeros(self.sizes.m, bool)
@@ -126,10 +129,14 @@ class GroupedMatmul(Kernel):
             if inputs[place]:
                 holes = inputs[place].mask(self.inputs[place].size)
                 arbitrary |= holes.reshape(self.sizes.m, -1).any(axis=1)
-        for pieces in map(self._pieces, (WEIGHT, BIAS, WEIGHT_SCALE)):
-            for expert, rows in self._list.groups if pieces else ():
+        for role in (WEIGHT, BIAS, WEIGHT_SCALE):
+            if role not in self.roles:
+                continue
+            pieces = self._pieces(role)
+            for expert, rows in self._list.groups:
                 place, start, stop = pieces[expert]
-                arbitrary[rows] |= bool(inputs[place].within(start, stop))
+                if inputs[place].within(start, stop):
+                    arbitrary[rows] = True
         edges = Ranges.from_mask(arbitrary[: self._list.ends[-1]]).edges
         written = Ranges(tuple(row * self._row_bytes for row in edges))
         return before.spliced(0, self._written_bytes, written)
@@ -140,7 +147,7 @@ class GroupedMatmul(Kernel):
         return tuple(each._replace(descriptor=self._as_dumped(r, each)) for r, each in pairs)
 
     def _as_dumped(self, role: str, operand: Operand) -> Descriptor:
-        """The op's own view. A weight keeps its storage, and a scale shows the order it lies in."""
+        """An input as L0 files show it: a weight in its storage, the others in memory order."""
         tensor = operand.descriptor
         if role == WEIGHT:
             return tensor.replace(c0_axis=-2)

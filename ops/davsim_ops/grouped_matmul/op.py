@@ -23,10 +23,10 @@ from davsim import (
     item_name,
 )
 from davsim_ops.contiguous import Dense
-from davsim_ops.quant.checks import VERSION_DEPENDENT, cautions
+from davsim_ops.quant.checks import VERSION_DEPENDENT, find_warnings, refused
 from davsim_ops.quant.links import SCALE_BY_COLUMN, SCALE_PART, WEIGHT_PART, fractal_layout
 from davsim_ops.quant.operands import GROUP
-from davsim_ops.quant.outputs import writing
+from davsim_ops.quant.outputs import plan_with_output
 
 from .arguments import (
     ACTIVATION_INPUTS,
@@ -41,15 +41,17 @@ from .arguments import (
     Arguments,
     X,
 )
-from .causes import container_notes, explained
+from .causes import container_warnings, violations_with_causes
 from .groups import GroupList
-from .hazards import CAUTIONS, version_notes
+from .hazards import WARNING_KINDS, version_warnings
 from .kernel import DATA_WARNINGS, INPUT_ORDER, GroupedMatmul
-from .order import RULES, judge
+from .order import RULES, check_arguments
 from .rebuild import rebuild
 
 
 class GroupedMatmulOp(Op):
+    """One aclnn entry of the grouped matmul: WeightNz or V5."""
+
     exact = False
     steering = (GROUP_LIST,)
 
@@ -71,22 +73,23 @@ class GroupedMatmulOp(Op):
         )
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        a = judge(call)
-        found = explained(a)
+        a = check_arguments(call)
+
         is_rewritten = a.carrier and "view-in-storage" in a.known
         weights = a.every(WEIGHT) if is_rewritten else {}
         plan = Plan(
             mode=a.mode,
-            refusal=a.violations[0]._replace(finding=found[0]) if found else None,
-            also_broken=found[1:],
-            not_modelled=None if found else a.not_modelled,
             rewrites=weights,
             original_shapes={name: call.tensors[name].storage_shape for name in weights},
-            warnings=(*version_notes(a), *container_notes(a)),
+            warnings=(*version_warnings(a), *container_warnings(a)),
         )
-        if not plan.runs:
-            return plan
-        return plan.replace(idle=True) if a[OUT].empty else plan.then(_launches(a, soc))
+        if a.violations:
+            return refused(plan, a, violations_with_causes(a))
+        if a.not_modelled:
+            return plan.replace(not_modelled=a.not_modelled)
+        if a[OUT].empty:
+            return plan.replace(idle=True)
+        return plan.then(_launches(a, soc))
 
     def steer(self, call: Call, plan: Plan, storages: Mapping[str, Bytes]) -> Plan:
         if plan.idle:
@@ -94,8 +97,11 @@ class GroupedMatmulOp(Op):
         view, list_type = call.tensors[GROUP_LIST], call.attrs["groupListType"]
         group_list = GroupList.read(view, storages[GROUP_LIST], list_type)
         m = call.tensors[item_name(X, 0)].shape[0]
-        problem = "; ".join(filter(None, [group_list.problem(m), group_list.other_type_hint(m)]))
-        if group_list.problem(m):
+        problem = group_list.problem(m)
+        if problem:
+            hint = group_list.other_type_hint(m)
+            if hint:
+                problem += f"; {hint}"
             return plan.replace(fault=f"{GROUP_LIST} takes the kernel outside x and out: {problem}")
         launches = (
             replace(each, group_list=group_list) if isinstance(each, GroupedMatmul) else each
@@ -105,14 +111,14 @@ class GroupedMatmulOp(Op):
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of the bias, or else in BF16."""
-        a = judge(call)
+        a = check_arguments(call)
         return {item_name(OUT, 0): a.wanted(OUT)} if a.mode else {}
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(evidence)
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        a = judge(call)
+        a = check_arguments(call)
         tiled = a.wanted(WEIGHT).T
         scale = a.wanted(WEIGHT_SCALE)
         stored = scale.as_dense(scale.storage_shape)
@@ -135,7 +141,7 @@ class GroupedMatmulOp(Op):
 
     def warnings(self) -> Mapping[str, str]:
         return (
-            {each.id: each.meaning for each in CAUTIONS}
+            {each.id: each.meaning for each in WARNING_KINDS}
             | {VERSION_DEPENDENT: "the source of August 2026 judges the call otherwise"}
             | {"container-dtype": "an integer weight beside an FP8 x is probably packed FP4"}
             | DATA_WARNINGS
@@ -143,11 +149,15 @@ class GroupedMatmulOp(Op):
 
 
 def _launches(a: Arguments, soc: Soc) -> Plan:
-    """Strided inputs are gathered, but for the weight and its scale. A strided out is a copy."""
-    plan, inputs, roles = Plan(warnings=tuple(cautions(CAUTIONS, a))), [], []
+    """Plan the kernels: a gather for each strided input, the matmul, and any copy into out.
+
+    The weight and its scale are never gathered.
+    """
+    plan, inputs, roles = Plan(warnings=tuple(find_warnings(WARNING_KINDS, a))), [], []
     for role in INPUT_ORDER:
         wanted = a.wanted(role)
-        for name, tensor in ({role: a[role]} if role == GROUP_LIST else a.every(role)).items():
+        tensors = {role: a[role]} if role == GROUP_LIST else a.every(role)
+        for name, tensor in tensors.items():
             is_gathered = role not in (WEIGHT, WEIGHT_SCALE)
             dense = Dense.of(a.op, name, tensor) if is_gathered else Dense(name, tensor)
             plan = plan.then(dense.plan)
@@ -156,7 +166,9 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
     kernel = partial(
         GroupedMatmul, inputs=tuple(inputs), op=a.op, sizes=a.sizes, roles=tuple(roles)
     )
-    return plan.then(writing(a.name(OUT), a[OUT], lambda output: kernel(output=output), soc))
+    return plan.then(
+        plan_with_output(a.name(OUT), a[OUT], lambda output: kernel(output=output), soc)
+    )
 
 
 GROUPED_MATMUL_WEIGHT_NZ = GroupedMatmulOp(

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from davsim import Call
-from davsim_ops.quant.checks import Check, Unmodelled, walk
+from davsim import Call, Violation
+from davsim_ops.quant.checks import Check, StopChecks, run_checks
 
 from .arguments import ALIGN, BY_EXPERT, OTHER, PAIRS, WEIGHT, Arguments, X
 from .rules import ATTRIBUTES, ENTRY, GROUPS, MODE
@@ -12,15 +12,15 @@ from .weight_rules import EACH_WEIGHT, INNER
 RULES = (*ENTRY, *ATTRIBUTES, *MODE, *EACH_WEIGHT, *GROUPS, *INNER)
 
 
-def _only_mx_a8w4(a: Arguments) -> None:
+def _stop_if_other_mode(a: Arguments) -> None:
     if a.mode == OTHER:
-        raise Unmodelled(
+        raise StopChecks(
             f"{a[X].dtype} by {a[WEIGHT].dtype}: modes other than MX A8W4 are not modelled"
         )
 
 
 def _read_sizes(a: Arguments) -> None:
-    """Say what the rules may rely on: that M, K and N exist, and that K is whole pairs."""
+    """Mark what the rules may rely on: that M, K and N exist, and that K is whole pairs."""
     tensors = (*a.every(X).values(), *a.every(WEIGHT).values())
     if "required-not-null" in a.known and all(each.rank >= 2 for each in tensors):
         a.known.add("sizes")
@@ -29,23 +29,27 @@ def _read_sizes(a: Arguments) -> None:
 
 
 def _check_each_weight(a: Arguments) -> None:
-    """Afterwards, only what holds for all of them is known."""
+    """Run `EACH_WEIGHT` on every weight. Afterwards, only what holds for all of them is known."""
     before = a.known - {each.id for each in EACH_WEIGHT}
-    each_knows = []
-    for place in range(a.lengths[WEIGHT] if "sizes" in before else 0):
+    if "sizes" not in before:
+        a.known = before
+        return
+    known_by_weight = []
+    for place in range(a.lengths[WEIGHT]):
         a.place = place
         missing = {each for each in BY_EXPERT if a.name(each) not in a.tensors}
         a.known = before - missing
-        each_knows.append(walk(EACH_WEIGHT, a).known | (before & missing))
+        run_checks(EACH_WEIGHT, a)
+        known_by_weight.append(a.known | (before & missing))
     a.place = 0
-    a.known = set.intersection(*each_knows) if each_knows else before
+    a.known = set.intersection(*known_by_weight)
 
 
-def _leave_before_inference(a: Arguments) -> None:
+def _stop_before_inference(a: Arguments) -> None:
     if "sizes" not in a.known or 0 in (a.sizes.m, a.sizes.n):
-        raise Unmodelled
+        raise StopChecks
     if a.attrs["groupListType"] == PAIRS:
-        raise Unmodelled(
+        raise StopChecks(
             "groupListType 2 is not modelled: the newest checks allow it, but no tiling for it "
             "is known; pass row counts with groupListType 1"
         )
@@ -53,15 +57,17 @@ def _leave_before_inference(a: Arguments) -> None:
 
 # fmt: off
 _ORDER: tuple[Check[Arguments] | Callable[[Arguments], None], ...] = (
-    _only_mx_a8w4, *ENTRY, Arguments.unpack_carrier, *ATTRIBUTES, Arguments.drop_blank_lists,
-    _read_sizes, *MODE, _check_each_weight, *GROUPS, _leave_before_inference, *INNER,
+    _stop_if_other_mode, *ENTRY, Arguments.unpack_carrier, *ATTRIBUTES, Arguments.drop_blank_lists,
+    _read_sizes, *MODE, _check_each_weight, *GROUPS, _stop_before_inference, *INNER,
 )
 # fmt: on
 
 
-def judge(call: Call) -> Arguments:
-    """The call as normalised, with each rule that it breaks once: for the first such weight."""
-    a = walk(_ORDER, Arguments(call))
-    first = {each.finding.rule: each for each in reversed(a.violations)}
-    a.violations = [each for each in a.violations if first[each.finding.rule] is each]
+def check_arguments(call: Call) -> Arguments:
+    """Normalise a call, and find each rule that it breaks. A rule is reported only once."""
+    a = run_checks(_ORDER, Arguments(call))
+    first_by_rule: dict[str, Violation] = {}
+    for each in a.violations:
+        first_by_rule.setdefault(each.finding.rule, each)
+    a.violations = list(first_by_rule.values())
     return a

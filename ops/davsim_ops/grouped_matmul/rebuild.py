@@ -1,13 +1,12 @@
 """A grouped matmul, from its dump. Lists have no borders there, and groupListType is missing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from davsim import (
-    Array,
     Bytes,
     CannotRebuild,
     Descriptor,
@@ -19,20 +18,27 @@ from davsim import (
     StoredTensor,
     item_name,
     split_item,
-    unpack,
 )
 from davsim_ops.quant.operands import HALVES
-from davsim_ops.quant.outputs import with_each_out
+from davsim_ops.quant.outputs import (
+    are_near,
+    output_values,
+    readings_of_output,
+    transposed_output_doubt,
+)
 from davsim_ops.quant.views import (
-    count,
+    Named,
+    argument_view,
+    element_count,
     find_kernel,
-    flags_for,
     given_shape,
     has_given_view,
+    join_assumptions,
+    used_inputs,
+    view_advice,
     view_of,
-    view_read_by_kernel,
+    without_given,
 )
-from davsim_ops.quant.weights import values_of
 
 from .arguments import (
     BIAS,
@@ -51,27 +57,22 @@ from .arguments import (
 from .groups import MEANING, GroupList
 from .kernel import GroupedMatmul
 
-Named = Mapping[str, StoredTensor]
-"""The tensors of one level of a dump, L2 or L0, by their names in the call."""
-
 _X, _OUT, _WEIGHT = (item_name(each, 0) for each in (X, OUT, WEIGHT))
 _NEVER_GATHERED = (WEIGHT, WEIGHT_SCALE)
 _L2_ORDER = (GROUP_LIST, X, WEIGHT, BIAS, WEIGHT_SCALE, X_SCALE, OUT)
 _TYPE = "groupListType"
-_NEAR = 2.0**-6
-"""Values so near each other are alike. It only tells a result from unrelated bytes."""
 
 
 def rebuild(evidence: Evidence) -> Rebuilt:
     """The call that a dump shows, with an alternative for each thing that it leaves open."""
     evidence = replace(evidence, given={_by_item(k): v for k, v in evidence.given.items()})
     kernel = _kernel_tensors(evidence)
-    passed = _named(evidence.inputs, evidence.outputs) if evidence.inputs else None
+    passed = _name_tensors(evidence.inputs, evidence.outputs) if evidence.inputs else None
     if passed:
         _require_l2_order(passed)
     if passed and kernel and passed.keys() == kernel.keys():
         call = _from_both(evidence, passed, kernel)
-        calls = with_each_out(evidence, call, GroupedMatmul.name, kernel[_OUT])
+        calls = readings_of_output(evidence, call, GroupedMatmul.name, kernel[_OUT])
     elif passed:
         calls = [_from_arguments(evidence, passed)]
     elif kernel:
@@ -83,25 +84,25 @@ def rebuild(evidence: Evidence) -> Rebuilt:
 
 
 def _by_item(key: str) -> str:
-    """`x.shape` is about `x[0]`."""
+    """Make a flag about a list of one a flag about its item: `x.shape` becomes `x[0].shape`."""
     name, dot, field = key.partition(".")
     return f"{item_name(name, 0)}{dot}{field}" if name in (X, X_SCALE, BIAS, OUT) else key
 
 
 def _kernel_tensors(evidence: Evidence) -> Named | None:
-    place = find_kernel(evidence, GroupedMatmul.name)
-    if place is None:
+    kernel = find_kernel(evidence, GroupedMatmul.name)
+    if kernel is None:
         return None
     try:
-        return _named(*evidence.kernels[place][1:])
+        return _name_tensors(kernel.inputs, kernel.outputs)
     except CannotRebuild:
         if evidence.inputs:
             return None  # The checker holds the kernel against the call all the same.
         raise
 
 
-def _named(inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]) -> Named:
-    """Tell the inputs apart by their dtypes, and keep their order. The last scale is that of x."""
+def _name_tensors(inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]) -> Named:
+    """Name dumped tensors by their dtypes, and keep their order. The last scale is that of x."""
     roles = {E4M3: X, E8M0: WEIGHT_SCALE, DType.INT64: GROUP_LIST}
     roles |= dict.fromkeys(FP4_DTYPES, WEIGHT) | dict.fromkeys(HALVES, BIAS)
     parameters = [roles.get(each.dtype or DType.UNDEFINED, "") for each in inputs]
@@ -115,7 +116,8 @@ def _named(inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]) -> N
             f"only MX A8W4 is modelled, and the dump lists {len(outputs)} outputs and "
             f"{len(inputs)} inputs in {dtypes}"
         )
-    parameters[-1 - parameters[::-1].index(WEIGHT_SCALE)] = X_SCALE
+    scale_places = [place for place, each in enumerate(parameters) if each == WEIGHT_SCALE]
+    parameters[scale_places[-1]] = X_SCALE
     named = {}
     for place, (parameter, stored) in enumerate(zip(parameters, inputs, strict=True)):
         item = item_name(parameter, parameters[:place].count(parameter))
@@ -139,13 +141,16 @@ def _wanted(tensors: Named, x: Sequence[int] | None) -> dict[str, Descriptor]:
     experts = storage[0] if stacked else sum(split_item(name)[0] == WEIGHT for name in tensors)
     n = storage[-3] * storage[-2]
     k = storage[-4] * storage[-1]
-    m, k = x if x and len(x) == 2 else (count(tensors[_X]) // k, k)
+    m, k = x if x and len(x) == 2 else (element_count(tensors[_X]) // k, k)
     wanted = Sizes(max(1, m), k, n, experts, stacked).tensors(DType.BF16)
     return {name: wanted[split_item(name)[0]] for name in tensors}
 
 
 def _view(evidence: Evidence, stored: StoredTensor, name: str, wanted: Descriptor) -> Descriptor:
-    """A weight and its scale are read where they lie, whatever their views were."""
+    """Describe a dumped tensor.
+
+    A weight and its scale are read where they lie, whatever the view.
+    """
     parameter = split_item(name)[0]
     if parameter not in _NEVER_GATHERED:
         return view_of(evidence, stored, name, wanted.shape)
@@ -155,8 +160,8 @@ def _view(evidence: Evidence, stored: StoredTensor, name: str, wanted: Descripto
 
 def _from_kernel(evidence: Evidence, kernel: Named) -> Rebuilt:
     """The call that has the kernel's dense operands as its arguments."""
-    unaided, wanted = replace(evidence, given={}), _wanted(kernel, kernel[_X].shape)
-    views = {name: _view(unaided, each, name, wanted[name]) for name, each in kernel.items()}
+    evidence, wanted = without_given(evidence), _wanted(kernel, kernel[_X].shape)
+    views = {name: _view(evidence, each, name, wanted[name]) for name, each in kernel.items()}
     filled = {name: each for name, each in kernel.items() if name != _OUT}
     return Rebuilt(tensors=views, inputs=[], outputs=[], filled=filled)
 
@@ -168,13 +173,13 @@ def _from_arguments(evidence: Evidence, passed: Named) -> Rebuilt:
         name
         for name, each in passed.items()
         if split_item(name)[0] not in _NEVER_GATHERED
-        and count(each) != wanted[name].numel
+        and element_count(each) != wanted[name].numel
         and not has_given_view(evidence, name)
     ]
     if unknown:
         raise CannotRebuild(
             "the element counts fit no one M, K and N, so a tensor may be a slice: "
-            f'{flags_for(*dict.fromkeys([_X, *unknown[:2]]))}, or set "dump_level" to "all"'
+            f'{view_advice(*dict.fromkeys([_X, *unknown[:2]]))}, or set "dump_level" to "all"'
         )
     views = {name: _view(evidence, each, name, wanted[name]) for name, each in passed.items()}
     return Rebuilt(tensors=views, inputs=list(passed)[:-1], outputs=[_OUT])
@@ -186,19 +191,22 @@ def _from_both(evidence: Evidence, passed: Named, kernel: Named) -> Rebuilt:
     views, filled = {}, {}
     for name, stored in passed.items():
         view: Descriptor | None
-        if split_item(name)[0] in (*_NEVER_GATHERED, OUT) or has_given_view(evidence, name):
+        if split_item(name)[0] in (*_NEVER_GATHERED, OUT):
             view = _view(evidence, stored, name, wanted[name])
         else:
-            view = view_read_by_kernel(evidence, name, wanted[name].shape, stored, kernel[name])
+            view = argument_view(evidence, name, wanted[name].shape, stored, kernel[name])
         if view is None:
             filled[name] = kernel[name]
         views[name] = view or dense[name]
-    inputs = [None if name in filled else name for name in list(passed)[:-1]]
+    inputs = used_inputs(list(passed)[:-1], filled)
     return Rebuilt(tensors=views, inputs=inputs, outputs=[_OUT], filled=filled)
 
 
 def _with_each_list_type(evidence: Evidence, calls: Sequence[Rebuilt]) -> Iterator[Rebuilt]:
-    """Row counts come first: where both types fit, they cover the most rows."""
+    """Yield each call with each groupListType that the list's values fit.
+
+    Row counts come first: where both types fit, they cover the most rows.
+    """
     first = calls[0]
     sources = dict(zip(first.inputs, evidence.inputs, strict=True))
     stored = first.filled.get(GROUP_LIST) or sources[GROUP_LIST]
@@ -214,14 +222,15 @@ def _with_each_list_type(evidence: Evidence, calls: Sequence[Rebuilt]) -> Iterat
         for call in calls:
             call = replace(call, attrs={_TYPE: group_list.type})
             if not evidence.kernels and not has_given_view(evidence, _OUT):
-                call = replace(call, doubts={_OUT: _transposed_out(out, group_list)})
-            yield _among(call, group_list, lists) if len(lists) > 1 else call
+                doubt = transposed_output_doubt(out, rows=group_list.ends[-1])
+                call = replace(call, doubts={_OUT: doubt})
+            yield _with_type_assumed(call, group_list, lists) if len(lists) > 1 else call
 
 
-def _among(call: Rebuilt, group_list: GroupList, both: Sequence[GroupList]) -> Rebuilt:
-    """A reading of a list that fits both types."""
+def _with_type_assumed(call: Rebuilt, group_list: GroupList, both: Sequence[GroupList]) -> Rebuilt:
+    """Mark a reading of a list that fits both types with the type that it assumes."""
     taken = f"the group list holds {MEANING[group_list.type]}"
-    call = replace(call, assumption="; ".join(filter(None, [taken, call.assumption])))
+    call = replace(call, assumption=join_assumptions(taken, call.assumption))
     if group_list is both[0]:
         return call
     rows = slice(group_list.ends[-1], both[0].ends[-1])
@@ -233,30 +242,11 @@ def _among(call: Rebuilt, group_list: GroupList, both: Sequence[GroupList]) -> R
     return replace(call, reservation=Doubt(reason, explanation=explanation))
 
 
-def _numbers(storage: Bytes, out: Descriptor) -> Array:
-    return values_of(unpack(storage, out.dtype), out.dtype)[: out.numel]
-
-
-def _alike(wanted: Array, found: Array) -> Array:
-    return np.asarray(np.isclose(found, wanted, rtol=_NEAR, atol=0, equal_nan=True))
-
-
 def _no_row_is_computed(out: Descriptor, rows: slice, expected: Bytes, actual: Bytes) -> bool:
-    """Whether some rows may be unwritten. Zeros and NaNs could be there in either case."""
-    wanted, found = (_numbers(each, out).reshape(out.shape)[rows] for each in (expected, actual))
-    telling = np.isfinite(wanted) & (wanted != 0)
-    return bool((_alike(wanted, found) & telling).mean(axis=1).max(initial=0) <= 0.5)
+    """Whether some rows may be unwritten: none has the right value in more than half its columns.
 
-
-def _transposed_out(out: Descriptor, group_list: GroupList) -> Doubt:
-    def is_transposed(expected: Bytes, actual: Bytes) -> bool:
-        (m, n), covered = out.shape, group_list.ends[-1]
-        wanted, found = _numbers(expected, out).reshape(m, n), _numbers(actual, out)
-        straight, turned = (
-            np.count_nonzero(~_alike(wanted, each)[:covered])
-            for each in (found.reshape(m, n), found.reshape(n, m).T)
-        )
-        return bool(turned < straight / 16)
-
-    reason = f"the output is the result transposed, as a view may be; {flags_for(OUT)}"
-    return Doubt(reason, explanation=is_transposed)
+    Zeros and NaNs do not count as right, as unwritten memory can hold them too.
+    """
+    wanted, found = output_values(expected, out)[rows], output_values(actual, out)[rows]
+    is_right = are_near(wanted, found) & np.isfinite(wanted) & (wanted != 0)
+    return bool(is_right.mean(axis=1).max(initial=0) <= 0.5)

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from davsim import PARAM_INVALID, PARAM_NULLPTR, Descriptor, DType, align, split_item
-from davsim_ops.quant.checks import Check, check
-from davsim_ops.quant.operands import HALVES
+from davsim import PARAM_NULLPTR, Descriptor, DType, align, split_item
+from davsim_ops.quant.operands import HALVES, has_transposed_strides
 
 from .arguments import (
     ACTIVATION_INPUTS,
@@ -28,89 +27,21 @@ from .arguments import (
     Arguments,
     X,
     as_matrix,
-    swapped,
 )
-
-GroupedCheck = Check[Arguments]
-Text = Callable[[Arguments], str]
+from .rule_kinds import (
+    GroupedCheck,
+    absent_rule,
+    attribute_rule,
+    dtype_rule,
+    pass_wanted,
+    present_rule,
+    rule,
+    shape_rule,
+)
 
 MOST_GROUPS, MOST_WEIGHTS = 1024, 128
 _ONE_OUTPUT = (2, 3)
 """The values of splitItem for which all groups write one tensor."""
-
-
-def rule(
-    id: str,
-    needs: str,
-    requires: str,
-    holds: Callable[[Arguments], object],
-    message: Text,
-    hint: Text,
-    status: int = PARAM_INVALID,
-) -> GroupedCheck:
-    """Make a rule. `needs` names the lists that must be present, and the rules that must hold."""
-    return check(id, needs, requires, holds, message, hint, status, gives=id)
-
-
-def instead(a: Arguments, parameter: str, **sizes: int) -> str:
-    """The fix that replaces a tensor by the well-formed one."""
-    return f"pass {a.name(parameter)} as {a.wanted(parameter, **sizes)}"
-
-
-def shape_rule(
-    id: str, parameter: str, needs: str, requires: str, holds: Callable[[Arguments], object]
-) -> GroupedCheck:
-    """A rule that the well-formed tensor passes."""
-    return rule(
-        id, f"{parameter} sizes {needs}", requires, holds,
-        lambda a: f"{a.name(parameter)} is {list(a[parameter].shape)}; it must be "
-        f"{list(a.wanted(parameter).shape)}",
-        lambda a: instead(a, parameter),
-    )  # fmt: skip
-
-
-def dtype_rule(
-    id: str, parameter: str, needs: str, what: str, dtypes: Callable[[Arguments], tuple[DType, ...]]
-) -> GroupedCheck:
-    """A rule on one tensor's dtype. The first of `dtypes` is the fix."""
-    return rule(
-        id, f"{parameter} {needs}", f"{parameter} has {what}",
-        lambda a: a[parameter].dtype in dtypes(a),
-        lambda a: f"{a.name(parameter)} is {a[parameter].dtype}; it must have {what}",
-        lambda a: f"make {a.name(parameter)} {dtypes(a)[0]}",
-    )  # fmt: skip
-
-
-def _attribute(
-    id: str, name: str, needs: str, requires: str, holds: Callable[[Arguments, int], bool], fix: int
-) -> GroupedCheck:
-    return rule(
-        id, needs, f"{name} is {requires}",
-        lambda a: holds(a, a.attrs[name]),
-        lambda a: f"{name} is {a.attrs[name]}; it must be {requires}",
-        lambda a: f"set {name} to {fix}",
-    )  # fmt: skip
-
-
-def _absent(id: str, *parameters: str) -> GroupedCheck:
-    def passed(a: Arguments) -> list[str]:
-        return [each for each in parameters if each in a.known]
-
-    return rule(
-        id, "", f"null: {', '.join(parameters)}",
-        lambda a: not passed(a),
-        lambda a: f"MX A8W4 takes no {' and no '.join(passed(a))}",
-        lambda a: " and ".join(f"pass null for {each}" for each in passed(a)),
-    )  # fmt: skip
-
-
-def _present(id: str, parameter: str, what: str) -> GroupedCheck:
-    return rule(
-        id, "required-not-null", f"{parameter} is not null",
-        lambda a: parameter in a.known,
-        lambda a: f"{parameter} is null or empty; it must hold {what}",
-        lambda a: instead(a, parameter),
-    )  # fmt: skip
 
 
 def _null_required(a: Arguments) -> list[str]:
@@ -142,7 +73,7 @@ def _outside(a: Arguments) -> list[str]:
     return [name for name in a.given if _leaves_storage(a.tested_view(name))]
 
 
-def _inside(a: Arguments, name: str) -> str:
+def _move_inside(a: Arguments, name: str) -> str:
     view = a.tested_view(name)
     if min((view.offset, *view.strides)) < 0:
         return f"pass {name} as {Descriptor.of(view.dtype, a.given[name].shape)}"
@@ -166,6 +97,7 @@ def _misranked(a: Arguments) -> dict[str, Descriptor]:
 
 
 def _has_terms(a: Arguments) -> bool:
+    """Whether K is above 0, or else M or N is 0."""
     xs, weights = a.every(X).values(), a.every(WEIGHT).values()
     return (
         all(each.shape[-1] for each in xs)
@@ -186,10 +118,10 @@ def _with_lengths(lengths: dict[str, int]) -> str:
     return " and ".join(f"give {name} the length {length}" for name, length in lengths.items())
 
 
-def _whole_pairs(a: Arguments) -> str:
+def _match_x_scale(a: Arguments) -> str:
     k = a.sizes.k
     if k % ALIGN == 0:
-        return instead(a, X_SCALE)
+        return pass_wanted(a, X_SCALE)
     return f"pad K to {align(k, ALIGN)} with zeros, in x, the weights and both scales"
 
 
@@ -197,9 +129,9 @@ def _list_rank(a: Arguments) -> int:
     return 2 if a.attrs["groupListType"] == PAIRS else 1
 
 
-def _list_instead(a: Arguments) -> str:
+def _pass_wanted_list(a: Arguments) -> str:
     experts = max(1, a.groups) if a.mode else 1
-    shape = (experts, 2)[: _list_rank(a)]
+    shape = (experts, 2) if _list_rank(a) == 2 else (experts,)
     return f"pass {GROUP_LIST} as {Descriptor.of(DType.INT64, shape)}"
 
 
@@ -209,7 +141,7 @@ def _list_rule(
     return rule(
         id, f"{GROUP_LIST} {needs}", f"the group list has {what}", holds,
         lambda a: f"{GROUP_LIST} is {list(a[GROUP_LIST].shape)}; it must have {what}",
-        _list_instead,
+        _pass_wanted_list,
     )  # fmt: skip
 
 
@@ -220,7 +152,31 @@ def _known_group_type(a: Arguments, value: int) -> bool:
 
 
 def _tuning_fits(a: Arguments) -> bool:
-    return all(0 <= rows <= a.sizes.m for rows in a.attrs["tuningConfigOptional"][:1])
+    config = a.attrs["tuningConfigOptional"]
+    return not config or 0 <= config[0] <= a.sizes.m
+
+
+def _fewer_groups(a: Arguments) -> str:
+    if a.mode and a.groups <= MOST_GROUPS:
+        return _pass_wanted_list(a)
+    return f"split the experts among calls of at most {MOST_GROUPS}"
+
+
+def _outside_message(a: Arguments) -> str:
+    views = "; ".join(f"{name} is {a.given[name]}" for name in _outside(a)[:2])
+    return f"{views}: a view must lie within its storage, with no negative stride or offset"
+
+
+def _lengths_message(a: Arguments) -> str:
+    return "; ".join(
+        f"{name} has {a.lengths[name]} tensors, and must have {length}"
+        for name, length in _wrong_lengths(a).items()
+    )
+
+
+def _view_as_matrices(a: Arguments) -> str:
+    shapes = {name: list(as_matrix(each.shape)) for name, each in _misranked(a).items()}
+    return " and ".join(f"view {name} as {shape}" for name, shape in shapes.items())
 
 
 def _shapes(tensors: dict[str, Descriptor]) -> str:
@@ -240,14 +196,13 @@ ENTRY: tuple[GroupedCheck, ...] = (
         "view-in-storage", "required-not-null",
         "every view lies within its storage, and has no negative stride or offset",
         lambda a: not _outside(a),
-        lambda a: "; ".join(f"{name} is {a.given[name]}" for name in _outside(a)[:2])
-        + ": a view must lie within its storage, with no negative stride or offset",
-        lambda a: " and ".join(_inside(a, name) for name in _outside(a)[:2]),
+        _outside_message,
+        lambda a: " and ".join(_move_inside(a, name) for name in _outside(a)[:2]),
     ),
 )
 
 ATTRIBUTES: tuple[GroupedCheck, ...] = (
-    _attribute(
+    attribute_rule(
         "group-type-known", "groupType", "",
         "0; or -1 with a splitItem of 0 or 1; or 2 on V5", _known_group_type, 0,
     ),
@@ -255,10 +210,10 @@ ATTRIBUTES: tuple[GroupedCheck, ...] = (
         "group-list-rank", "", "rank 1, or rank 2 with groupListType 2",
         lambda a: a[GROUP_LIST].rank == _list_rank(a),
     ),
-    _attribute(
+    attribute_rule(
         "act-type-known", "actType", "", "0, 1, 2, 4 or 5", lambda _, n: n in (0, 1, 2, 4, 5), 0,
     ),
-    _attribute(
+    attribute_rule(
         "group-list-type", "groupListType", "", "0 or 1; or 2 with groupType 0",
         lambda a, n: n in (TOTALS, COUNTS) or (n == PAIRS and a.attrs["groupType"] == 0), COUNTS,
     ),
@@ -266,9 +221,7 @@ ATTRIBUTES: tuple[GroupedCheck, ...] = (
         "rank-range", "required-not-null", "x has rank 2 to 6, and each weight at least 2",
         lambda a: a.attrs["groupType"] == 2 or not _misranked(a),
         lambda a: f"{_shapes(_misranked(a))}; x needs rank 2, and a weight rank 2 or 3",
-        lambda a: " and ".join(
-            f"view {name} as {list(as_matrix(each.shape))}" for name, each in _misranked(a).items()
-        ),
+        _view_as_matrices,
     ),
     rule(
         "k-positive", "rank-range", "K is not 0, unless M or N is",
@@ -288,16 +241,16 @@ ATTRIBUTES: tuple[GroupedCheck, ...] = (
 BIAS_DTYPE = dtype_rule("bias-dtype", BIAS, "out-dtype", "out's dtype", lambda a: (a[OUT].dtype,))
 WEIGHT_TRANSPOSED = rule(
     "weight-transposed", "sizes", "a weight is the transposed view of a dense [N, K]",
-    lambda a: swapped(a[WEIGHT]),
+    lambda a: has_transposed_strides(a[WEIGHT]),
     lambda a: f"{a.name(WEIGHT)} is {list(a[WEIGHT].shape)} with the strides "
     f"{list(a[WEIGHT].strides)}; it must be the transposed view of a dense [N, K]",
-    lambda a: instead(a, WEIGHT),
+    lambda a: pass_wanted(a, WEIGHT),
 )
 
 MODE: tuple[GroupedCheck, ...] = (
-    _absent("unused-null", *ACTIVATION_INPUTS, *ACTIVATION_OUTPUTS),
-    _attribute("act-type-none", "actType", "act-type-known", "0", lambda _, n: n == 0, 0),
-    _attribute("group-type-m", "groupType", "group-type-known", "0", lambda _, n: n == 0, 0),
+    absent_rule("unused-null", *ACTIVATION_INPUTS, *ACTIVATION_OUTPUTS),
+    attribute_rule("act-type-none", "actType", "act-type-known", "0", lambda _, n: n == 0, 0),
+    attribute_rule("group-type-m", "groupType", "group-type-known", "0", lambda _, n: n == 0, 0),
     rule(
         "single-x-out", "required-not-null", "x and out have one tensor each",
         lambda a: a.lengths[X] == a.lengths[OUT] == 1,
@@ -310,21 +263,18 @@ MODE: tuple[GroupedCheck, ...] = (
         lambda a: f"{a.op} does not take MX A8W4",
         lambda a: f"call {WEIGHT_NZ}, with a fractal weight",
     ),
-    _present("group-list-required", GROUP_LIST, "the rows of each expert"),
-    _attribute("split-item", "splitItem", "", "2 or 3", lambda _, n: n in _ONE_OUTPUT, 3),
-    _present("weight-scale-required", WEIGHT_SCALE, "the weight's scales"),
-    _absent("antiquant-offset-null", WEIGHT_OFFSET),
-    _absent("scale-null", SCALE),
-    _absent("offset-null", OFFSET),
-    _present("x-scale-required", X_SCALE, "the scales of x"),
+    present_rule("group-list-required", GROUP_LIST, "the rows of each expert"),
+    attribute_rule("split-item", "splitItem", "", "2 or 3", lambda _, n: n in _ONE_OUTPUT, 3),
+    present_rule("weight-scale-required", WEIGHT_SCALE, "the weight's scales"),
+    absent_rule("antiquant-offset-null", WEIGHT_OFFSET),
+    absent_rule("scale-null", SCALE),
+    absent_rule("offset-null", OFFSET),
+    present_rule("x-scale-required", X_SCALE, "the scales of x"),
     rule(
         "list-lengths", "required-not-null",
         "there is one weight scale and one bias for each weight, and one x scale",
         lambda a: not _wrong_lengths(a),
-        lambda a: "; ".join(
-            f"{name} has {a.lengths[name]} tensors, and must have {length}"
-            for name, length in _wrong_lengths(a).items()
-        ),
+        _lengths_message,
         lambda a: _with_lengths(_wrong_lengths(a)),
     ),
     dtype_rule(
@@ -334,9 +284,9 @@ MODE: tuple[GroupedCheck, ...] = (
     BIAS_DTYPE,
     rule(
         "x-not-transposed", "sizes", "x is not a transposed view",
-        lambda a: not swapped(a[X]) or a[X].shape[-2:] == (1, 1),
+        lambda a: not has_transposed_strides(a[X]) or a[X].shape[-2:] == (1, 1),
         lambda a: f"x[0] has the strides {list(a[X].strides)}, which are those of a transpose",
-        lambda a: instead(a, X),
+        lambda a: pass_wanted(a, X),
     ),
     WEIGHT_TRANSPOSED,
     shape_rule(
@@ -351,7 +301,7 @@ MODE: tuple[GroupedCheck, ...] = (
         lambda a: ALIGN * a[X_SCALE].shape[1] == a.sizes.k,
         lambda a: f"K is {a.sizes.k}, and the x scale {list(a[X_SCALE].shape)} covers "
         f"{ALIGN * a[X_SCALE].shape[1]}; they must be equal, so K is a multiple of {ALIGN}",
-        _whole_pairs,
+        _match_x_scale,
     ),
 )
 
@@ -368,8 +318,7 @@ GROUPS: tuple[GroupedCheck, ...] = (
         "group-list-limit", "group-list-rank", f"the group list has at most {MOST_GROUPS} entries",
         lambda a: a[GROUP_LIST].shape[0] <= MOST_GROUPS,
         lambda a: f"{GROUP_LIST} has {a[GROUP_LIST].shape[0]} entries; the most is {MOST_GROUPS}",
-        lambda a: _list_instead(a) if a.mode and a.groups <= MOST_GROUPS
-        else f"split the experts among calls of at most {MOST_GROUPS}",
+        _fewer_groups,
     ),
     _list_rule(
         "group-list-length", "group-list-not-empty sizes", "one entry for each expert",

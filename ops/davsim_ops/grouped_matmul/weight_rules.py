@@ -18,15 +18,8 @@ from .arguments import (
     X,
     as_matrix,
 )
-from .rules import (
-    BIAS_DTYPE,
-    WEIGHT_TRANSPOSED,
-    GroupedCheck,
-    dtype_rule,
-    instead,
-    rule,
-    shape_rule,
-)
+from .rule_kinds import GroupedCheck, dtype_rule, pass_wanted, rule, shape_rule
+from .rules import BIAS_DTYPE, WEIGHT_TRANSPOSED
 
 _Test = Callable[[Arguments], object]
 
@@ -75,8 +68,8 @@ def _all_alike(a: Arguments, axis: int) -> bool:
 
 def _match_k(a: Arguments) -> str:
     if not _all_alike(a, -2):
-        return instead(a, WEIGHT)
-    return f"{instead(a, X, k=a[WEIGHT].shape[-2])}, or {instead(a, WEIGHT)}"
+        return pass_wanted(a, WEIGHT)
+    return f"{pass_wanted(a, X, k=a[WEIGHT].shape[-2])}, or {pass_wanted(a, WEIGHT)}"
 
 
 def _scale_fits(a: Arguments) -> bool:
@@ -97,6 +90,7 @@ def _misranked(a: Arguments) -> dict[str, Descriptor]:
 
 
 def _misblocked(a: Arguments) -> dict[str, Descriptor]:
+    """The weights whose storage has the wrong number of fractals. A stack is tested on N only."""
     _, k, n, _, stacked = a.sizes
     if stacked:
         return _stored_otherwise(a, lambda s: FRACTAL_ROWS * s[2] == n)
@@ -110,12 +104,36 @@ def _storage_message(a: Arguments, weights: dict[str, Descriptor]) -> str:
 
 
 def _cast_again(a: Arguments, weights: dict[str, Descriptor]) -> str:
-    """For the first of some weights. Each other one then gets its own violation."""
+    """Advise the well-formed tensor for the first of some weights."""
     return f"pass {next(iter(weights))} as {a.wanted(WEIGHT)}"
 
 
 def _several_stacks(a: Arguments) -> bool:
     return a.stacked and a.lengths[WEIGHT] > 1
+
+
+def _storage_rank_message(a: Arguments) -> str:
+    if _several_stacks(a):
+        return f"weight has {a.lengths[WEIGHT]} stacks; it must have 1"
+    return _storage_message(a, _misranked(a))
+
+
+def _storage_rank_fix(a: Arguments) -> str:
+    if _several_stacks(a):
+        return f"join the stacks: give {WEIGHT} the length 1"
+    return _cast_again(a, _misranked(a))
+
+
+def _match_n(a: Arguments) -> str:
+    if _all_alike(a, -1):
+        return pass_wanted(a, OUT)
+    return pass_wanted(a, WEIGHT, n=a[OUT].shape[1])
+
+
+def _cover_k(a: Arguments) -> str:
+    if a.sizes.k == 0:
+        return "skip the call, as K is 0"
+    return pass_wanted(a, WEIGHT_SCALE, experts=a[WEIGHT].shape[0])
 
 
 def _stored_groups(a: Arguments) -> int:
@@ -138,7 +156,7 @@ EACH_WEIGHT: tuple[GroupedCheck, ...] = (
         "weight-format", "sizes", "a weight's format is private",
         lambda a: a[WEIGHT].format.private,
         lambda a: f"{a.name(WEIGHT)} is {a[WEIGHT].format}; it must be {Format.FRACTAL_NZ_C0_32}",
-        lambda a: instead(a, WEIGHT),
+        lambda a: pass_wanted(a, WEIGHT),
     ),
     _matrix("x-rank", X),
     shape_rule(
@@ -160,7 +178,7 @@ EACH_WEIGHT: tuple[GroupedCheck, ...] = (
         "out-columns", "out-rank", "out has the weight's N columns",
         lambda a: a[OUT].shape[1] == a.sizes.n,
         lambda a: f"{a.name(WEIGHT)} has N = {a.sizes.n}, and out has {a[OUT].shape[1]} columns",
-        lambda a: instead(a, OUT) if _all_alike(a, -1) else instead(a, WEIGHT, n=a[OUT].shape[1]),
+        _match_n,
     ),
     rule(
         "n-align", "sizes", f"N is a multiple of {ALIGN}",
@@ -185,8 +203,7 @@ EACH_WEIGHT: tuple[GroupedCheck, ...] = (
         lambda a: 0 < ALIGN * a[WEIGHT_SCALE].shape[-3] == a.sizes.k,
         lambda a: f"{a.name(WEIGHT_SCALE)} is {list(a[WEIGHT_SCALE].shape)}, and so covers K = "
         f"{ALIGN * a[WEIGHT_SCALE].shape[-3]}; it must cover K = {a.sizes.k}, and more than 0",
-        lambda a: instead(a, WEIGHT_SCALE, experts=a[WEIGHT].shape[0]) if a.sizes.k
-        else "skip the call, as K is 0",
+        _cover_k,
     ),
 )
 
@@ -201,10 +218,8 @@ _INNER: tuple[GroupedCheck, ...] = (
         "tiling-weight-rank", "weight-format weight-rank",
         "there is one stack with a storage of rank 5, or each storage has rank 4",
         lambda a: not (_several_stacks(a) or _misranked(a)),
-        lambda a: f"weight has {a.lengths[WEIGHT]} stacks; it must have 1" if _several_stacks(a)
-        else _storage_message(a, _misranked(a)),
-        lambda a: f"join the stacks: give {WEIGHT} the length 1" if _several_stacks(a)
-        else _cast_again(a, _misranked(a)),
+        _storage_rank_message,
+        _storage_rank_fix,
     ),
     rule(
         "tiling-group-count", "infer-group-count tiling-weight-rank",
@@ -212,7 +227,7 @@ _INNER: tuple[GroupedCheck, ...] = (
         lambda a: a[GROUP_LIST].shape[0] == _stored_groups(a),
         lambda a: f"{GROUP_LIST} has {a[GROUP_LIST].shape[0]} entries, and the weights' storage "
         f"holds {_stored_groups(a)}",
-        lambda a: instead(a, WEIGHT if a.stacked else GROUP_LIST),
+        lambda a: pass_wanted(a, WEIGHT if a.stacked else GROUP_LIST),
     ),
     rule(
         "tiling-weight-blocks", "tiling-weight-rank weight-transposed k-match n-align whole-pairs",
@@ -233,4 +248,4 @@ _INNER: tuple[GroupedCheck, ...] = (
 # fmt: on
 
 INNER = tuple(replace(each, status=INNER_NULLPTR) for each in _INNER)
-"""Those of the steps inside the op, whose failure has one status."""
+"""The rules of shape inference, tiling and the last copy. They all fail with one status."""

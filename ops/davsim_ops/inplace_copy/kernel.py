@@ -1,12 +1,13 @@
-"""The two steps between gathering the source and copying it."""
+"""The kernels that prepare the source of a copy: Contiguous, Cast and BroadcastTo."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from davsim import Array, Bytes, DType, Finding, Kernel, Operand, decode, encode, unpack
+from davsim import Array, Bytes, DType, Finding, Operand, decode, encode, unpack
 from davsim_ops.contiguous import Gather
+from davsim_ops.quant.dense_kernel import DenseKernel
 
 OP = "aclnnInplaceCopy"
 OUT_OF_RANGE = "cast-out-of-range"
@@ -14,7 +15,7 @@ OUT_OF_RANGE = "cast-out-of-range"
 
 @dataclass(frozen=True, kw_only=True)
 class Contiguous(Gather):
-    """It may write selfRef itself. A dump still shows the op's own view, and not that storage."""
+    """Gathers a strided source. Even where it writes selfRef, a dump shows a dense view."""
 
     @property
     def dumped_output(self) -> Operand:
@@ -23,24 +24,16 @@ class Contiguous(Gather):
 
 @dataclass(frozen=True, kw_only=True)
 class BroadcastTo(Contiguous):
-    """Its input is the source, with stride 0 on each axis that is repeated."""
+    """Repeats the source. Its input has stride 0 on each axis that is repeated."""
 
     name = "BroadcastTo"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cast(Kernel):
-    """As in C: to nearest for floats, towards zero from floats to integers, and integers wrap."""
+class Cast(DenseKernel):
+    """Converts the dtype as C does: floats round, floats truncate to integers, integers wrap."""
 
     name = "Cast"
-
-    @property
-    def dumped_inputs(self) -> tuple[Operand, ...]:
-        return tuple(each.as_dense() for each in self.inputs)
-
-    @property
-    def dumped_output(self) -> Operand:
-        return self.output.as_dense()
 
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> list[Finding]:
         source, target = self.inputs[0].descriptor.dtype, self.output.descriptor.dtype

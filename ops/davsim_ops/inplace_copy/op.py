@@ -1,4 +1,4 @@
-"""Contiguous, Cast and BroadcastTo as far as they are needed, and then `l0op::ViewCopy`."""
+"""aclnnInplaceCopy: Contiguous, Cast and BroadcastTo where needed, and then `l0op::ViewCopy`."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -83,7 +83,7 @@ _FORMAT = Rule[tuple[Format, Format]](
 
 
 def _staged(src: Descriptor, dst: Descriptor) -> Dense:
-    """The source with selfRef's dtype and shape."""
+    """Plan the steps that give the source selfRef's dtype and shape."""
     name, tensor, plan = Dense.of(OP, "src", src)
     gathers = (Contiguous(inputs=each.inputs, output=each.output) for each in plan.launches)
     plan = plan.replace(launches=tuple(gathers))
@@ -94,7 +94,8 @@ def _staged(src: Descriptor, dst: Descriptor) -> Dense:
         name, tensor, _ = cast
     if tensor.shape != dst.shape:
         padded = (1,) * (dst.rank - tensor.rank) + tensor.shape
-        strides = tuple(s * (size > 1) for size, s in zip(padded, row_major(padded), strict=True))
+        axes = zip(padded, row_major(padded), strict=True)
+        strides = tuple(stride if size > 1 else 0 for size, stride in axes)
         view = Operand.strided(name, tensor.replace(shape=dst.shape, strides=strides))
         name, tensor = "src.broadcast", Descriptor.of(dst.dtype, dst.shape)
         spread = BroadcastTo(inputs=(view,), output=Operand.flat(name, tensor))
@@ -103,12 +104,15 @@ def _staged(src: Descriptor, dst: Descriptor) -> Dense:
 
 
 class InplaceCopy(Op):
+    """The op aclnnInplaceCopy, which copies `src` into the view `selfRef`."""
+
     name = OP
     parameters = (Parameter("selfRef", "output"), Parameter("src", "input"))
     c_api = CApi("aclnnop/aclnn_copy.h")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if refusal := first_violation(OP, _RULES, call.tensors):
+        refusal = first_violation(OP, _RULES, call.tensors)
+        if refusal:
             return Plan(refusal=refusal)
         dst, src = call.tensors["selfRef"], call.tensors["src"]
         if dst.empty or src.empty:
@@ -128,13 +132,16 @@ class InplaceCopy(Op):
             rest = {key: each for key, each in plan.workspace.items() if key != name}
             return plan.replace(launches=(*plan.launches[:-1], last), workspace=rest)
         if not src.format.private:  # Contiguous leaves a view whose storage is its own size.
-            staged, dst = staged.as_dense(), dst.as_dense() if dst.contiguous else dst
+            staged = staged.as_dense()
+            if dst.contiguous:
+                dst = dst.as_dense()
         elif src.c0_axis:
             plan = plan.replace(c0_axes={"selfRef": src.c0_axis})
         return plan.then(route_copy(name, staged, "selfRef", dst, soc))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        if (src := call.tensors.get("src")) is None:
+        src = call.tensors.get("src")
+        if src is None:
             return {}
         return {"selfRef": src if src.format.private else Descriptor.of(src.dtype, src.shape)}
 

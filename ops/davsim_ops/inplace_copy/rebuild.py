@@ -24,11 +24,11 @@ from davsim import (
 )
 from davsim_ops.quant.views import (
     content_before,
-    count,
-    flags_for,
+    element_count,
     given_shape,
     has_given_view,
     strided_views,
+    view_advice,
     view_of,
 )
 
@@ -39,7 +39,7 @@ _SCATTERS = ("ViewCopy", "Transpose")
 _MOST_GUESSES = 32
 _UNKNOWN_VIEWS = (
     "the dump has no views, and a slice or strides may explain the output; "
-    + flags_for("src", "selfRef")
+    + view_advice("src", "selfRef")
 )
 
 
@@ -68,19 +68,19 @@ def rebuild(evidence: Evidence) -> Rebuilt:
 def _arguments(evidence: Evidence) -> tuple[StoredTensor, StoredTensor, list[str]]:
     """Find src and selfRef, and name the L2 inputs. They may list selfRef too, as it was before."""
     if evidence.inputs:
-        names = ["selfRef", "src"][-len(evidence.inputs) :]
+        names = ["src"] if len(evidence.inputs) == 1 else ["selfRef", "src"]
         evidence.require(len(names), 1)
         return evidence.inputs[-1], evidence.outputs[0], names
-    first, last = evidence.kernels[:1], evidence.kernels[-1:]
-    if not (first and first[0].inputs and last[0].outputs):
+    kernels = evidence.kernels
+    if not (kernels and kernels[0].inputs and kernels[-1].outputs):
         raise CannotRebuild("its kernels must have their inputs and their outputs")
-    return first[0].inputs[-1], last[0].outputs[0], []
+    return kernels[0].inputs[-1], kernels[-1].outputs[0], []
 
 
 def _given_views(evidence: Evidence, src: StoredTensor, dst: StoredTensor) -> dict[str, Descriptor]:
-    """A shape that is given for one tensor also serves the other, unless that is too small."""
+    """The views that the user gave. One tensor's shape serves the other too, if that fits it."""
     shape = given_shape(evidence, "selfRef") or given_shape(evidence, "src") or dst.shape or ()
-    src_shape = shape if count(src) >= prod(shape) else src.shape or ()
+    src_shape = shape if element_count(src) >= prod(shape) else src.shape or ()
     return {
         "src": view_of(evidence, src, "src", src_shape),
         "selfRef": view_of(evidence, dst, "selfRef", shape),
@@ -91,47 +91,54 @@ def _flat(
     evidence: Evidence, call: Rebuilt, src: StoredTensor, dst: StoredTensor, size: int
 ) -> Rebuilt:
     """The copy of the first `size` elements. Any row-major shape gives the same bytes."""
-    if size > min(count(src), count(dst)):
+    if size > min(element_count(src), element_count(dst)):
         raise CannotRebuild(
-            f"src has {count(src):,} elements and selfRef {count(dst):,}, so the copy is a "
-            f"broadcast or a slice; {flags_for('src', 'selfRef')}"
+            f"src has {element_count(src):,} elements and selfRef {element_count(dst):,}, so the "
+            f"copy is a broadcast or a slice; {view_advice('src', 'selfRef')}"
         )
     tensors = {
         "src": view_of(evidence, src, "src", (size,)),
         "selfRef": view_of(evidence, dst, "selfRef", (size,)),
     }
-    stand_ins = frozenset(["selfRef"] if size == count(dst) else [])
+    stand_ins = frozenset(["selfRef"] if size == element_count(dst) else [])
     return replace(call, tensors=tensors, stand_ins=stand_ins)
 
 
 def _doubted(call: Rebuilt, fits: Callable[[DType, Bytes, Bytes], bool]) -> Rebuilt:
+    """Leave a call's verdict open if `fits` holds of the expected and the actual bytes."""
     doubt = Doubt(_UNKNOWN_VIEWS, explanation=partial(fits, call.tensors["selfRef"].dtype))
     return replace(call, doubts={"selfRef": doubt})
 
 
 def _dense(evidence: Evidence, call: Rebuilt, src: StoredTensor, dst: StoredTensor) -> Rebuilt:
     """A copy that no kernel shows to be strided. Any kernel at all shows its size."""
-    moved = [count(each) for kernel in evidence.kernels for each in kernel.inputs + kernel.outputs]
-    call = _flat(evidence, call, src, dst, min(moved, default=count(dst)))
+    moved = [
+        element_count(each)
+        for kernel in evidence.kernels
+        for each in kernel.inputs + kernel.outputs
+    ]
+    call = _flat(evidence, call, src, dst, min(moved, default=element_count(dst)))
     if moved:
         return call
     evidence.assumptions.append("src and selfRef of a copy are row-major")
-    return _doubted(call, _many_moved if count(src) == count(dst) else _first_agrees)
+    return _doubted(
+        call, _many_moved if element_count(src) == element_count(dst) else _first_agrees
+    )
 
 
 def _first_agrees(dtype: DType, expected: Bytes, actual: Bytes) -> bool:
-    """A dump starts at the view's first element, so that one is right whatever the view is."""
+    """Whether the first element is right. A dump starts there, so no view can move it."""
     return bool(unpack(expected, dtype)[0] == unpack(actual, dtype)[0])
 
 
 def _many_moved(dtype: DType, expected: Bytes, actual: Bytes) -> bool:
-    """Between storages of one size, a single wrong element is likelier a fault than a view."""
+    """Whether several elements differ, but not the first. A lone one is likelier a fault."""
     wrong = np.count_nonzero(unpack(expected, dtype) != unpack(actual, dtype))
     return bool(wrong > 1) and _first_agrees(dtype, expected, actual)
 
 
 def _reordered(dtype: DType, expected: Bytes, actual: Bytes) -> bool:
-    """A view that covers its whole storage only changes the order."""
+    """Whether only the order differs, as it does for a view that covers its whole storage."""
     wanted, found = (np.sort(unpack(each, dtype)) for each in (expected, actual))
     return np.array_equal(wanted, found) and _first_agrees(dtype, expected, actual)
 
@@ -139,7 +146,10 @@ def _reordered(dtype: DType, expected: Bytes, actual: Bytes) -> bool:
 def _strided(
     evidence: Evidence, call: Rebuilt, src: StoredTensor, dst: StoredTensor
 ) -> list[Rebuilt]:
-    """The usual views with the shape that the last kernel shows, and then the case of any other."""
+    """The readings of a strided copy: the usual views, and last the case of any other view.
+
+    The last kernel shows the shape.
+    """
     last = evidence.kernels[-1]
     scatters = last.name.startswith(_SCATTERS)
     dense_side = last.inputs[-1:] if scatters else last.outputs
@@ -151,13 +161,14 @@ def _strided(
     moving = [kernel.name for kernel in evidence.kernels if _moves(kernel.name)]
     broadcasts = [name for name in moving if name.startswith(BroadcastTo.name)]
     sources = _broadcast_sources(source) if broadcasts else [source, *strided_views(source)]
+    targets = strided_views(target) if scatters else [target]
     guesses = [
         replace(
             call,
             tensors={"src": src_view, "selfRef": dst_view},
             assumption=f"src is {src_view}, and selfRef is {dst_view}",
         )
-        for src_view, dst_view in product(sources, strided_views(target) if scatters else [target])
+        for src_view, dst_view in product(sources, targets)
         if src_view.in_bounds and dst_view.in_bounds
     ][:_MOST_GUESSES]
     if guesses and broadcasts == moving:
@@ -169,13 +180,18 @@ def _any_view(
     evidence: Evidence, call: Rebuilt, src: StoredTensor, dst: StoredTensor, size: int
 ) -> Rebuilt:
     """Judge only what holds for any strides: a dense kernel's own work, and which values arrive."""
-    fits = _reordered if count(src) == count(dst) == size else _first_agrees
+    fits = _reordered if element_count(src) == element_count(dst) == size else _first_agrees
     dense = [each for each in evidence.kernels if not _moves(each.name) and each.inputs]
     if dense:
         src = dense[0].inputs[0]
-        inputs = [None if name == "src" else name for name in call.inputs]
-        call = replace(call, inputs=inputs, filled={**call.filled, "src": src})
+        call = _with_source(call, src)
     return _doubted(_flat(evidence, call, src, dst, size), fits)
+
+
+def _with_source(call: Rebuilt, src: StoredTensor) -> Rebuilt:
+    """Run a call on other bytes than those of its dumped src."""
+    inputs = [None if name == "src" else name for name in call.inputs]
+    return replace(call, inputs=inputs, filled={**call.filled, "src": src})
 
 
 def _moves(kernel: str) -> bool:
@@ -213,9 +229,7 @@ def _out_of_range(call: Rebuilt, src: StoredTensor) -> Iterator[Rebuilt]:
 
     reason = f"{OUT_OF_RANGE}: what a device makes of values that do not fit is not known"
     yield replace(
-        call,
+        _with_source(call, replace(src, load=lambda: cast, size=cast.size)),
         tensors={"src": Descriptor.of(target.dtype, source.shape), "selfRef": target},
-        inputs=[None if name == "src" else name for name in call.inputs],
-        filled={**call.filled, "src": replace(src, load=lambda: cast, size=cast.size)},
         doubts={"selfRef": Doubt(reason, explanation=only_those_differ)},
     )

@@ -9,6 +9,7 @@ STORAGE_MISLABELLED = "nz-storage-mislabelled"
 
 
 def rebuild(evidence: Evidence, source: str, target: str) -> Rebuilt:
+    """Rebuild a cast from its dump. `source` and `target` are the op's parameter names."""
     rebuilt = rebuild_conversion(evidence, source, target)
     src, dst = rebuilt.tensors[source], rebuilt.tensors[target]
     if dst.format.is_nz and not src.format.private:

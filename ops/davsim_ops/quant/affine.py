@@ -30,7 +30,7 @@ def value_of_code(dtype: DType) -> Array:
 
 
 def largest(dtype: DType) -> float:
-    """The largest finite value of such a dtype."""
+    """The largest finite value of a dtype of at most 16 bits."""
     values = value_of_code(dtype)
     return float(values[np.isfinite(values)].max())
 
@@ -82,7 +82,7 @@ class AffineWeight(Weight):
     def tiles(
         self, columns: Columns, depth: int, counts: Counter[str] | None = None
     ) -> Iterator[tuple[slice, Array]]:
-        """Count `OVERFLOW` and `FLUSHED`."""
+        """Yield the dequantised columns in tiles along K, and count `OVERFLOW` and `FLUSHED`."""
         codes = self.packed.codes(columns)
         scales = _by_group(self.scales, self.scale_values, columns)
         offsets = None

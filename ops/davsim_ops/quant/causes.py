@@ -16,18 +16,18 @@ class Cause(NamedTuple):
     id: str
     text: str
     explains: Collection[str]
-    """The rules that it can break. It is told once, with the first of them."""
+    """The rules that it can break. It is reported once, with the first that is broken."""
 
 
 def with_causes(findings: Iterable[Finding], causes: Iterable[Cause]) -> tuple[Finding, ...]:
     """Add each cause to the hint of the first finding that it explains."""
-    told = list(findings)
+    result = list(findings)
     for cause in causes:
-        for place, finding in enumerate(told):
+        for place, finding in enumerate(result):
             if finding.rule in cause.explains:
-                told[place] = finding.with_cause(cause.id, cause.text)
+                result[place] = finding.with_cause(cause.id, cause.text)
                 break
-    return tuple(told)
+    return tuple(result)
 
 
 def group_causes(
@@ -40,15 +40,25 @@ def group_causes(
     needed = ceil_div(k, GROUP * per_row)
     if rows == needed or not k:
         return
-    exact = k // (rows * per_row) if rows > 1 and k % (8 * rows * per_row) == 0 else 0
-    candidates = (stated, exact, *sorted(_OTHER_GROUPS, key=lambda size: k % size > 0))
-    size = next((s for s in candidates if s > 0 and rows == ceil_div(k, s * per_row)), None)
+    size = _fitting_group_size(k, rows, per_row, stated)
     if rows == k // (GROUP * per_row) and size != stated:
         what = "groups" if per_row == 1 else "pairs of groups, an odd count being padded"
         yield floored_cause(k, rows, explains, what)
     elif size:
         text = f"the scale fits groups of {size}, and only {GROUP} is accepted; quantise again"
         yield Cause("group-size-unsupported", text, explains)
+
+
+def _fitting_group_size(k: int, rows: int, per_row: int, stated: int) -> int | None:
+    """The likeliest group size that gives a scale this many rows, or None."""
+    candidates = [stated]
+    if rows > 1 and k % (8 * rows * per_row) == 0:
+        candidates.append(k // (rows * per_row))
+    candidates += sorted(_OTHER_GROUPS, key=lambda size: k % size > 0)  # Divisors of K first.
+    for size in candidates:
+        if size > 0 and rows == ceil_div(k, size * per_row):
+            return size
+    return None
 
 
 def floored_cause(k: int, rows: int, explains: Collection[str], what: str = "groups") -> Cause:

@@ -36,6 +36,7 @@ class IntegerActivations(Activations):
     group: int = 1
 
     def integers(self, rows: slice | Array) -> Array:
+        """Some rows of x, unscaled, as float32."""
         return _signed(self.codes[rows], self.dtype.bits).astype(np.float32)
 
     def factors(self, rows: slice | Array, terms: int | Array) -> Array | float:
@@ -46,6 +47,7 @@ class IntegerActivations(Activations):
         return np.asarray(self.scales.by_line[rows].take(groups, axis=1))
 
     def values(self, rows: slice | Array) -> Array:
+        """Some rows of x, times their scales, as float64."""
         every = np.arange(self.codes.shape[1])
         return self.integers(rows).astype(np.float64) * self.factors(rows, every)
 
@@ -60,6 +62,7 @@ class IntegerWeight(Weight):
     """Values that are subtracted from the weights, laid out as the scales are."""
 
     def integers(self, columns: Columns) -> Array:
+        """Some columns of the weight, unscaled, as int8."""
         return _signed(self.packed.codes(columns), self.packed.bits)
 
     def by_group(self, table: Scales, columns: Columns) -> Array:
@@ -68,6 +71,7 @@ class IntegerWeight(Weight):
         return np.ascontiguousarray(table.by_line[lines].T)
 
     def offsets_of(self, columns: Columns) -> Array | None:
+        """The offsets of some columns, as [group, column], or None if there are none."""
         return None if self.offsets is None else self.by_group(self.offsets, columns)
 
     def tiles(
@@ -84,7 +88,10 @@ class IntegerWeight(Weight):
 
 @dataclass(frozen=True, kw_only=True)
 class IntegerProduct(BlockedProduct[IntegerWeight]):
-    """Only the scaling rounds, so the bound does not grow with the length of a group."""
+    """A product of integer matrices, summed exactly in groups and then scaled.
+
+    Only the scaling rounds, so the error bound does not grow with the length of a group.
+    """
 
     x: IntegerActivations
     bias_is_scaled: bool = False

@@ -22,6 +22,8 @@ _SAMPLE = 8
 
 
 class Mistake(NamedTuple):
+    """A known kernel bug, which the diagnosis tries against a wrong output."""
+
     id: str
     make: Callable[[AnyProduct, Array], Changes]
     """Takes the right product and the values found, to which it may fit a number."""
@@ -29,7 +31,7 @@ class Mistake(NamedTuple):
 
 
 def variants(mistakes: Iterable[Mistake], product: AnyProduct, found: Array) -> Iterator[Variant]:
-    """What each of some mistakes would make of a product."""
+    """Yield the result that each form of each mistake would give in place of `product`."""
     for mistake in mistakes:
         for observation, changed in mistake.make(product, found):
             yield Variant(mistake.id, observation, changed.estimate, mistake.advice)
@@ -41,8 +43,8 @@ def _with_weight(product: AnyProduct, packed: PackedWeight) -> Changes:
     if columns % packed.per_byte == 0:
         data = np.pad(packed.data, (0, max(0, packed.nbytes - packed.data.size)))
         weight = replace(product.weight, packed=replace(packed, data=data))
-        axes = "[K, N]" if packed.k_major else "[N, K]"
-        layout = f"fractals with C0 along {axes[-2]}" if packed.c0 else f"row-major {axes}"
+        outer, inner = ("K", "N") if packed.k_major else ("N", "K")
+        layout = f"fractals with C0 along {inner}" if packed.c0 else f"row-major [{outer}, {inner}]"
         seen = f"The weight's bytes were read as {layout}, [{rows}, {columns}]."
         yield seen, replace(product, weight=weight)
 

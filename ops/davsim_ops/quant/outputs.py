@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from davsim import (
+    Array,
+    Bytes,
     Descriptor,
     Doubt,
     Evidence,
@@ -13,16 +17,22 @@ from davsim import (
     Rebuilt,
     Soc,
     StoredTensor,
+    unpack,
 )
 from davsim_ops.view_copy import route_copy
 
-from .views import content_before, flags_for, has_given_view, strided_views
+from .views import content_before, has_given_view, strided_views, view_advice
+from .weights import values_of
 
+NEAR = 2.0**-6
+"""Two units in the last place of BF16. It tells a result from unrelated bytes, and passes none."""
 _RESULT = "result"
 
 
-def writing(name: str, out: Descriptor, kernel: Callable[[Operand], Kernel], soc: Soc) -> Plan:
-    """Plan a kernel, which is made from its output, and any copy of its result into `out`."""
+def plan_with_output(
+    name: str, out: Descriptor, kernel: Callable[[Operand], Kernel], soc: Soc
+) -> Plan:
+    """Plan the kernel that `kernel(output)` makes, and a copy into `out` if that is strided."""
     if out.dense:
         return Plan(launches=(kernel(Operand.flat(name, out)),))
     result = out.as_dense().replace(offset=0)
@@ -33,14 +43,19 @@ def writing(name: str, out: Descriptor, kernel: Callable[[Operand], Kernel], soc
     return plan.then(copy)
 
 
-def with_each_out(
+def readings_of_output(
     evidence: Evidence, call: Rebuilt, kernel: str, result: StoredTensor
 ) -> list[Rebuilt]:
-    """If a dumped kernel's result was copied, try the usual strides, and else judge the kernel."""
+    """List the views that a rebuilt call's output can have had.
+
+    `result` is what the dumped `kernel` wrote. If a copy followed, each of the usual strides is one
+    reading. In the last reading the strides are unknown, so only the kernel is judged, and the call
+    cannot pass.
+    """
     (name,), (out,) = call.outputs, evidence.outputs
     is_last = evidence.kernels[-1].name.startswith(kernel)
-    moved = out.address and result.address and out.address != result.address
-    if is_last and not moved:
+    is_elsewhere = out.address and result.address and out.address != result.address
+    if is_last and not is_elsewhere:
         return [call]
     before = content_before(evidence, out)
     copied = replace(call, filled={**call.filled, name: before}) if before else call
@@ -54,6 +69,35 @@ def with_each_out(
         )
         for view in strided_views(call.tensors[name])
     ]
-    reason = f"the result was copied into {name} through unknown strides; {flags_for(name)}"
+    reason = f"the result was copied into {name} through unknown strides; {view_advice(name)}"
     doubts = {name: Doubt(reason, explanation=lambda *_: True)}
     return [*readings, replace(call, doubts=doubts, unchecked=(*call.unchecked, reason))]
+
+
+def output_values(storage: Bytes, out: Descriptor) -> Array:
+    """Decode the storage of a dense output as a matrix."""
+    return values_of(unpack(storage, out.dtype), out.dtype)[: out.numel].reshape(out.shape)
+
+
+def are_near(wanted: Array, found: Array) -> Array:
+    """For each element, whether two results are within `NEAR` of each other, or both NaN."""
+    return np.asarray(np.isclose(found, wanted, rtol=NEAR, atol=0, equal_nan=True))
+
+
+def transposed_output_doubt(out: Descriptor, rows: int | None = None) -> Doubt:
+    """Leave the verdict open if `out` holds the right result, stored column by column.
+
+    Only the first `rows` rows count, or all by default.
+    """
+
+    def is_transposed(expected: Bytes, actual: Bytes) -> bool:
+        if actual.size != out.dtype.nbytes(out.numel):
+            return False
+        m, n = out.shape
+        wanted, found = output_values(expected, out), output_values(actual, out)
+        wrong_by_row = np.count_nonzero(~are_near(wanted, found)[:rows])
+        wrong_by_column = np.count_nonzero(~are_near(wanted, found.reshape(n, m).T)[:rows])
+        return bool(wrong_by_column < wrong_by_row / 16)
+
+    reason = f"the output is the result transposed, as a view may be; {view_advice('out')}"
+    return Doubt(reason, explanation=is_transposed)

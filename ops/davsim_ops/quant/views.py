@@ -1,8 +1,14 @@
-"""Which view a dumped storage had. A dump has no strides, and starts at the view's offset."""
+"""Finds the view that a dumped storage had.
 
-from collections.abc import Iterator, Sequence
+A dump has no strides, and starts at the view's offset. An L2 file holds what the caller `passed`,
+and an L0 file what a kernel `read`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import permutations
-from math import prod
+from math import isqrt, prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,38 +23,62 @@ from davsim import (
     row_major,
 )
 
+Named = Mapping[str, StoredTensor]
+"""The tensors of one level of a dump, L2 or L0, by their names in the call."""
+
 _VIEW_FIELDS = ("shape", "strides", "offset")
 _MOST_PERMUTED_AXES = 4
 
 
-def count(stored: StoredTensor) -> int:
+def element_count(stored: StoredTensor) -> int:
     """How many elements a dumped storage has."""
     if stored.shape is None or stored.dtype is None:
         raise CannotRebuild(f"the dump has no dtype or no shape for {stored.name}")
     return prod(stored.shape)
 
 
+def divisors(number: int) -> list[int]:
+    """The divisors of a number, rising. They are the sizes that an axis of a flat dump can have."""
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def join_assumptions(*assumptions: str | None) -> str | None:
+    """Join the assumptions that are not None into one text. Return None if there are none."""
+    return "; ".join(filter(None, assumptions)) or None
+
+
+def without_given(evidence: Evidence) -> Evidence:
+    """Drop what the user gave. It describes the call's arguments, and not a kernel's operands."""
+    return replace(evidence, given={})
+
+
 def given_shape(evidence: Evidence, name: str) -> Shape | None:
+    """The shape that the user gave with `--given NAME.shape=...`, or None."""
     text = evidence.given.get(f"{name}.shape")
     return parse_shape(text) if text else None
 
 
 def has_given_view(evidence: Evidence, name: str) -> bool:
+    """Whether the user gave a tensor's shape, strides or offset."""
     return any(f"{name}.{field}" in evidence.given for field in _VIEW_FIELDS)
 
 
-def flags_for(*names: str) -> str:
-    """Tell the user how to give the views of some tensors."""
+def view_advice(*names: str) -> str:
+    """Tell the user which flags give the views of some tensors."""
     flags = " ".join(f"--given {name}.shape=..." for name in names)
     return f"add {flags}, and {' or '.join(f'{name}.strides' for name in names)} if not row-major"
 
 
 def view_of(evidence: Evidence, stored: StoredTensor, name: str, shape: Shape) -> Descriptor:
-    """Parameter `name` as the user gave it, or else as a row-major view with `shape`."""
+    """Describe parameter `name` as the user gave it, or else as row-major with `shape`.
+
+    Raises `CannotRebuild` if that view leaves the storage.
+    """
     given = {f"{name}.shape": ",".join(map(str, shape)), **evidence.given}
-    tensor = Evidence(inputs=(), outputs=(), soc=evidence.soc, given=given).describe(stored, name)
+    tensor = replace(evidence, given=given).describe(stored, name)
     if not tensor.format.private and not tensor.in_bounds:
-        raise CannotRebuild(f"{name} as {tensor} leaves its storage; {flags_for(name)}")
+        raise CannotRebuild(f"{name} as {tensor} leaves its storage; {view_advice(name)}")
     return tensor
 
 
@@ -90,26 +120,69 @@ def view_read_by_kernel(
             codes = Layout.of(view).read(passed.payload(), view.dtype)
             if np.array_equal(np.ascontiguousarray(codes).reshape(-1).view(np.uint8), wanted):
                 return view
-    # With no address to show a copy, a tensor of the right size was read where it lies.
-    was_copied = len(evidence.kernels) > 1
-    if read.address:
-        written = (each.address for kernel in evidence.kernels for each in kernel.outputs)
-        was_copied = bool(passed.address) or any(not at or at == read.address for at in written)
-    return None if was_copied or count(passed) != dense.numel else dense
+    if _may_be_a_copy(evidence, passed, read) or element_count(passed) != dense.numel:
+        return None
+    return dense  # It was read where it lies, so the checker reports the bytes that differ.
 
 
-def find_kernel(evidence: Evidence, name: str) -> int | None:
-    """The place of the first dumped kernel that has this name, and both inputs and outputs."""
-    for place, kernel in enumerate(evidence.kernels):
+def _may_be_a_copy(evidence: Evidence, passed: StoredTensor, read: StoredTensor) -> bool:
+    """Whether another kernel may have made `read` from `passed`. They share no address."""
+    if not read.address:
+        return len(evidence.kernels) > 1
+    if passed.address:
+        return True
+    written = (each.address for kernel in evidence.kernels for each in kernel.outputs)
+    return any(not address or address == read.address for address in written)
+
+
+def argument_view(
+    evidence: Evidence, name: str, shape: Shape, passed: StoredTensor, read: StoredTensor
+) -> Descriptor | None:
+    """The view of an L2 input: as the user gave it, or as the kernel's input shows it, or None."""
+    if has_given_view(evidence, name):
+        return view_of(evidence, passed, name, shape)
+    return view_read_by_kernel(evidence, name, shape, passed, read)
+
+
+def find_input(
+    evidence: Evidence, name: str, shape: Shape, passed: StoredTensor, read: StoredTensor | None
+) -> tuple[Descriptor, Named]:
+    """Find the view of an L2 input, or else take the kernel's dense input in its place.
+
+    Return the view, and what `Rebuilt.filled` needs for it. `read` is None without L0 files.
+    """
+    if read is None:
+        return view_of(evidence, passed, name, shape), {}
+    view = argument_view(evidence, name, shape, passed, read)
+    if view is None:
+        return view_of(evidence, read, name, shape), {name: read}
+    return view, {}
+
+
+def used_inputs(names: Iterable[str], filled: Named) -> list[str | None]:
+    """Make `Rebuilt.inputs`: the L2 inputs' names, with None for each that `filled` replaces."""
+    return [None if name in filled else name for name in names]
+
+
+class KernelFiles(NamedTuple):
+    """The tensors in the L0 files of one kernel."""
+
+    inputs: Sequence[StoredTensor]
+    outputs: Sequence[StoredTensor]
+
+
+def find_kernel(evidence: Evidence, name: str) -> KernelFiles | None:
+    """The first dumped kernel that has this name, and both inputs and outputs."""
+    for kernel in evidence.kernels:
         if kernel.name.startswith(name) and kernel.inputs and kernel.outputs:
-            return place
+            return KernelFiles(kernel.inputs, kernel.outputs)
     return None
 
 
 def content_before(evidence: Evidence, output: StoredTensor) -> StoredTensor | None:
     """What an output held before the call, which a ViewCopy into it dumps as its first input."""
-    place = find_kernel(evidence, "ViewCopy")
-    inputs: Sequence[StoredTensor] = () if place is None else evidence.kernels[place].inputs
-    if len(inputs) > 1 and inputs[0].size == output.size and inputs[0].load:
-        return inputs[0]
-    return None
+    copy = find_kernel(evidence, "ViewCopy")
+    if copy is None or len(copy.inputs) < 2:
+        return None
+    before = copy.inputs[0]
+    return before if before.size == output.size and before.load else None

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major, swap_last
+from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
 from davsim_ops.quant.checks import WorkingCall
-from davsim_ops.quant.operands import HALVES, exchange_mx, swapped
+from davsim_ops.quant.operands import (
+    HALVES,
+    counts_as_transposed,
+    exchange_mx,
+    in_values,
+)
 
 from .modes import (
     A8W4_TCG,
@@ -20,11 +25,8 @@ from .modes import (
     classify,
 )
 
-CARRIED = 8
-"""The FP4 values in one FLOAT word."""
 
-
-def _mx_swapped(tensor: Descriptor) -> bool:
+def _mx_counts_as_transposed(tensor: Descriptor) -> bool:
     wanted = exchange_mx(row_major(exchange_mx(tensor.shape)))
     return tensor.strides[:-1] == wanted[:-1] and tensor.shape[-3:-1] != (1, 1)
 
@@ -52,19 +54,21 @@ class Arguments(WorkingCall):
         self.gathered: dict[str, Descriptor] = {}
         """The views that upstream copies into dense tensors first."""
         self.m = self.k = self.k2 = self.n = 0
+        """M and K as x1 has them, and K (`k2`) and N as x2 has them. `read_sizes` sets them."""
         self._shapes: dict[object, Mapping[str, Shape]] = {}
         self.is_empty = False
         """Whether upstream took its shortcut for an empty output, and checked nothing more."""
-        self.x2_as_left = call.tensors.get("x2")
-        """The caller's descriptor when WeightNz returns, which is at the first violation."""
+        self.callers_x2 = call.tensors.get("x2")
+        """The caller's x2 descriptor after the call. WeightNz rewrites it until a rule fails."""
         if mode:  # A rule on a rank also makes `NAME.shape` known.
             self.known.add("mode")
 
     def is_matrix(self, name: str) -> bool:
+        """Whether a tensor is present and has rank 2."""
         return name in self.tensors and self[name].rank == 2
 
     def transposed(self, name: str) -> bool:
-        """The flag of x1 or x2, as its strides have left it."""
+        """Whether x1 or x2 counts as transposed: its flag, inverted by transposed strides."""
         return self.given_flags[name] != (name in self.exchanged)
 
     @property
@@ -81,6 +85,7 @@ class Arguments(WorkingCall):
 
     @property
     def c0(self) -> int:
+        """The width of the fractals in which the kernel reads x2."""
         return self.mode.c0(self["x2"].dtype)
 
     @property
@@ -91,9 +96,10 @@ class Arguments(WorkingCall):
     @property
     def nd_inputs(self) -> list[str]:
         """The inputs present, beside x2, that the kernel reads as ND whatever their format."""
-        names = ("x1", "x1Scale", "x2Scale", "yScale", "bias")
-        read = (name for name in names if name != "yScale" or self.mode.a8w4)
-        return [name for name in read if name in self.given]
+        names = ["x1", "x1Scale", "x2Scale", "yScale", "bias"]
+        if not self.mode.a8w4:
+            names.remove("yScale")
+        return [name for name in names if name in self.given]
 
     @property
     def half(self) -> DType:
@@ -119,61 +125,74 @@ class Arguments(WorkingCall):
             shapes["x1Scale"] = self.mode.shapes(in_blocks, self.flags)["x1Scale"]
         return shapes
 
-    def norm(self, *names: str) -> Iterator[Violation]:
+    def normalise(self, *names: str) -> Iterator[Violation]:
+        """Make some tensors row-major: turn a transposed view round, and gather a strided one."""
         for name in names:
-            if (tensor := self.tensors.get(name)) is None:
+            tensor = self.tensors.get(name)
+            if tensor is None:
                 continue
-            if swapped(tensor):
+            if counts_as_transposed(tensor):
                 self._exchange(name, tensor.T)
             else:
-                yield from self._pack(name)
+                yield from self._make_contiguous(name)
 
-    def mx_norm(self, *names: str) -> Iterator[Violation]:
+    def normalise_mx_scales(self, *names: str) -> Iterator[Violation]:
+        """Do as `normalise` does, for scales whose last axis is a pair."""
         for name in names:
-            if (tensor := self.tensors.get(name)) is None or tensor.rank < 3:
+            tensor = self.tensors.get(name)
+            if tensor is None or tensor.rank < 3:
                 continue
-            if _mx_swapped(tensor):
+            if _mx_counts_as_transposed(tensor):
                 self._exchange(name, tensor.replace(shape=exchange_mx(tensor.shape)))
             else:
-                yield from self._pack(name)
+                yield from self._make_contiguous(name)
 
     def unpack_carrier(self) -> None:
         """Relabel a FLOAT x2 as the FP4 values in its words."""
-        if "x2.matrix" not in self.known or (x2 := self["x2"]).dtype is not DType.FLOAT:
+        if "x2.matrix" not in self.known or self["x2"].dtype is not DType.FLOAT:
             return
+        x2 = self["x2"]
         self.known.add("carrier")
-        if swapped(x2):
-            shape, strides = swap_last(_widened(swap_last(x2.shape))), _widened(x2.strides)
+        if counts_as_transposed(x2):
+            shape, strides = in_values(x2.shape, -2), in_values(x2.strides)
         else:
-            shape = _widened(x2.shape)
+            shape = in_values(x2.shape)
             strides = row_major(shape)
-        storage = _widened(x2.storage_shape)
+        storage = in_values(x2.storage_shape)
         self.tensors["x2"] = x2.replace(
             dtype=FP4, shape=shape, strides=strides, storage_shape=storage
         )
         self._rewrite_x2()
 
-    def nz_swap(self) -> None:
-        if "x2.matrix" in self.known and (x2 := self["x2"]).strides[-2:] == (1, x2.shape[-2]):
+    def normalise_fractal_x2(self) -> None:
+        """Turn a transposed x2 round, as WeightNz does. It looks at the last two strides only."""
+        if "x2.matrix" not in self.known:
+            return
+        x2 = self["x2"]
+        if x2.strides[-2:] == (1, x2.shape[-2]):
             self._exchange("x2", x2.T)
             self._rewrite_x2()
 
     def read_sizes(self) -> None:
-        """Read M, K and N. Where A8W4 refuses a flag, the reading in which K agrees is taken."""
-        x1, x2 = (self[name].shape if self.is_matrix(name) else (0, 0) for name in ("x1", "x2"))
-        lefts, rights = self._readings("x1", x1), self._readings("x2", x2)
-        readings = [(*left, *right) for right in rights for left in lefts]
-        self.m, self.k, self.k2, self.n = next((r for r in readings if r[1] == r[2]), readings[0])
+        """Read M, K and N. Where A8W4 refuses a flag, take the axis order in which K agrees."""
+        x1_orders, x2_orders = self._axis_orders("x1"), self._axis_orders("x2")
+        options = [(m, k, k2, n) for k2, n in x2_orders for m, k in x1_orders]
+        agreeing = [(m, k, k2, n) for m, k, k2, n in options if k == k2]
+        self.m, self.k, self.k2, self.n = (agreeing or options)[0]
         if not self.is_matrix("x1"):
             self.k = self.k2
 
     def _rewrite_x2(self) -> None:
         if not self.violations:
-            self.x2_as_left = self["x2"]
+            self.callers_x2 = self["x2"]
 
-    def _readings(self, name: str, shape: Shape) -> list[Shape]:
-        stated = shape[::-1] if self.transposed(name) else shape
-        if self.transposed(name) == getattr(self.flags, name):
+    def _axis_orders(self, name: str) -> list[Shape]:
+        """The [M, K] of x1 or the [K, N] of x2 by its flag, and the reverse if that is refused."""
+        if not self.is_matrix(name):
+            return [(0, 0)]
+        is_transposed = self.transposed(name)
+        stated = self[name].shape[::-1] if is_transposed else self[name].shape
+        if is_transposed == getattr(self.flags, name):
             return [stated]
         return [stated, stated[::-1]]
 
@@ -181,7 +200,7 @@ class Arguments(WorkingCall):
         self.tensors[name] = view.replace(strides=row_major(view.shape))
         self.exchanged ^= {name}
 
-    def _pack(self, name: str) -> Iterator[Violation]:
+    def _make_contiguous(self, name: str) -> Iterator[Violation]:
         tensor = self[name]
         if tensor.contiguous:
             if tensor.storage_shape != tensor.shape:
@@ -191,7 +210,3 @@ class Arguments(WorkingCall):
             yield VIEW_IN_BOUNDS.violation(self.op, (name, tensor))
         self.gathered[name] = tensor
         self.tensors[name] = tensor.as_dense().replace(offset=0, format=Format.ND)
-
-
-def _widened(sizes: Shape) -> Shape:
-    return (*sizes[:-1], sizes[-1] * CARRIED) if sizes else sizes

@@ -8,33 +8,36 @@ from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES, restrided
 
 from .arguments import Arguments
 from .modes import E4M3, E8M0, INT4_KG, MX_A4W4, OTHER, SCALE_OF, UNKNOWN
-from .order import judge
-from .repairs import folded
+from .order import check_arguments
+from .repairs import merge_by_mistake
 from .rules.same_width import KG_K, KG_N, lines_and_groups
 
 _MOST_SHARDS = 8
 _USUAL_GROUPS = (32, 64, 128, 256, 512)
 
 
-def container_notes(a: Arguments) -> Iterator[Finding]:
-    """An FP8 x1 with an integer x2 is no mode at all, so the weight is probably packed."""
-    packed = a.mode_name == OTHER and a["x1"].dtype is E4M3 and a["x2"].dtype in CONTAINERS
-    if packed and (x2 := a["x2"]).rank == 2:
+def container_warnings(a: Arguments) -> Iterator[Finding]:
+    """Warn of an integer x2 beside an FP8 x1. No mode takes that, so it is probably packed FP4."""
+    if a.mode_name != OTHER or a["x1"].dtype is not E4M3:
+        return
+    x2 = a["x2"]
+    if x2.dtype in CONTAINERS and x2.rank == 2:
         cause = container_cause("x2", x2, -2 if x2.strides[-1] > 1 else -1, ())
         note = Finding(a.op, cause.id, f"no mode takes {E4M3} by {x2.dtype}")
         yield note.with_cause(cause.id, cause.text)
 
 
-def _groups(a: Arguments) -> Iterator[Cause]:
+def _a8w4_groups(a: Arguments) -> Iterator[Cause]:
     if a.mode.a8w4 and "x2Scale.shape" in a.known and "x2.shape" in a.known:
         scale = a["x2Scale"].shape
         rows, columns = scale[:2] if a.k_major else scale[1::-1]
         if columns == a.n:
             rules = ("group-size-k", "x2scale-shape")
-            yield from group_causes(a.k2, rows, 1 + a.mx, rules, a.groups.k)
+            groups_per_row = 2 if a.mx else 1
+            yield from group_causes(a.k2, rows, groups_per_row, rules, a.groups.k)
 
 
-def _groups_on_both_sides(a: Arguments) -> Iterator[Cause]:
+def _same_width_groups(a: Arguments) -> Iterator[Cause]:
     if a.mode.a8w4 or not a.mode.groups.k or a.k != a.k2:
         return
     for operand, scale in SCALE_OF.items():
@@ -76,6 +79,7 @@ def _shard(a: Arguments) -> Iterator[Cause]:
 
 
 def _nearest_extents(a: Arguments) -> tuple[int, int]:
+    """The smallest K and N that the mode accepts, and that hold the call's."""
     if a.mode is INT4_KG:
         return align(a.k2, KG_K), align(a.n, KG_N)
     if a.mode is MX_A4W4:
@@ -102,8 +106,11 @@ def _wrong_label(a: Arguments, found: str, rules: tuple[str, ...]) -> Cause:
     return Cause("format-label-wrong", text, rules)
 
 
-def cast_left_out(a: Arguments) -> Iterator[Cause]:
-    """A flat storage of the right size passes every rule, so this explains a warning too."""
+def missing_cast_causes(a: Arguments) -> Iterator[Cause]:
+    """Yield a cause if x2's storage is flat, so that it was never cast to NZ.
+
+    A flat storage of the right size passes every rule, so this explains a warning too.
+    """
     if a.nz and "x2.shape" in a.known and len(a["x2"].storage_shape) < 4:
         found = f"x2's storage {list(a['x2'].storage_shape)} is flat, so the cast did not happen"
         yield _wrong_label(a, found, ("nz-x2-format", "nz-storage-size", "nz-block-order"))
@@ -129,11 +136,11 @@ def _scale_dtype(a: Arguments) -> Iterator[Cause]:
 
 
 _PATTERNS: tuple[Callable[[Arguments], Iterator[Cause]], ...] = (
-    _groups,
-    _groups_on_both_sides,
+    _a8w4_groups,
+    _same_width_groups,
     _shard,
     _extents,
-    cast_left_out,
+    missing_cast_causes,
     _other_c0,
     _scale_dtype,
 )
@@ -145,21 +152,22 @@ _ORIENTATION_RULES = {
 
 
 def _transposition(call: Call, a: Arguments, broken: set[str]) -> Iterator[Cause]:
+    """Yield a cause for each tensor whose rules pass once its strides are the other way round."""
     for name, rules in _ORIENTATION_RULES.items():
-        if not broken & rules or (tensor := a.given[name]).rank < 2:
+        if not broken & rules or a.given[name].rank < 2:
             continue
         if name == "x1Scale" and a.mode.a8w4:  # There x1 is never transposed.
             continue
-        other = restrided(tensor, name in a.exchanged, mx_scale=name != "x2" and a.mx)
-        trial = judge(Call(call.op, {**call.tensors, name: other}, call.attrs))
+        other = restrided(a.given[name], name in a.exchanged, mx_scale=name != "x2" and a.mx)
+        trial = check_arguments(Call(call.op, {**call.tensors, name: other}, call.attrs))
         if {each.finding.rule for each in trial.violations} <= broken - rules:
             text = f"{name} fits once it is stored with the strides {list(other.strides)}"
             yield Cause("transpose-mismatch", text, rules)
 
 
-def explained(call: Call, a: Arguments) -> tuple[Finding, ...]:
-    """A call's mistakes, each as one violation with its fix and any likely cause."""
+def violations_with_causes(call: Call, a: Arguments) -> tuple[Finding, ...]:
+    """List a call's mistakes, each as one violation with its fix and any likely cause."""
     findings = [each.finding for each in a.violations]
     causes = [cause for pattern in _PATTERNS for cause in pattern(a)]
     causes += _transposition(call, a, {finding.rule for finding in findings})
-    return folded(call, a, with_causes(findings, causes))
+    return merge_by_mistake(call, a, with_causes(findings, causes))

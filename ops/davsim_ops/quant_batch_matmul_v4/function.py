@@ -29,10 +29,11 @@ def quant_matmul(
     out_dtype: DType | str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x1 @ x2`, through the entry that suits x2's format. The result is a reference value.
+    """Compute `x1 @ x2` with their scales, as aclnnQuantMatmulV5 or, for NZ, WeightNz does.
 
-    The dtypes pick the mode. T-CG takes `y_scale`, and the outputs of `preprocess` go in as they
-    are. Left out, `group_size` is the one that the mode needs.
+    The result is a reference value. The dtypes pick the mode. T-CG takes `y_scale`, and the outputs
+    of `preprocess` go in as they are. Left out, `group_size` is the one that the mode needs. Raises
+    `Refused`, with `status` and `rule`, where upstream refuses.
     """
     op = QUANT_MATMUL_WEIGHT_NZ if x2.format.is_nz else QUANT_MATMUL_V5
     inputs = {

@@ -5,13 +5,14 @@ from math import prod
 
 from davsim import DType, Finding, nz_storage_shape
 from davsim_ops.quant.causes import with_causes
-from davsim_ops.quant.checks import Caution, cautions, version_note
+from davsim_ops.quant.checks import WarningKind, find_warnings, version_warning
+from davsim_ops.quant.operands import VALUES_PER_WORD
 
 from . import fixes
-from .arguments import CARRIED, Arguments
-from .causes import cast_left_out
+from .arguments import Arguments
+from .causes import missing_cast_causes
 from .modes import INT4_KG, INT8_GB, SCALE_OF
-from .rules.a8w4 import one_row
+from .rules.a8w4 import is_one_row
 
 
 def _is_square(a: Arguments, name: str) -> bool:
@@ -19,9 +20,10 @@ def _is_square(a: Arguments, name: str) -> bool:
 
 
 def _scale_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
+    if not a.mode.scales_turn:
+        yield from _group_table_transposed(a)
+        return
     for operand, scale in SCALE_OF.items():
-        if not a.mode.scales_turn:
-            continue
         if _is_square(a, scale) and (operand in a.exchanged) != (scale in a.exchanged):
             one, other = (operand, scale) if operand in a.exchanged else (scale, operand)
             rows = a[scale].shape[0]
@@ -30,6 +32,10 @@ def _scale_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
                 "so the call passes and uses it transposed",
                 f"give {scale} the axis order and the transposition of {operand}",
             )
+
+
+def _group_table_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
+    """INT4_KG reads its scale and its offset as [groups, N], whatever x2's flag is."""
     for name in ("x2Scale", "x2Offset"):
         if a.mode is INT4_KG and _is_square(a, name) and name in a.exchanged:
             message = f"{name} is square and transposed, so the call passes and uses it transposed"
@@ -37,9 +43,11 @@ def _scale_transposed(a: Arguments) -> Iterator[tuple[str, str]]:
 
 
 def _read_as_nd(a: Arguments) -> Iterator[tuple[str, str]]:
-    for name in a.nd_inputs if a.nz else ("x2", *a.nd_inputs):
-        if (tensor := a.given[name]).format.private:
-            yield f"{name} is {tensor.format}, and its bytes are read as ND", f"pass {name} in ND"
+    names = a.nd_inputs if a.nz else ["x2", *a.nd_inputs]
+    for name in names:
+        format = a.given[name].format
+        if format.private:
+            yield f"{name} is {format}, and its bytes are read as ND", f"pass {name} in ND"
 
 
 def _written_as_nd(a: Arguments) -> Iterator[tuple[str, str]]:
@@ -48,19 +56,21 @@ def _written_as_nd(a: Arguments) -> Iterator[tuple[str, str]]:
 
 
 def _block_order(a: Arguments) -> Iterator[tuple[str, str]]:
+    if not a.nz:
+        return
     x2 = a["x2"]
     needed = nz_storage_shape(x2.shape, a.c0)
-    if a.nz and (x2.storage_shape[-4:] != needed or x2.c0_axis == -2):
-        along, across = "NK" if a.k_major else "KN"
-        found = (
-            f"was written with C0 along {across}"
-            if x2.c0_axis == -2
-            else f"has the storage {list(x2.storage_shape)}"
-        )
-        yield (
-            f"x2 {found}, and is read as {list(needed)} with C0 = {a.c0} along {along}",
-            f"cast the dense [{across}, {along}] weight to {a.nz_format}",
-        )
+    along, across = ("N", "K") if a.k_major else ("K", "N")
+    if x2.c0_axis == -2:
+        found = f"was written with C0 along {across}"
+    elif x2.storage_shape[-4:] != needed:
+        found = f"has the storage {list(x2.storage_shape)}"
+    else:
+        return
+    yield (
+        f"x2 {found}, and is read as {list(needed)} with C0 = {a.c0} along {along}",
+        f"cast the dense [{across}, {along}] weight to {a.nz_format}",
+    )
 
 
 def _y_scale_dropped(a: Arguments) -> Iterator[tuple[str, str]]:
@@ -74,8 +84,8 @@ def _short_scale(a: Arguments) -> Iterator[tuple[str, str]]:
         needed = prod(a.shapes["x2Scale"])
         if a["x2Scale"].numel < needed:
             yield (
-                f"x2Scale is {fixes.seen(a, 'x2Scale')}, which the checks let through; the kernel "
-                f"reads {needed} codes, and it has {a['x2Scale'].numel}",
+                f"x2Scale is {fixes.shape_as_checked(a, 'x2Scale')}, which the checks let "
+                f"through; the kernel reads {needed} codes, and it has {a['x2Scale'].numel}",
                 fixes.reshape(a, "x2Scale"),
             )
 
@@ -98,7 +108,7 @@ def _strided_y_scale(a: Arguments) -> Iterator[tuple[str, str]]:
 def _x2_offset(a: Arguments) -> Iterator[tuple[str, str]]:
     offset, hint = a["x2"].offset, "pass x2 with offset 0, and move its address"
     if "carrier" in a.known and offset:
-        yield f"x2's offset of {offset} words is not multiplied by {CARRIED}", hint
+        yield f"x2's offset of {offset} words is not multiplied by {VALUES_PER_WORD}", hint
     else:
         yield from _half_byte_offset(a, "x2")
 
@@ -123,39 +133,43 @@ def _rewritten(a: Arguments) -> Iterator[tuple[str, str]]:
 
 
 _UNDEFINED = (
-    Caution(
+    WarningKind(
         "x2scale-short",
         "an MX x2Scale with a size of 1 passes, and the kernel reads past its end",
         _short_scale,
     ),
-    Caution(
+    WarningKind(
         "group-size-not-tiled",
         "INT8_GB passes with a groupSize that is inferred or has M = 128, and tiling misreads it",
         _groups_as_given,
     ),
 )
 """The hazards after which no result can be given."""
-CAUTIONS: tuple[Caution[Arguments], ...] = (
-    Caution(
+WARNING_KINDS: tuple[WarningKind[Arguments], ...] = (
+    WarningKind(
         "scale-transposed",
         "a square scale is not transposed as its operand is, and so is used transposed",
         _scale_transposed,
     ),
-    Caution("private-format-read-as-nd", "a tiled input is read as ND", _read_as_nd),
-    Caution("private-format-written-as-nd", "a tiled out is written as ND", _written_as_nd),
-    Caution("yscale-ignored", "WeightNz drops a yScale in MX_A8W8 and MX_A4W4", _y_scale_dropped),
+    WarningKind("private-format-read-as-nd", "a tiled input is read as ND", _read_as_nd),
+    WarningKind("private-format-written-as-nd", "a tiled out is written as ND", _written_as_nd),
+    WarningKind(
+        "yscale-ignored", "WeightNz drops a yScale in MX_A8W8 and MX_A4W4", _y_scale_dropped
+    ),
     *_UNDEFINED,
-    Caution(
+    WarningKind(
         "nz-block-order",
         "x2's storage has the right size, but another block order or C0",
         _block_order,
     ),
-    Caution("yscale-strides-ignored", "WeightNz reads a strided yScale as dense", _strided_y_scale),
-    Caution("x2-offset-misread", "x2's offset is odd, or counts carrier words", _x2_offset),
-    Caution(
+    WarningKind(
+        "yscale-strides-ignored", "WeightNz reads a strided yScale as dense", _strided_y_scale
+    ),
+    WarningKind("x2-offset-misread", "x2's offset is odd, or counts carrier words", _x2_offset),
+    WarningKind(
         "x1-offset-misread", "a 4-bit x1 has an odd offset", lambda a: _half_byte_offset(a, "x1")
     ),
-    Caution(
+    WarningKind(
         "x2-descriptor-rewritten",
         "WeightNz changes a transposed or FLOAT x2's descriptor in place",
         _rewritten,
@@ -164,48 +178,44 @@ CAUTIONS: tuple[Caution[Arguments], ...] = (
 )
 
 
-def cautions_of(a: Arguments) -> tuple[Finding, ...]:
+def warnings_of(a: Arguments) -> tuple[Finding, ...]:
     """The warnings for a call that passes the host's checks, with any likely cause."""
-    found = tuple(cautions(CAUTIONS, a))
-    return with_causes(found, cast_left_out(a)) if found else ()
+    found = tuple(find_warnings(WARNING_KINDS, a))
+    return with_causes(found, missing_cast_causes(a)) if found else ()
 
 
 def why_undefined(a: Arguments) -> str | None:
     """Why a call that passes the host's checks has no defined result, if it has none."""
-    return next((each.message for each in cautions(_UNDEFINED, a)), None)
+    return next((each.message for each in find_warnings(_UNDEFINED, a)), None)
 
 
-def version_notes(a: Arguments) -> Iterator[Finding]:
-    """davsim follows the newest source. Where that of August 2026 judges otherwise, say so."""
+def version_warnings(a: Arguments) -> Iterator[Finding]:
+    """Warn where the source of August 2026 judges the call otherwise. davsim follows the newest."""
     broken = {each.finding.rule for each in a.violations}
-    differences = _a8w4_differences(a, broken) if a.mode.a8w4 else _other_differences(a, broken)
-    return (version_note(a.op, text) for text, applies in differences.items() if applies)
+    find_differences = _a8w4_differences if a.mode.a8w4 else _same_width_differences
+    for difference in find_differences(a, broken):
+        yield version_warning(a.op, difference)
 
 
-def _other_differences(a: Arguments, broken: set[str]) -> dict[str, object]:
-    return {
-        "has no shortcut for N = 0 on this entry, and refuses the call": (
-            a.nz and a.is_empty and a.m > 0 and not broken
-        ),
-        "lacks this early check of the bias, so it may name another rule, or none": (
-            a.mode is INT8_GB and "bias-dtype" in broken
-        ),
-    }
+def _same_width_differences(a: Arguments, broken: set[str]) -> Iterator[str]:
+    if a.nz and a.is_empty and a.m > 0 and not broken:
+        yield "has no shortcut for N = 0 on this entry, and refuses the call"
+    if a.mode is INT8_GB and "bias-dtype" in broken:
+        yield "lacks this early check of the bias, so it may name another rule, or none"
 
 
-def _a8w4_differences(a: Arguments, broken: set[str]) -> dict[str, object]:
+def _a8w4_differences(a: Arguments, broken: set[str]) -> Iterator[str]:
+    if "tcg-x2scale-matches-out" in broken and "tcg-x2scale-dtype" not in broken:
+        yield (
+            "accepts an x2Scale whose dtype is not out's, reads its bits as out's dtype, and gives "
+            "wrong results"
+        )
+    if a.nz and "x2offset-null" in broken:
+        yield "accepts an x2Offset here, and does not apply it"
+    if not a.nz and "x1-dtype" in broken:
+        yield "accepts a FLOAT8_E5M2 x1 here, but has no kernel for it"
+    if "tcg-x2scale-dtype" in broken:
+        yield "refuses this x2Scale under scale-mode, with the same status"
     y_scale = a.given.get("yScale")
-    return {
-        "accepts an x2Scale whose dtype is not out's, reads its bits as out's dtype, and gives "
-        "wrong results": "tcg-x2scale-matches-out" in broken and "tcg-x2scale-dtype" not in broken,
-        "accepts an x2Offset here, and does not apply it": a.nz and "x2offset-null" in broken,
-        "accepts a FLOAT8_E5M2 x1 here, but has no kernel for it": (
-            not a.nz and "x1-dtype" in broken
-        ),
-        "refuses this x2Scale under scale-mode, with the same status": (
-            "tcg-x2scale-dtype" in broken
-        ),
-        "holds an INT64 yScale to tiling-yscale-storage too, and this one fails it": (
-            a.nz and y_scale and y_scale.dtype is DType.INT64 and not one_row(y_scale.storage_shape)
-        ),
-    }
+    if a.nz and y_scale and y_scale.dtype is DType.INT64 and not is_one_row(y_scale.storage_shape):
+        yield "holds an INT64 yScale to tiling-yscale-storage too, and this one fails it"

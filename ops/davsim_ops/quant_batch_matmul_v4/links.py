@@ -8,12 +8,11 @@ from davsim import Bytes, Descriptor, DType, Link, Part
 from davsim_ops.quant.links import (
     ACTIVATION_PART,
     ACTIVATION_SCALE_PART,
-    SCALE_BY_COLUMN,
-    SCALE_BY_GROUP,
     SCALE_PART,
     WEIGHT_PART,
     Y_SCALE_PART,
     fractal_layout,
+    scale_layout,
 )
 
 from .arguments import Arguments
@@ -34,7 +33,10 @@ FIXES = {"yscale-not-packed": _PACK_IT, "yscale-zero": "for no scaling, pack fac
 
 
 def parts(a: Arguments) -> dict[str, Part]:
-    """For a call that passes the checks. A gathered tensor does not lie as the kernel reads it."""
+    """Say how an accepted call reads each operand.
+
+    A gathered tensor is left out, because it does not lie as the kernel reads it.
+    """
     if a.is_empty:
         return {}
     found = {"x2": _weight(a), "x2Scale": _weight_scale(a)}
@@ -48,7 +50,7 @@ def parts(a: Arguments) -> dict[str, Part]:
 
 
 def _activation(a: Arguments, kind: str, scale_kind: str) -> dict[str, Part]:
-    """An item of their own keeps x1 and its scale apart from the weight and its scale."""
+    """The parts of x1 and its scale. Their `item` keeps them apart from x2 and its scale."""
     kinds = {"x1": kind, "x1Scale": scale_kind}
     return {
         name: Part(each, view=Descriptor.of(a[name].dtype, a.shapes[name]), item=0)
@@ -71,11 +73,14 @@ def _weight_scale(a: Arguments) -> Part:
     if scale.rank < 2 or 1 in scale.shape[:2]:
         return Part(SCALE_PART, view=scale)
     by_group = a.k_major or not a.mode.scales_turn
-    return Part(SCALE_PART, SCALE_BY_GROUP if by_group else SCALE_BY_COLUMN, scale)
+    return Part(SCALE_PART, scale_layout(by_group), scale)
 
 
 def misread_words(name: str, data: Bytes) -> Iterator[Link]:
-    """The kernel takes the low half of each word for an FP32 value, whatever was meant."""
+    """Yield a link if the UINT64 words of a scale are not packed scales, or are 0.
+
+    The kernel takes the low half of each word for an FP32 value, whatever was meant.
+    """
     words = data[: data.size // 8 * 8].view(np.uint64)
     is_zero = y_scale_factors(words) == 0
     is_integer = (words > 0) & (words < _SMALLEST_FLOAT_WORD)

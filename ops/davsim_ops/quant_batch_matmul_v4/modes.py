@@ -29,21 +29,25 @@ class Groups(NamedTuple):
 
     @classmethod
     def unpacked(cls, group_size: int) -> "Groups":
+        """Split a groupSize into its fields."""
         return cls(group_size >> 32 & 0xFFFF, group_size >> 16 & 0xFFFF, group_size & 0xFFFF)
 
     @property
     def packed(self) -> int:
+        """The groupSize that has these fields."""
         return self.m << 32 | self.n << 16 | self.k
 
 
 class Flags(NamedTuple):
-    """transposeX1 and transposeX2, once the strides have had their say."""
+    """transposeX1 and transposeX2, each inverted if its operand has transposed strides."""
 
     x1: bool
     x2: bool
 
 
 class Sizes(NamedTuple):
+    """The sizes of a product of [M, K] by [K, N]."""
+
     m: int
     k: int
     n: int
@@ -51,7 +55,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Mode:
-    """What one mode takes."""
+    """One quantisation mode: its kernel, and the groupSize, flags and shapes that it takes."""
 
     name: str
     kernel: str
@@ -59,7 +63,7 @@ class Mode:
     """A groupSize that it accepts."""
     flags: Mapping[str, tuple[Flags, ...]]
     """For each entry that has the mode, the flags that it accepts."""
-    companions: Callable[[int, int, int], dict[str, Shape]]
+    other_shapes: Callable[[int, int, int], dict[str, Shape]]
     """From M, K and N, the shapes of the scales, the offset and the bias under false flags."""
     scales_turn: bool = False
     """Whether a scale's first two sizes change places when its operand's flag is true."""
@@ -69,7 +73,7 @@ class Mode:
     def shapes(self, sizes: Sizes, flags: Flags) -> dict[str, Shape]:
         """The shape of each tensor, once normalised."""
         m, k, n = sizes
-        shapes = {"x1": (m, k), "x2": (k, n), "out": (m, n), **self.companions(m, k, n)}
+        shapes = {"x1": (m, k), "x2": (k, n), "out": (m, n), **self.other_shapes(m, k, n)}
         for (operand, scale), is_transposed in zip(SCALE_OF.items(), flags, strict=True):
             if is_transposed:
                 shapes[operand] = swap_last(shapes[operand])
@@ -110,48 +114,51 @@ def _per_group(m: int, k: int, n: int) -> dict[str, Shape]:
     return {"x1Scale": (m, 1), "x2Scale": by_group, "x2Offset": by_group, "bias": (n,)}
 
 
-_X2_TURNED, _NONE_TURNED = (Flags(False, True),), (Flags(False, False),)
-_ANY = (*_X2_TURNED, *_NONE_TURNED, Flags(True, True), Flags(True, False))
+_X2_TRANSPOSED, _NONE_TRANSPOSED = (Flags(False, True),), (Flags(False, False),)
+_ANY = (*_X2_TRANSPOSED, *_NONE_TRANSPOSED, Flags(True, True), Flags(True, False))
 _ANY_ON_BOTH = {V5: _ANY, WEIGHT_NZ: _ANY}
 
 # fmt: off
 A8W4_TCG = Mode(
     name="A8W4_TCG", kernel=KERNEL_V4, groups=Groups(0, 0, GROUP), a8w4=True,
-    flags={V5: _X2_TURNED, WEIGHT_NZ: _NONE_TURNED}, companions=_a8w4_tcg, scales_turn=True,
+    flags={V5: _X2_TRANSPOSED, WEIGHT_NZ: _NONE_TRANSPOSED},
+    other_shapes=_a8w4_tcg, scales_turn=True,
 )
 A8W4_MX = Mode(
     name="A8W4_MX", kernel=KERNEL_V4, groups=Groups(0, 0, GROUP), a8w4=True, mx=True,
-    flags={V5: _X2_TURNED, WEIGHT_NZ: _X2_TURNED}, companions=_a8w4_mx, scales_turn=True,
+    flags={V5: _X2_TRANSPOSED, WEIGHT_NZ: _X2_TRANSPOSED},
+    other_shapes=_a8w4_mx, scales_turn=True,
 )
 MX_A8W8 = Mode(
     name="MX_A8W8", kernel=KERNEL_V3, groups=Groups(1, 1, GROUP), mx=True,
-    flags=_ANY_ON_BOTH, companions=_mx, scales_turn=True,
+    flags=_ANY_ON_BOTH, other_shapes=_mx, scales_turn=True,
 )
 MX_A4W4 = Mode(
     name="MX_A4W4", kernel=KERNEL_V3, groups=Groups(1, 1, GROUP), mx=True,
-    flags={V5: _ANY, WEIGHT_NZ: _ANY[:2]}, companions=_mx, scales_turn=True,
+    flags={V5: _ANY, WEIGHT_NZ: _ANY[:2]}, other_shapes=_mx, scales_turn=True,
 )
 INT8_TC = Mode(
     name="INT8_TC", kernel=KERNEL_V3, groups=Groups(0, 0, 0),
-    flags=_ANY_ON_BOTH, companions=_per_line,
+    flags=_ANY_ON_BOTH, other_shapes=_per_line,
 )
 INT8_KC = Mode(
     name="INT8_KC", kernel=KERNEL_V3, groups=Groups(0, 0, 0),
-    flags=_ANY_ON_BOTH, companions=_per_line,
+    flags=_ANY_ON_BOTH, other_shapes=_per_line,
 )
 INT8_GB = Mode(
     name="INT8_GB", kernel=KERNEL_V4, groups=Groups(1, BLOCK, BLOCK),
-    flags={V5: _ANY}, companions=_per_block, scales_turn=True,
+    flags={V5: _ANY}, other_shapes=_per_block, scales_turn=True,
 )
 INT4_KG = Mode(
     name="INT4_KG", kernel=KERNEL_V4, groups=Groups(0, 0, KG_GROUP),
-    flags={V5: _X2_TURNED}, companions=_per_group,
+    flags={V5: _X2_TRANSPOSED}, other_shapes=_per_group,
 )
 # fmt: on
 MODES = (A8W4_TCG, A8W4_MX, MX_A8W8, MX_A4W4, INT8_TC, INT8_KC, INT8_GB, INT4_KG)
 
 
 def in_a8w4_family(x1: DType, x2: DType, op: str) -> bool:
+    """Whether an entry takes these dtypes for FP8 by FP4. WeightNz takes FP4 in FLOAT words too."""
     return (x1 in FP8 and x2 is FP4) or (op == WEIGHT_NZ and x1 is E4M3 and x2 is DType.FLOAT)
 
 
@@ -160,6 +167,7 @@ def _dtypes(tensors: Mapping[str, Descriptor], *names: str) -> tuple[DType | Non
 
 
 def a8w4_mode_of_scales(tensors: Mapping[str, Descriptor]) -> Mode | None:
+    """The A8W4 mode that the scales' dtypes select: T-CG, MX or None."""
     x1_scale, x2_scale = _dtypes(tensors, "x1Scale", "x2Scale")
     if x1_scale is None and x2_scale in HALVES:
         return A8W4_TCG
@@ -190,13 +198,15 @@ def _same_width_mode(tensors: Mapping[str, Descriptor]) -> Mode | None:
 
 
 def classify(tensors: Mapping[str, Descriptor], op: str) -> tuple[str | None, Mode | None]:
-    """The `mode` that a report gives, and its row if it has one."""
+    """Find a call's mode. Return its name for the report, and its `Mode` if it is modelled."""
     if not tensors.keys() >= {"x1", "x2", "x2Scale"}:
         return None, None
     x1, x2 = tensors["x1"], tensors["x2"]
     if in_a8w4_family(x1.dtype, x2.dtype, op):
         mode = a8w4_mode_of_scales(tensors)
-        return (mode.name if mode else UNKNOWN), mode
+        if mode is None:
+            return UNKNOWN, None
+        return mode.name, mode
     mode = _same_width_mode(tensors) if x1.rank == x2.rank == 2 else None
     if mode is None or op not in mode.flags:
         return OTHER, None

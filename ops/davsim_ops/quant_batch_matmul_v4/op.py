@@ -23,23 +23,25 @@ from davsim import (
     Soc,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
-from davsim_ops.quant.checks import VERSION_DEPENDENT
-from davsim_ops.quant.outputs import writing
+from davsim_ops.quant.checks import VERSION_DEPENDENT, refused
+from davsim_ops.quant.outputs import plan_with_output
 
 from . import links
 from .arguments import Arguments
-from .causes import container_notes, explained
+from .causes import container_warnings, violations_with_causes
+from .dumps.rebuild import rebuild
 from .formulas import input_names
-from .hazards import CAUTIONS, cautions_of, version_notes, why_undefined
+from .hazards import WARNING_KINDS, version_warnings, warnings_of, why_undefined
 from .kernel import DATA_WARNINGS, KERNELS
 from .modes import V5, WEIGHT_NZ, WORDS, Sizes
-from .order import judge, rules_of
-from .rebuild import rebuild
+from .order import check_arguments, rules_of
 
 _INPUTS = "x1 x2 x1Scale x2Scale yScale x1Offset x2Offset yOffset bias"
 
 
 class QuantMatmulOp(Op):
+    """One aclnn entry of the quantised matmul: V5 or WeightNz."""
+
     parameters = (
         *(Parameter(name, "input") for name in _INPUTS.split()),
         Parameter("transposeX1", "bool", False),
@@ -54,34 +56,34 @@ class QuantMatmulOp(Op):
         self.c_api = CApi(header, fault_core="cube")
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        a = judge(call)
-        found = explained(call, a) if a.violations else ()
-        x2 = a.x2_as_left
+        a = check_arguments(call)
+        x2 = a.callers_x2
         plan = Plan(
             mode=a.mode_name,
-            refusal=a.violations[0]._replace(finding=found[0]) if found else None,
-            also_broken=found[1:],
-            not_modelled=None if found else a.not_modelled,
             rewrites={"x2": x2} if x2 and x2 is not call.tensors["x2"] else {},
-            warnings=(*version_notes(a), *container_notes(a)),
+            warnings=(*version_warnings(a), *container_warnings(a)),
         )
-        if not plan.runs:
-            return plan
+        if a.violations:
+            return refused(plan, a, violations_with_causes(call, a))
+        if a.not_modelled:
+            return plan.replace(not_modelled=a.not_modelled)
         if a.is_empty:
             return plan.replace(idle=True)
-        plan = plan.then(Plan(warnings=cautions_of(a), fault=why_undefined(a)))
-        return plan.then(_relabelled(a)).then(_launches(a, soc)) if plan.runs else plan
+        plan = plan.then(Plan(warnings=warnings_of(a), fault=why_undefined(a)))
+        if plan.fault:
+            return plan
+        return plan.then(_relabelled(a)).then(_launches(a, soc))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of a 16-bit scale or bias, or else in BF16."""
-        a = judge(call)
+        a = check_arguments(call)
         return {"out": Descriptor.of(a.half, (a.m, a.n))}
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(evidence, self.name)
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        return links.parts(judge(call))
+        return links.parts(check_arguments(call))
 
     def misread(self, call: Call, data: Mapping[str, Bytes]) -> Iterable[Link]:
         for name in ("yScale", "x2Scale"):
@@ -93,7 +95,7 @@ class QuantMatmulOp(Op):
 
     def warnings(self) -> Mapping[str, str]:
         return (
-            {each.id: each.meaning for each in CAUTIONS}
+            {each.id: each.meaning for each in WARNING_KINDS}
             | {VERSION_DEPENDENT: "the source of August 2026 judges the call otherwise"}
             | {"container-dtype": "an integer x2 beside an FP8 x1 is probably packed FP4"}
             | {rule: f"some {message}" for rule, (message, _) in DATA_WARNINGS.items()}
@@ -125,7 +127,7 @@ def _relabelled(a: Arguments) -> Plan:
 
 
 def _launches(a: Arguments, soc: Soc) -> Plan:
-    """Strided inputs are gathered first, and a strided out is filled by a copy afterwards."""
+    """Plan the kernels: a gather for each strided input, the matmul, and any copy into out."""
     names = tuple(name for name in input_names(a.mode) if name in a.given)
     plan, inputs = Plan(), []
     for name in names:
@@ -150,7 +152,7 @@ def _launches(a: Arguments, soc: Soc) -> Plan:
         )
 
     out = a["out"].replace(format=Format.ND, c0_axis=None)  # Most modes never look at its format.
-    return plan.then(writing("out", out, kernel, soc))
+    return plan.then(plan_with_output("out", out, kernel, soc))
 
 
 QUANT_MATMUL_V5 = QuantMatmulOp(V5, "aclnnop/aclnn_quant_matmul_v5.h")

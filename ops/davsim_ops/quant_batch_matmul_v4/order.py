@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import takewhile
 
 from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Rule, Violation
-from davsim_ops.quant.checks import Unmodelled, required, walk
+from davsim_ops.quant.checks import StopChecks, required, run_checks
 from davsim_ops.quant.operands import HALVES
 
 from .arguments import Arguments
@@ -29,7 +28,7 @@ from .modes import (
     a8w4_mode_of_scales,
     in_a8w4_family,
 )
-from .others import why_not_modelled
+from .not_modelled import why_not_modelled
 from .rules import a8w4, common, same_width
 from .rules.common import Check
 
@@ -37,55 +36,62 @@ Step = Check | Callable[[Arguments], Iterable[Violation] | None]
 Steps = tuple[Step, ...]
 
 
-def _only_modelled(a: Arguments) -> None:
+def _stop_if_other_mode(a: Arguments) -> None:
     if a.mode_name == OTHER:
-        raise Unmodelled(why_not_modelled(a.given, a.groups.m))
-    x1, x2 = (a[name].dtype if name in a.given else None for name in SCALE_OF)
-    # With a tensor missing, only T-CG's scales or both operands show that the call is A8W4.
-    is_ambiguous = None in (x1, x2) and a8w4_mode_of_scales(a.given) is not A8W4_TCG
-    if a.mode_name is None and (is_ambiguous or not in_a8w4_family(x1 or E4M3, x2 or FP4, a.op)):
-        raise Unmodelled
+        raise StopChecks(why_not_modelled(a.given, a.groups.m))
+    if a.mode_name is None and not _is_a8w4_with_a_null(a):
+        raise StopChecks
 
 
-def _nd_scale(a: Arguments) -> None:
+def _is_a8w4_with_a_null(a: Arguments) -> bool:
+    """Whether a call that lacks a tensor is A8W4. Only both operands or T-CG's scales show it."""
+    has_operands = "x1" in a.given and "x2" in a.given
+    if not has_operands and a8w4_mode_of_scales(a.given) is not A8W4_TCG:
+        return False
+    x1 = a["x1"].dtype if "x1" in a.given else E4M3
+    x2 = a["x2"].dtype if "x2" in a.given else FP4
+    return in_a8w4_family(x1, x2, a.op)
+
+
+def _stop_if_fractal_scale(a: Arguments) -> None:
     if "x2Scale" in a.given and a["x2Scale"].format.startswith("FRACTAL"):
-        raise Unmodelled(
+        raise StopChecks(
             f"x2Scale is {a['x2Scale'].format}, and CANN versions disagree on a fractal scale; "
             "pass it in ND"
         )
 
 
-def _no_4_bit_gather(a: Arguments) -> None:
+def _stop_if_4_bit_gather(a: Arguments) -> None:
     for name in SCALE_OF:
         if name in a.gathered and a[name].dtype.bits == 4:
-            raise Unmodelled(
+            raise StopChecks(
                 f"{name} has the strides {list(a.given[name].strides)}, so it needs a 4-bit "
                 "gathering copy, which upstream's documents exclude; pass it dense or transposed"
             )
 
 
-def _norm(*names: str) -> Step:
-    return lambda a: a.norm(*names)
+def _normalise(*names: str) -> Step:
+    return lambda a: a.normalise(*names)
 
 
-def _norm_scales(a: Arguments) -> Iterator[Violation]:
-    norm = a.mx_norm if a.mx else a.norm
-    return norm("x1Scale", "x2Scale")
+def _normalise_scales(a: Arguments) -> Iterator[Violation]:
+    normalise = a.normalise_mx_scales if a.mx else a.normalise
+    return normalise("x1Scale", "x2Scale")
 
 
-def _mx_norm_on_nz(a: Arguments) -> Iterable[Violation]:
-    return a.mx_norm("x2Scale", "x1Scale") if a.mx else ()
+def _normalise_mx_scales(a: Arguments) -> Iterable[Violation]:
+    return a.normalise_mx_scales("x2Scale", "x1Scale") if a.mx else ()
 
 
-def _settle(a: Arguments) -> None:
-    """What the rules of A8W4 may rely on from here, now that the descriptors are final."""
+def _read_a8w4_sizes(a: Arguments) -> None:
+    """Read M, K and N from the final descriptors. K is known if either operand is a matrix."""
     a.read_sizes()
     if a.is_matrix("x1") or a.is_matrix("x2"):
         a.known.add("K")
 
 
-def _take_for_granted(a: Arguments) -> None:
-    """Outside A8W4, the ranks that select a mode need no rule."""
+def _read_sizes(a: Arguments) -> None:
+    """Read M, K and N outside A8W4. The ranks that selected the mode are known without a rule."""
     a.read_sizes()
     a.known |= {"x1.shape", "x2.shape", "x2.matrix", "K"}
     if a.mode in (INT8_GB, INT4_KG):
@@ -94,8 +100,11 @@ def _take_for_granted(a: Arguments) -> None:
         a.known.add("out.half")
 
 
-def _shortcut(a: Arguments) -> None:
-    a.is_empty = a.m == 0 or a.n == 0
+def _stop_if_empty(a: Arguments) -> None:
+    """Upstream returns success for an empty output, and checks nothing more."""
+    if a.m == 0 or a.n == 0:
+        a.is_empty = True
+        raise StopChecks
 
 
 _V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET = common.offsets(PARAM_NULLPTR)
@@ -106,9 +115,13 @@ _V5_START: Steps = (
     required("x2"),
     common.V5_X2_NOT_NZ,
     required("x1", "x2Scale", "out"),
-    _only_modelled,
+    _stop_if_other_mode,
 )
-_NZ_START: Steps = (required("x1", "x2", "x2Scale", "out"), _only_modelled, _nd_scale)
+_NZ_START: Steps = (
+    required("x1", "x2", "x2Scale", "out"),
+    _stop_if_other_mode,
+    _stop_if_fractal_scale,
+)
 
 
 # fmt: off
@@ -117,8 +130,8 @@ def _a8w4_order(scaling: a8w4.Scaling) -> dict[str, Steps]:
     flags = (common.X1_NOT_TRANSPOSED, r.X2_TRANSPOSITION, r.GROUP_SIZE_K)
     on_v5 = (
         *_V5_START, _V5_X1_OFFSET, _V5_X2_OFFSET, _V5_Y_OFFSET, r.GROUP_SIZE_MN,
-        _norm("x1"), _norm_scales, _norm("bias", "yScale", "x2"), _no_4_bit_gather,
-        r.V5_SCALE_MODE, _settle, *flags,
+        _normalise("x1"), _normalise_scales, _normalise("bias", "yScale", "x2"),
+        _stop_if_4_bit_gather, r.V5_SCALE_MODE, _read_a8w4_sizes, *flags,
         r.X1_RANK, r.X2_RANK, r.BIAS_RANK, *scaling.ranks, r.YSCALE_RANK, r.YOFFSET_RANK,
         r.OUT_RANK, r.X1_DTYPE, r.OUT_DTYPE, *scaling.types, *r.FORMATS,
         *r.SIZES, scaling.k_align, *scaling.shapes,
@@ -127,11 +140,12 @@ def _a8w4_order(scaling: a8w4.Scaling) -> dict[str, Steps]:
     on_nz = (
         *_NZ_START,
         r.X1_DTYPE, _X2_OFFSET, _X1_OFFSET, _Y_OFFSET, r.NZ_X2_MATRIX, r.NZ_X2_FORMAT, r.OUT_DTYPE,
-        Arguments.unpack_carrier, r.CARRIER_SCALE_STORAGE, Arguments.nz_swap,
+        Arguments.unpack_carrier, r.CARRIER_SCALE_STORAGE, Arguments.normalise_fractal_x2,
         common.NZ_STORAGE_SIZE, r.GROUP_SIZE_MN,
-        _norm("x1"), _mx_norm_on_nz, r.NZ_SCALE_MODE, _norm("x1Scale", "x2Scale"), _settle, *flags,
+        _normalise("x1"), _normalise_mx_scales, r.NZ_SCALE_MODE,
+        _normalise("x1Scale", "x2Scale"), _read_a8w4_sizes, *flags,
         r.X1_RANK, r.X2_RANK, r.BIAS_RANK, r.OUT_RANK, *scaling.ranks, r.YSCALE_RANK,
-        _norm("bias"), *scaling.types, *r.FORMATS,
+        _normalise("bias"), *scaling.types, *r.FORMATS,
         *r.SIZES, scaling.k_align, r.NZ_N_ALIGN, *scaling.shapes,
         r.BIAS_SHAPE, r.OUT_SHAPE, r.YSCALE_SHAPE,
         *scaling.nz_tiling, r.TILING_YOFFSET_STORAGE, r.TILING_DIM_LIMIT,
@@ -142,20 +156,20 @@ def _a8w4_order(scaling: a8w4.Scaling) -> dict[str, Steps]:
 def _on_v5(*own: Step, early: Steps = ()) -> Steps:
     """V5's order outside A8W4. `early` comes before the shortcut, and `own` last."""
     return (
-        *_V5_START, _take_for_granted, _V5_Y_SCALE, _V5_X1_OFFSET, _V5_Y_OFFSET, *early, _shortcut,
-        _norm("x1"), _norm_scales, _norm("bias", "x2Offset", "x2"), _no_4_bit_gather,
-        same_width.OUT_RANK, *own,
+        *_V5_START, _read_sizes, _V5_Y_SCALE, _V5_X1_OFFSET, _V5_Y_OFFSET, *early, _stop_if_empty,
+        _normalise("x1"), _normalise_scales, _normalise("bias", "x2Offset", "x2"),
+        _stop_if_4_bit_gather, same_width.OUT_RANK, *own,
     )
 
 
 def _on_nz(*own: Step, early: Steps = (), ranks: Steps = ()) -> Steps:
     """WeightNz's order outside A8W4. `ranks` comes between the two rounds of normalising."""
     return (
-        *_NZ_START, _take_for_granted, _X1_OFFSET, _Y_OFFSET, *early,
-        same_width.NZ_X2_FORMAT, same_width.NZ_SIZE_NOT_ONE, Arguments.nz_swap,
-        common.NZ_STORAGE_SIZE, _shortcut,
-        _norm("x1"), _no_4_bit_gather, _mx_norm_on_nz, same_width.OUT_RANK, *ranks,
-        _norm("bias", "x2Scale", "x2Offset", "x1Scale"), *own,
+        *_NZ_START, _read_sizes, _X1_OFFSET, _Y_OFFSET, *early,
+        same_width.NZ_X2_FORMAT, same_width.NZ_SIZE_NOT_ONE, Arguments.normalise_fractal_x2,
+        common.NZ_STORAGE_SIZE, _stop_if_empty,
+        _normalise("x1"), _stop_if_4_bit_gather, _normalise_mx_scales, same_width.OUT_RANK, *ranks,
+        _normalise("bias", "x2Scale", "x2Offset", "x1Scale"), *own,
     )
 
 
@@ -222,7 +236,7 @@ ORDER: dict[Mode, dict[str, Steps]] = {
 
 
 def rules_of(op: str) -> Iterator[Check]:
-    """Each rule of an entry, where a mode first meets it. It names its modes, if not all."""
+    """Yield each rule of an entry once. One that only some modes have names those modes."""
     modes = [mode for mode in MODES if op in mode.flags]
     found: dict[tuple[str, str, int], tuple[Check, list[str]]] = {}
     for mode in modes:
@@ -237,7 +251,7 @@ def rules_of(op: str) -> Iterator[Check]:
             yield replace(rule, requires=f"{', '.join(names)}: {rule.requires}")
 
 
-def judge(call: Call) -> Arguments:
+def check_arguments(call: Call) -> Arguments:
     """Normalise a call, and find each rule that it breaks."""
     a = Arguments(call)
-    return walk(takewhile(lambda _: not a.is_empty, ORDER[a.mode][call.op]), a)
+    return run_checks(ORDER[a.mode][call.op], a)

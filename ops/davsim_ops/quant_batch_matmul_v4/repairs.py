@@ -1,4 +1,4 @@
-"""One mistake can break several rules. If one change mends them all, they are told as one."""
+"""Reports several broken rules as one mistake, if one change to the call mends them all."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
@@ -12,7 +12,7 @@ from davsim_ops.quant.operands import HALVES, restrided
 from . import fixes
 from .arguments import Arguments
 from .modes import A8W4_MX, E4M3, E8M0, FP4, INT8_GB, SCALE_OF, V5, WEIGHT_NZ, WORDS, Flags, Sizes
-from .order import judge
+from .order import check_arguments
 
 
 class Repair(NamedTuple):
@@ -25,7 +25,8 @@ class Repair(NamedTuple):
 
 _Broken = set[str]
 _OPTIONAL = ("bias", "yScale", "x2Offset", "yOffset")
-_DTYPES = (("x1", E4M3), *product(["out"], HALVES), *product(["x2Scale"], (*HALVES, DType.FLOAT)))
+_DTYPES = {"x1": (E4M3,), "out": HALVES, "x2Scale": (*HALVES, DType.FLOAT)}
+"""The dtypes that a repair tries for each tensor."""
 
 
 def _with_attr(call: Call, name: str, value: int) -> Call:
@@ -42,6 +43,7 @@ def _without(call: Call, name: str) -> Call:
 
 
 def _is_about(broken: _Broken, *words: str) -> bool:
+    """Whether the id of any broken rule contains one of some words."""
     return any(word in rule for rule in broken for word in words)
 
 
@@ -63,10 +65,15 @@ def _group_size(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
 
 
 def _dtype(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
-    if sum(_is_about({rule}, "dtype", "matches-out", "scale-mode") for rule in broken) < 2:
+    about_dtypes = [
+        rule for rule in broken if _is_about({rule}, "dtype", "matches-out", "scale-mode")
+    ]
+    if len(about_dtypes) < 2:
         return
-    for name, dtype in _DTYPES:
-        if name in call.tensors:
+    for name, dtypes in _DTYPES.items():
+        if name not in call.tensors:
+            continue
+        for dtype in dtypes:
             changed = call.tensors[name].replace(dtype=dtype)
             yield Repair(fixes.retype(name, dtype), _with_tensor(call, name, changed))
 
@@ -82,7 +89,7 @@ def _companion_shape(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repa
 
 
 def _scale_of_another_mode(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
-    """A scale that is missing, spare or of another rank puts the call into another mode."""
+    """Repair a scale that is missing, spare or of another rank, and so selects another mode."""
     x2_scale = call.tensors.get("x2Scale")
     has_sizes = a.is_matrix("x1") and a.is_matrix("x2")
     if x2_scale is None or not has_sizes or not _is_about(broken, "scale-dtype", "scale-rank"):
@@ -98,7 +105,7 @@ def _scale_of_another_mode(call: Call, a: Arguments, broken: _Broken) -> Iterato
 
 
 def _carrier(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
-    """A FLOAT x2 counts as words of eight values, and its shape may count the values."""
+    """Relabel a FLOAT x2 as FP4, in case its shape counts values and not words."""
     if "carrier" in a.known:
         relabelled = call.tensors["x2"].replace(dtype=FP4)
         yield Repair(f"make x2 {FP4}", _with_tensor(call, "x2", relabelled))
@@ -110,7 +117,7 @@ def _flag(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
     if _is_about(broken, *signs):
         for name, is_set in a.given_flags.items():
             flag = f"transpose{name.upper()}"
-            fix = f"set {flag} to {fixes.word(not is_set)}"
+            fix = f"set {flag} to {fixes.flag_text(not is_set)}"
             yield Repair(fix, _with_attr(call, flag, not is_set))
 
 
@@ -123,7 +130,7 @@ def _strides(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
 
 
 def _operand_shape(call: Call, a: Arguments, broken: _Broken) -> Iterator[Repair]:
-    """An operand whose sizes no other tensor shares is the one that is wrong."""
+    """Give x1 or x2 the sizes that out and the other operand have."""
     out = call.tensors.get("out")
     if out is None or out.rank < 2 or "carrier" in a.known:
         return
@@ -170,8 +177,8 @@ def _symptom(finding: Finding) -> tuple[str, str]:
 
 
 def _mended(repair: Repair, findings: Sequence[Finding]) -> list[Finding]:
-    """The findings that a repair clears. None, if it changes another one or adds one."""
-    trial = judge(repair.call)
+    """List the findings that a repair clears. The list is empty if it changes or adds another."""
+    trial = check_arguments(repair.call)
     left = {_symptom(each.finding) for each in trial.violations}
     if trial.not_modelled or trial.is_empty or not left <= set(map(_symptom, findings)):
         return []
@@ -179,32 +186,43 @@ def _mended(repair: Repair, findings: Sequence[Finding]) -> list[Finding]:
 
 
 def _as_one(repair: Repair, mended: Sequence[Finding]) -> Finding:
-    """The first finding, with the fix that clears them all."""
+    """Return the first finding, with the fix that clears them all."""
     first, *others = mended
-    own = (each.hint for each in mended if each.hint and each.hint.startswith(repair.fix))
-    hint = next(own, f"{repair.fix}, which also mends {', '.join(e.rule for e in others)}")
+    for each in mended:
+        if each.hint and each.hint.startswith(repair.fix):  # A rule's own wording says more.
+            return msgspec.structs.replace(first, hint=each.hint)
+    hint = f"{repair.fix}, which also mends {', '.join(each.rule for each in others)}"
     return msgspec.structs.replace(first, hint=hint)
 
 
-def folded(call: Call, a: Arguments, findings: Sequence[Finding]) -> tuple[Finding, ...]:
+def _without_repeats(findings: Sequence[Finding]) -> list[Finding]:
+    """Keep the first of the findings with one rule and one fix. Upstream tests some twice."""
+    firsts: dict[tuple[str, str], Finding] = {}
+    for each in findings:
+        fix = (each.hint or "").partition(";")[0]
+        firsts.setdefault((each.rule, fix), each)
+    return list(firsts.values())
+
+
+def merge_by_mistake(call: Call, a: Arguments, findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """Keep one finding for each mistake. The first, which is upstream's verdict, stays first."""
-    firsts: dict[tuple[str, str | None], Finding] = {}
-    for each in findings:  # Upstream tests some things twice.
-        firsts.setdefault((each.rule, (each.hint or "").partition(";")[0]), each)
-    told = list(firsts.values())
-    if len(told) < 2:
-        return tuple(told)
-    broken, options = {each.rule for each in told}, []
-    for repair in (each for kind in _KINDS for each in kind(call, a, broken)):
+    reported = _without_repeats(findings)
+    if len(reported) < 2:
+        return tuple(reported)
+    broken = {each.rule for each in reported}
+    repairs = (repair for kind in _KINDS for repair in kind(call, a, broken))
+    options = []
+    for repair in repairs:
         cleared = _mended(repair, findings)
-        mended = [each for each in told if each in cleared]
+        mended = [each for each in reported if each in cleared]
         options.append((repair, mended))
-        if len(mended) == len(told):
+        if len(mended) == len(reported):
             break
-    waiting = set(told)
-    for repair, mended in sorted(options, key=lambda option: -len(option[1])):
-        if len(mended) > 1 and waiting.issuperset(mended):
-            waiting -= set(mended)
-            told[told.index(mended[0])] = _as_one(repair, mended)
-            told = [each for each in told if each not in mended[1:]]
-    return tuple(told)
+    unmerged = set(reported)
+    options.sort(key=lambda option: len(option[1]), reverse=True)  # What mends most comes first.
+    for repair, mended in options:
+        if len(mended) > 1 and unmerged.issuperset(mended):
+            unmerged -= set(mended)
+            reported[reported.index(mended[0])] = _as_one(repair, mended)
+            reported = [each for each in reported if each not in mended[1:]]
+    return tuple(reported)

@@ -26,7 +26,8 @@ def rebuild_conversion(evidence: Evidence, source: str, target: str) -> Rebuilt:
     tensors = dict(rebuilt.tensors)
     for tiled, plain in ((source, target), (target, source)):
         unlabelled = stored[tiled].format is None and f"{tiled}.format" not in evidence.given
-        if unlabelled and (format := _format_by_shape(tensors[tiled], tensors[plain])):
+        format = _format_by_shape(tensors[tiled], tensors[plain]) if unlabelled else None
+        if format:
             evidence.assumptions.append(
                 f"{tiled} has no format in the dump; its shape is {format}'s"
             )
@@ -68,6 +69,7 @@ def _false_storage(name: str, src: Descriptor, dst: Descriptor) -> list[str]:
 
 
 def _format_by_shape(tiled: Descriptor, plain: Descriptor) -> Format | None:
+    """The NZ format that a storage shape suggests, or None if it is not a fractal one."""
     storage = tiled.storage_shape
     if len(storage) != max(plain.rank, 2) + 2 or storage[-2] != FRACTAL_ROWS:
         return None

@@ -45,8 +45,10 @@ def _shapes_fit(call: Call) -> bool:
     scale, offset = call.tensors["scale"], call.tensors.get("offset")
     if scale.empty or scale.rank not in (1, 2) or (offset and offset.empty):
         return False
-    if offset is None or offset.rank != 1:
-        return offset is None or offset.shape[:-1] == (1,)
+    if offset is None:
+        return True
+    if offset.rank != 1:
+        return offset.shape[:-1] == (1,)
     return offset.shape[0] == scale.shape[0] or 1 in (offset.shape[0], scale.shape[0])
 
 
@@ -108,6 +110,8 @@ def _result_shape(call: Call) -> Shape:
 
 
 class TransQuantParamOp(Op):
+    """One version of aclnnTransQuantParam: V2, or V3 with the attribute `roundMode`."""
+
     def __init__(self, name: str, header: str, *attributes: Parameter) -> None:
         self.name = name
         self.c_api = CApi(header, const_outputs=True)
@@ -118,7 +122,8 @@ class TransQuantParamOp(Op):
         self._rules = (*_RULES, _ROUND_MODE) if attributes else _RULES
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if refusal := first_violation(self.name, self._rules, call):
+        refusal = first_violation(self.name, self._rules, call)
+        if refusal:
             return Plan(refusal=refusal)
         out, shape = call.tensors["out"], _result_shape(call)
         result = Descriptor.of(DType.UINT64, shape)
@@ -176,7 +181,11 @@ TRANS_QUANT_PARAM_V3 = TransQuantParamOp(
 
 
 def trans_quant_param(scale: Tensor, offset: Tensor | None = None, round_mode: int = 0) -> Tensor:
-    """UINT64 words from FLOAT factors. For a matmul's yScale, pass `scale` as [1, N]."""
+    """Pack FLOAT factors into a matmul's UINT64 words, as aclnnTransQuantParamV3 does.
+
+    For a matmul's yScale, pass `scale` as [1, N]. `round_mode` 0 truncates each factor to 10
+    fraction bits, and 1 rounds it. Raises `Refused` where upstream refuses.
+    """
     outcome = scale.device.call(
         TRANS_QUANT_PARAM_V3,
         {"scale": scale, "offset": offset, "out": AUTO},

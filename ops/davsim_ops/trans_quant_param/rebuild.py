@@ -7,13 +7,15 @@ import numpy as np
 
 from davsim import Bytes, CannotRebuild, Doubt, Evidence, Rebuilt, Shape, StoredTensor
 from davsim_ops.quant.views import (
-    count,
+    KernelFiles,
+    element_count,
+    find_input,
     find_kernel,
-    flags_for,
     given_shape,
     has_given_view,
+    used_inputs,
+    view_advice,
     view_of,
-    view_read_by_kernel,
 )
 
 from .kernel import TransQuantParam, quant_words
@@ -39,8 +41,7 @@ def rebuild(evidence: Evidence, has_round_mode: bool) -> Rebuilt:
 
 
 def _call(evidence: Evidence) -> Rebuilt:
-    place = find_kernel(evidence, TransQuantParam.name)
-    _, read, written = ("", (), ()) if place is None else evidence.kernels[place]
+    read, written = find_kernel(evidence, TransQuantParam.name) or KernelFiles((), ())
     inputs, outputs = evidence.inputs or read, evidence.outputs or written
     if len(inputs) not in (1, 2) or len(outputs) != 1:
         raise CannotRebuild(
@@ -52,22 +53,24 @@ def _call(evidence: Evidence) -> Rebuilt:
     names = _INPUTS[: len(inputs)]
     shapes = _shapes(evidence, read or inputs, (written or outputs)[0])
     tensors = {"out": view_of(evidence, outputs[0], "out", shapes["out"])}
-    filled = {} if evidence.inputs else dict(zip(names, read, strict=True))
-    for place, name in enumerate(names):
-        if not read or name in filled or has_given_view(evidence, name):
-            tensors[name] = view_of(evidence, inputs[place], name, shapes[name])
-        elif view := view_read_by_kernel(evidence, name, shapes[name], inputs[place], read[place]):
-            tensors[name] = view
+    kernel_inputs = dict(zip(names, read, strict=False))
+    filled: dict[str, StoredTensor] = {}
+    for name, stored in zip(names, inputs, strict=True):
+        if evidence.inputs:
+            view, taken = find_input(evidence, name, shapes[name], stored, kernel_inputs.get(name))
         else:
-            tensors[name] = view_of(evidence, read[place], name, shapes[name])
-            filled[name] = read[place]
+            view, taken = view_of(evidence, stored, name, shapes[name]), {name: stored}
+        tensors[name] = view
+        filled.update(taken)
     doubts = {}
     if not read and not has_given_view(evidence, "scale"):
-        reason = f"the words are in another order, as from a transposed scale; {flags_for('scale')}"
+        reason = (
+            f"the words are in another order, as from a transposed scale; {view_advice('scale')}"
+        )
         doubts["out"] = Doubt(reason, explanation=_same_scales)
     return Rebuilt(
         tensors=tensors,
-        inputs=[None if name in filled else name for name in names[: len(evidence.inputs)]],
+        inputs=used_inputs(names, filled) if evidence.inputs else [],
         outputs=["out"] if evidence.outputs else [],
         filled=filled,
         doubts=doubts,
@@ -78,9 +81,15 @@ def _shapes(
     evidence: Evidence, inputs: Sequence[StoredTensor], out: StoredTensor
 ) -> dict[str, Shape]:
     """Views that give as many words as out has. An offset repeats along the scale's rows."""
-    counts = dict(zip(_INPUTS, map(count, inputs), strict=False)) | {"out": count(out)}
-    given = {name: shape for name in counts if (shape := given_shape(evidence, name))}
-    counts |= {name: int(np.prod(shape)) for name, shape in given.items()}
+    counts = dict(zip(_INPUTS, map(element_count, inputs), strict=False)) | {
+        "out": element_count(out)
+    }
+    given = {}
+    for name in counts:
+        shape = given_shape(evidence, name)
+        if shape:
+            given[name] = shape
+            counts[name] = int(np.prod(shape))
     scales, offsets, words = counts["scale"], max(1, counts.get("offset", 1)), counts["out"]
     shapes: dict[str, Shape] = {name: (size,) for name, size in counts.items()}
     if scales == words and scales % offsets == 0:
@@ -93,7 +102,7 @@ def _shapes(
         found = ", ".join(f"{name} {size:,}" for name, size in counts.items())
         raise CannotRebuild(
             f"the element counts ({found}) do not fit, so a tensor may be a slice: "
-            + flags_for(*counts)
+            + view_advice(*counts)
         )
     return shapes | given
 

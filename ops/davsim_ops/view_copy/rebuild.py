@@ -9,11 +9,13 @@ _VIEW_FIELDS = 3
 
 
 def rebuild(evidence: Evidence) -> Rebuilt:
-    with_views = len(evidence.inputs) == 2 * (1 + _VIEW_FIELDS)
-    step = 1 + _VIEW_FIELDS * with_views
+    """Rebuild a ViewCopy. Its views come from a graph-mode dump, or else from the user."""
+    has_views = len(evidence.inputs) == 2 * (1 + _VIEW_FIELDS)
+    step = 1 + _VIEW_FIELDS if has_views else 1
     evidence.require(2 * step, 1)
     sides = {"dst": evidence.inputs[:step], "src": evidence.inputs[step:]}
-    if shape := evidence.given.get("src.shape") or evidence.given.get("dst.shape"):
+    shape = evidence.given.get("src.shape") or evidence.given.get("dst.shape")
+    if shape:
         evidence = replace(
             evidence, given={"src.shape": shape, "dst.shape": shape, **evidence.given}
         )
@@ -28,7 +30,8 @@ def rebuild(evidence: Evidence) -> Rebuilt:
                 "and src.shape, src.offset or dst.offset where the view is not the whole storage"
             )
         tensors[name] = tensor
-    inputs = [name if place == 0 else None for name in sides for place in range(step)]
+    view_fields = [None] * (step - 1)
+    inputs = ["dst", *view_fields, "src", *view_fields]
     return Rebuilt(tensors=tensors, inputs=inputs, outputs=["dst"])
 
 

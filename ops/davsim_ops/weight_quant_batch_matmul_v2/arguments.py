@@ -15,8 +15,14 @@ from davsim import (
     nz_storage_shape,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
-from davsim_ops.quant.checks import Unmodelled, WorkingCall
-from davsim_ops.quant.operands import GROUP, HALVES, swapped
+from davsim_ops.quant.checks import StopChecks, WorkingCall
+from davsim_ops.quant.operands import (
+    GROUP,
+    HALVES,
+    VALUES_PER_WORD,
+    counts_as_transposed,
+    in_values,
+)
 
 V2, V3, NZ = (f"aclnnWeightQuantBatchMatmul{entry}" for entry in ("V2", "V3", "Nz"))
 
@@ -29,8 +35,7 @@ INT4, INT8, FP4, E8M0 = DType.INT4, DType.INT8, DType.FLOAT4_E2M1, DType.FLOAT8_
 FP8 = (DType.FLOAT8_E4M3FN, DType.HIFLOAT8)
 CARRIERS = {DType.INT32: INT4, DType.FLOAT: FP4}
 """The words in which a 4-bit weight may be passed, and what they hold."""
-CARRIED = 8
-"""The values in one such word."""
+
 NZ_FORMATS = (Format.FRACTAL_NZ, Format.FRACTAL_NZ_C0_2, Format.FRACTAL_NZ_C0_16)
 FP4_GROUPS = (32, 64, 128, 256)
 
@@ -40,7 +45,7 @@ _SIZE_LIMIT = 2**31
 
 
 def column_major(tensor: Descriptor) -> bool:
-    """Upstream's literal test, which does not excuse an axis of size 1."""
+    """Whether a matrix has the strides [1, rows]. Upstream does not excuse an axis of size 1."""
     return tensor.rank == 2 and tensor.strides == (1, tensor.shape[0])
 
 
@@ -49,8 +54,16 @@ def fractal_width(dtype: DType) -> int:
     return 16 if dtype.bits == 4 else 32
 
 
+def fractal_format(dtype: DType) -> Format:
+    """The usual format of a weight with that C0."""
+    return Format.FRACTAL_NZ_C0_16 if dtype.bits == 4 else Format.FRACTAL_NZ
+
+
 def group_sizes(k: int, rows: int) -> list[int]:
-    """The group sizes that give a scale this many rows: those that divide K first."""
+    """List the group sizes that give a scale this many rows.
+
+    Those that divide K come first, and among them the powers of two.
+    """
     if rows < 2:
         return []
     smallest = GROUP * ceil_div(k, GROUP * rows)
@@ -66,7 +79,7 @@ def usual_group(k: int, scale: Descriptor) -> int:
 
 
 class Arguments(WorkingCall):
-    """A call of any of the three entries. `NAME.shape` is known once its rank has passed."""
+    """A working copy of a call of V2, V3 or Nz. `NAME.shape` is known once its rank passes."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -81,12 +94,15 @@ class Arguments(WorkingCall):
         """The tensors that upstream copies into dense ones first."""
 
     def _matrix(self, name: str) -> tuple[int, int]:
-        """Rows and columns. For the sake of fixes, a tensor of another rank has them too."""
-        *batch, columns = (1, *self[name].shape) if name in self.given else (1,)
-        return prod(batch), columns
+        """Rows and columns. Fixes need them of any tensor, so batch axes count as rows."""
+        if name not in self.given or not self[name].shape:
+            return 1, 1
+        shape = self[name].shape
+        return prod(shape[:-1]), shape[-1]
 
     @property
     def m(self) -> int:
+        """The rows of x."""
         return self._matrix(X)[0]
 
     @property
@@ -96,11 +112,13 @@ class Arguments(WorkingCall):
 
     @property
     def n(self) -> int:
+        """The columns of the weight."""
         return self._matrix(WEIGHT)[1]
 
     @property
     def transposed(self) -> bool:
-        return swapped(self[WEIGHT])
+        """Whether the weight's strides make it count as transposed."""
+        return counts_as_transposed(self[WEIGHT])
 
     @property
     def stored_shape(self) -> Shape:
@@ -120,13 +138,14 @@ class Arguments(WorkingCall):
 
     @property
     def scale_shapes(self) -> tuple[Shape, ...]:
-        """Those that the group size allows, the usual one first."""
+        """The shapes of the scale that the group size allows, the usual one first."""
         if self.group > 0:
             return ((ceil_div(self.k, self.group), self.n),)
         return (self.n,), (1, self.n), (1,), (1, 1)
 
     @property
     def bias_dtypes(self) -> tuple[DType, ...]:
+        """The dtypes that the bias may have, the usual one first."""
         if self.half is DType.FLOAT16 or self[WEIGHT].dtype not in (INT4, INT8):
             return (self.half,)
         if self.fractal and self[WEIGHT].dtype is INT8:
@@ -135,7 +154,7 @@ class Arguments(WorkingCall):
 
     @property
     def mode(self) -> str:
-        """For a call that is accepted."""
+        """The name of an accepted call's mode, for the report."""
         weight, scale = self[WEIGHT].dtype, self[SCALE]
         if scale.dtype is E8M0:
             return "A16MXF4"
@@ -145,13 +164,22 @@ class Arguments(WorkingCall):
             return f"{_FAMILIES[weight]}_PERTENSOR"
         return f"{_FAMILIES[weight]}_PERCHANNEL"
 
+    @property
+    def whole_storages(self) -> list[str]:
+        """The tensors that go to the kernel as whole storages, with their views forgotten.
+
+        They are a scale and an offset of rank 1, beside a transposed weight.
+        """
+        if not self.transposed:
+            return []
+        return [name for name in (SCALE, OFFSET) if name in self.given and self[name].rank == 1]
+
     def read_as(self, name: str) -> Descriptor:
         """The dense array that the kernel takes a tensor for, in the order of memory."""
         tensor, shape = self[name], self[name].shape
         if name == WEIGHT and self.fractal:
-            tag = Format.FRACTAL_NZ_C0_16 if tensor.dtype.bits == 4 else Format.FRACTAL_NZ
             stored = tensor.T if self.transposed else tensor
-            return stored.replace(format=tag, c0_axis=-1)
+            return stored.replace(format=fractal_format(tensor.dtype), c0_axis=-1)
         if self.transposed and name in (WEIGHT, SCALE, OFFSET):
             shape = shape[::-1] if tensor.rank == 2 else tensor.storage_shape
         return Descriptor.of(tensor.dtype, shape, offset=tensor.offset)
@@ -176,19 +204,25 @@ class Arguments(WorkingCall):
         if words.rank != 2:
             return weight
         if self.op == NZ and not words.storage_shape:
-            self._unmodelled("the weight is in 32-bit words, and its storage_shape has rank 0")
-        if max(map(abs, words.shape + words.strides + words.storage_shape)) >= 2**63 // CARRIED:
-            raise Unmodelled("the weight's sizes overflow 64 bits once its words are unpacked")
+            self._stop_unless_refused(
+                "the weight is in 32-bit words, and its storage_shape has rank 0"
+            )
+        if (
+            max(map(abs, words.shape + words.strides + words.storage_shape))
+            >= 2**63 // VALUES_PER_WORD
+        ):
+            raise StopChecks("the weight's sizes overflow 64 bits once its words are unpacked")
         axis = 0 if column_major(words) else 1
         return weight.replace(
-            shape=_widened(words.shape, axis),
-            strides=_widened(words.strides, 1 - axis),
-            storage_shape=_widened(words.storage_shape, len(words.storage_shape) - 1),
+            shape=in_values(words.shape, axis),
+            strides=in_values(words.strides, 1 - axis),
+            storage_shape=in_values(words.storage_shape),
         )
 
     def relabel(self) -> None:
         """Make x, the bias and a weight that is not fractal ND. Their strides count from now."""
-        for name in (X, BIAS) if self.fractal else (X, BIAS, WEIGHT):
+        names = (X, BIAS) if self.fractal else (X, BIAS, WEIGHT)
+        for name in names:
             if name in self.given and self[name].format is not Format.ND:
                 self.tensors[name] = self[name].replace(format=Format.ND, c0_axis=None)
                 is_the_callers = name != WEIGHT or not self.is_carrier
@@ -200,37 +234,36 @@ class Arguments(WorkingCall):
         if WEIGHT not in self.given:
             return
         if not (self.transposed or self[WEIGHT].contiguous):
-            self._unmodelled(
+            self._stop_unless_refused(
                 f"the weight is {self.given[WEIGHT]} and is not read as fractal, so it needs a "
                 "gathering copy; pass it dense or transposed"
             )
-        for name in (BIAS,) if self.transposed else (SCALE, OFFSET, BIAS):
+        names = (BIAS,) if self.transposed else (SCALE, OFFSET, BIAS)
+        for name in names:
             if name not in self.given or self[name].contiguous:
                 continue
             if not self[name].in_bounds:
                 yield VIEW_IN_BOUNDS.violation(self.op, (name, self[name]))
             elif self[name].dtype is E8M0:
-                self._unmodelled(f"{name} is {self[name]}, and E8M0 has no gathering copy")
+                self._stop_unless_refused(f"{name} is {self[name]}, and E8M0 has no gathering copy")
             self.gathered.add(name)
-        for name in (SCALE, OFFSET) if self.transposed else ():
-            tensor = self.given.get(name)
-            if tensor and tensor.rank == 1 and tensor.storage_numel < tensor.numel:
-                self._unmodelled(f"{name} is a broadcast, {tensor}, beside a transposed weight")
+        for name in self.whole_storages:
+            tensor = self.given[name]
+            if tensor.storage_numel < tensor.numel:
+                self._stop_unless_refused(
+                    f"{name} is a broadcast, {tensor}, beside a transposed weight"
+                )
 
     def require_a_kernel(self) -> None:
         """Stop where tiling passes, and nothing is known of what follows."""
         if self.violations:
             return
         if self.fractal and self[WEIGHT].dtype is INT8 and self[WEIGHT].storage_shape[-1] == 16:
-            raise Unmodelled("tiling takes an INT8 weight with C0 = 16, but no kernel is built so")
+            raise StopChecks("tiling takes an INT8 weight with C0 = 16, but no kernel is built so")
         if max(self.m, self.k, self.n) >= _SIZE_LIMIT:
-            raise Unmodelled("upstream's documents exclude sizes of 2^31 or more")
+            raise StopChecks("upstream's documents exclude sizes of 2^31 or more")
 
-    def _unmodelled(self, reason: str) -> None:
-        """An earlier refusal stands, and the later rules can still be listed."""
+    def _stop_unless_refused(self, reason: str) -> None:
+        """End the checks as not modelled. After a refusal go on, to list the later rules."""
         if not self.violations:
-            raise Unmodelled(reason)
-
-
-def _widened(sizes: Shape, axis: int) -> Shape:
-    return tuple(size * CARRIED if at == axis else size for at, size in enumerate(sizes))
+            raise StopChecks(reason)

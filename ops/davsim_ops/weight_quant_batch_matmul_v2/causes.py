@@ -7,14 +7,14 @@ from davsim_ops.quant.causes import Cause, container_cause, floored_cause, group
 from davsim_ops.quant.operands import GROUP
 
 from .arguments import E8M0, FP4, FP4_GROUPS, INT4, SCALE, WEIGHT, Arguments, group_sizes
-from .rules import judge
+from .rules import check_arguments
 
 _SIZE_RULES = ("k-match", "y-shape", "scale-shape")
 
 
 def _mends(call: Call, name: str, tensor: Descriptor) -> bool:
     """Whether the sizes agree once one tensor is described otherwise."""
-    trial = judge(Call(call.op, {**call.tensors, name: tensor}, call.attrs))
+    trial = check_arguments(Call(call.op, {**call.tensors, name: tensor}, call.attrs))
     return not any(each.finding.rule in _SIZE_RULES for each in trial.violations)
 
 
@@ -30,11 +30,11 @@ def _container(call: Call, a: Arguments) -> Iterator[Cause]:
 
 def _transposition(call: Call, a: Arguments) -> Iterator[Cause]:
     for name in (WEIGHT, SCALE):
-        turned = a.given[name].T
-        if _mends(call, name, turned):
+        transposed = a.given[name].T
+        if _mends(call, name, transposed):
             text = (
-                f"{name} fits as its transpose: describe the same bytes as {list(turned.shape)} "
-                f"with the strides {list(turned.strides)}"
+                f"{name} fits as its transpose: describe the same bytes as "
+                f"{list(transposed.shape)} with the strides {list(transposed.strides)}"
             )
             yield Cause("transpose-mismatch", text, _SIZE_RULES)
 
@@ -44,18 +44,19 @@ def _groups(call: Call, a: Arguments) -> Iterator[Cause]:
         return
     rows, rules = a[SCALE].shape[0], ("scale-shape", "mx-group-size")
     if a[SCALE].dtype is E8M0:
-        if rows == 2 * ceil_div(a.k, 2 * GROUP) != ceil_div(a.k, GROUP):
+        groups = ceil_div(a.k, GROUP)
+        if groups % 2 and rows == groups + 1:
             text = "the scale is padded to pairs of groups, as A8W4 has it; drop its last row"
             yield Cause("group-count-padded", text, rules)
         yield from group_causes(a.k, rows, 1, rules, a.group)
-    elif a.group > 0 and rows == a.k // a.group != ceil_div(a.k, a.group):
+    elif a.group > 0 and a.k % a.group and rows == a.k // a.group:
         yield floored_cause(a.k, rows, rules)
     elif a.group > 0 and rows == ceil_div(a.k, a.group):
         taken = ", ".join(map(str, FP4_GROUPS)) if a[WEIGHT].dtype is FP4 else "32, 64, 96, ..."
         text = f"the scale fits groups of {a.group}, and only {taken} below K are accepted"
         yield Cause("group-size-unsupported", text, ("group-size", "tiling-fp4-group-size"))
-    elif sizes := group_sizes(a.k, rows):
-        text = f"the scale fits groups of {sizes[0]}, and the call says {a.group}"
+    elif group_sizes(a.k, rows):
+        text = f"the scale fits groups of {group_sizes(a.k, rows)[0]}, and the call says {a.group}"
         yield Cause("group-size-mismatch", text, ("group-size", "scale-shape"))
 
 
@@ -69,8 +70,8 @@ def _label(call: Call, a: Arguments) -> Iterator[Cause]:
         yield Cause("format-label-wrong", text, ("weight-format",))
 
 
-def explained(call: Call, a: Arguments) -> tuple[Finding, ...]:
-    """A call's violations, each with its fix and any likely cause."""
+def violations_with_causes(call: Call, a: Arguments) -> tuple[Finding, ...]:
+    """List a call's violations, each with its fix and any likely cause."""
     causes: list[Cause] = []
     if {"weight.shape", f"{SCALE}.shape"} <= a.known:
         for pattern in (_container, _transposition, _groups, _label):

@@ -16,10 +16,11 @@ def weight_quant_matmul(
     group_size: int = 0,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x @ ((weight + offset) * scale) + bias`, through the entry that suits the weight's format.
+    """Compute `x @ ((weight + offset) * scale) + bias` for a 16-bit x.
 
-    The result is a reference value. The outputs of `preprocess` go in as they are. `group_size`
-    is 0 for a scale per tensor or per channel. Raises `Refused` where upstream refuses.
+    It calls aclnnWeightQuantBatchMatmulV2, or Nz for a fractal weight. The result is a reference
+    value. The outputs of `preprocess` go in as they are. `group_size` is 0 for a scale per tensor
+    or per channel. Raises `Refused` where upstream refuses.
     """
     if not isinstance(weight, Tensor):
         raise InputError(f"weight is a {type(weight).__name__}: make it with device.tensor(...)")

@@ -3,11 +3,22 @@
 from collections.abc import Iterator
 
 from davsim import INNER_NULLPTR, DType, Finding, Format
-from davsim_ops.quant.checks import Caution, version_note
-from davsim_ops.quant.operands import GROUP
+from davsim_ops.quant.checks import WarningKind, version_warning
+from davsim_ops.quant.operands import GROUP, VALUES_PER_WORD
 
 from . import fixes
-from .arguments import BIAS, CARRIED, E8M0, FP4, INT4, NZ, OFFSET, SCALE, WEIGHT, Arguments, X, Y
+from .arguments import (
+    BIAS,
+    E8M0,
+    FP4,
+    INT4,
+    NZ,
+    SCALE,
+    WEIGHT,
+    Arguments,
+    X,
+    Y,
+)
 
 REWRITTEN = "descriptor-relabelled"
 _SEARCH_LIMIT = 128
@@ -31,7 +42,7 @@ def _block_order(a: Arguments) -> _Found:
     if not a.fractal:
         return
     weight, needed = a[WEIGHT], a.fractal_storage
-    along, across = "KN" if a.transposed else "NK"
+    along, across = ("K", "N") if a.transposed else ("N", "K")
     read = f"is read as {list(needed)} with C0 along {along}"
     # Strips after the last one that is read do no harm.
     if weight.storage_shape[1:] != needed[1:] or weight.storage_shape[0] < needed[0]:
@@ -41,21 +52,15 @@ def _block_order(a: Arguments) -> _Found:
         yield f"the weight was written with C0 along {across}, and {read}", fixes.as_fractal(a)
 
 
-def _vectors(a: Arguments) -> list[str]:
-    """The tensors that go to the kernel as whole storages, with their views forgotten."""
-    names = (SCALE, OFFSET) if a.transposed else ()
-    return [name for name in names if name in a.given and a[name].rank == 1]
-
-
 def _strides_ignored(a: Arguments) -> _Found:
-    for name in _vectors(a):
+    for name in a.whole_storages:
         if not a[name].dense:
             message = f"{name} has the stride {a[name].strides[0]}, and is read as dense"
             yield message, fixes.dense(a, name)
 
 
 def _storage_read(a: Arguments) -> _Found:
-    for name in _vectors(a):
+    for name in a.whole_storages:
         if a[name].numel < a[name].storage_numel:
             message = f"{name} is one value, and its whole storage is read as {a.n} per channel"
             yield message, f"{fixes.dense(a, name)}, in a storage of its own"
@@ -64,7 +69,7 @@ def _storage_read(a: Arguments) -> _Found:
 def _weight_offset(a: Arguments) -> _Found:
     offset, hint = a[WEIGHT].offset, "pass weight with offset 0, and move its address"
     if a.is_carrier and offset:
-        yield f"the weight's offset of {offset} words is not multiplied by {CARRIED}", hint
+        yield f"the weight's offset of {offset} words is not multiplied by {VALUES_PER_WORD}", hint
     elif a[WEIGHT].dtype.bits == 4 and offset % 2:
         yield f"the weight's offset of {offset} values is rounded down to a whole byte", hint
 
@@ -88,39 +93,43 @@ def _relabelled(a: Arguments) -> _Found:
         yield message, f"create {name}'s aclTensor again for each call"
 
 
-CAUTIONS: tuple[Caution[Arguments], ...] = (
-    Caution("private-format-read-as-nd", "a tiled tensor is read or written as ND", _read_as_nd),
-    Caution("nz-block-order", "the weight's storage is not the one that is read", _block_order),
-    Caution(
+WARNING_KINDS: tuple[WarningKind[Arguments], ...] = (
+    WarningKind(
+        "private-format-read-as-nd", "a tiled tensor is read or written as ND", _read_as_nd
+    ),
+    WarningKind("nz-block-order", "the weight's storage is not the one that is read", _block_order),
+    WarningKind(
         "scale-strides-ignored",
         "with a transposed weight, a strided scale or offset of rank 1 is read as dense",
         _strides_ignored,
     ),
-    Caution(
+    WarningKind(
         "scale-storage-read",
         "with a transposed weight, a [1] view of an [N] storage is read as N values",
         _storage_read,
     ),
-    Caution("weight-offset-misread", "the weight's offset is odd, or counts words", _weight_offset),
-    Caution(
+    WarningKind(
+        "weight-offset-misread", "the weight's offset is odd, or counts words", _weight_offset
+    ),
+    WarningKind(
         "tiling-search",
         "upstream's search for block sizes may refuse this narrow ND weight; it is not modelled",
         _tiling_search,
         hazard=False,
     ),
-    Caution(REWRITTEN, "the call makes a caller's descriptor ND", _relabelled, hazard=False),
+    WarningKind(REWRITTEN, "the call makes a caller's descriptor ND", _relabelled, hazard=False),
 )
 
 
-def version_notes(a: Arguments) -> Iterator[Finding]:
-    """Say where August's source refuses a call that the newest lets through its checks."""
+def version_warnings(a: Arguments) -> Iterator[Finding]:
+    """Warn where the source of August 2026 refuses a call that passes the newest checks."""
     if a.violations and a.violations[0].status != INNER_NULLPTR:
         return
     weight = a.given[WEIGHT]
     if a.op == NZ and weight.format is Format.FRACTAL_NZ_C0_16:
         difference = f"refuses a {weight.format} weight under weight-format"
         hint = f"there, label the same bytes {Format.FRACTAL_NZ}" if a.fractal else None
-        yield version_note(a.op, difference, hint)
+        yield version_warning(a.op, difference, hint)
     if weight.dtype is FP4 and a.given[SCALE].dtype is DType.UINT8:
         difference = "refuses a UINT8 scale beside an FP4 weight under scale-dtype"
-        yield version_note(a.op, difference, f"make {SCALE} {E8M0}")
+        yield version_warning(a.op, difference, f"make {SCALE} {E8M0}")

@@ -37,7 +37,10 @@ DATA_WARNINGS = {
 
 @dataclass(frozen=True, kw_only=True)
 class WeightQuantMatmul(Kernel):
-    """Each operand is a dense array in the order of memory, as `Arguments.read_as` gives it."""
+    """The kernel of the matmul with 16-bit x.
+
+    Each operand is a dense array in the order of memory, as `Arguments.read_as` gives it.
+    """
 
     name = "WeightQuantBatchMatmulV2"
 
@@ -50,7 +53,7 @@ class WeightQuantMatmul(Kernel):
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> list[Finding]:
         product = self._product(inputs)
         counts = product.write(output.view(product.dtype.code_type).reshape(product.shape))
-        counts += Counter(dict(self._odd_scales(inputs)))
+        counts += Counter(dict(self._count_bad_scales(inputs)))
         return [
             Finding(self.op, rule, f"{counts[rule]} {message}", hint)
             for rule, (message, hint) in DATA_WARNINGS.items()
@@ -113,12 +116,12 @@ class WeightQuantMatmul(Kernel):
             dtype=half,
         )
 
-    def _odd_scales(self, inputs: Sequence[Bytes]) -> Iterator[tuple[str, int]]:
+    def _count_bad_scales(self, inputs: Sequence[Bytes]) -> Iterator[tuple[str, int]]:
         half, data = self._dtype(X), dict(zip(self.parameters, inputs, strict=True))
         if self._dtype(SCALE) is E8M0:
-            is_odd = (mx_scales(half) == 0) | np.isinf(mx_scales(half))
-            yield "mx-scale-out-of-range", int(np.count_nonzero(is_odd.take(data[SCALE])))
+            is_bad = (mx_scales(half) == 0) | np.isinf(mx_scales(half))
+            yield "mx-scale-out-of-range", int(np.count_nonzero(is_bad.take(data[SCALE])))
         else:
-            is_odd = ~np.isfinite(value_of_code(half))
+            is_bad = ~np.isfinite(value_of_code(half))
             tables = (unpack(data[name], half) for name in (SCALE, OFFSET) if name in data)
-            yield "scale-not-finite", sum(int(np.count_nonzero(is_odd.take(t))) for t in tables)
+            yield "scale-not-finite", sum(int(np.count_nonzero(is_bad.take(t))) for t in tables)

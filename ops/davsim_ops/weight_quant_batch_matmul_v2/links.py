@@ -14,7 +14,10 @@ from .arguments import OFFSET, SCALE, WEIGHT, Arguments, fractal_width
 
 
 def parts(a: Arguments) -> dict[str, Part]:
-    """For a call that passes the checks. A strided tensor does not lie as the kernel reads it."""
+    """Say how an accepted call reads each operand.
+
+    A strided tensor is left out, because it does not lie as the kernel reads it.
+    """
     weight = a.read_as(WEIGHT).replace(offset=0)
     c0, layout = fractal_width(weight.dtype), None
     # A single strip of fractals lies as the plain matrix does, and a vector has one order.

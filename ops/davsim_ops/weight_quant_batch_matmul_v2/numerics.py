@@ -29,6 +29,7 @@ def mx_scales(half: DType) -> Array:
 
 
 def is_mx(weight: AffineWeight) -> bool:
+    """Whether a weight's scales are E8M0 codes."""
     return weight.scale_values.size == 1 << E8M0.bits
 
 
@@ -38,7 +39,10 @@ def with_weight(product: A16Product, **changes: object) -> A16Product:
 
 
 def behaviours(product: A16Product) -> Iterator[Variant]:
-    """What a correct device may compute, the reference first. Nothing if that is all."""
+    """Yield each result that a correct device may give, the reference first.
+
+    Yield nothing if the reference is the only one.
+    """
     others = [*_as_the_golden(product), *_saturating(product)]
     if others:
         seen = "weights are rounded as in upstream's kernel, and an overflow gives infinity"
@@ -47,7 +51,7 @@ def behaviours(product: A16Product) -> Iterator[Variant]:
 
 
 def _as_the_golden(product: A16Product) -> Iterator[Variant]:
-    """Upstream's golden script differs from its kernel in two places."""
+    """Yield the results of upstream's golden script, where it differs from the kernel."""
     weight, half = product.weight, product.dtype
     if weight.offsets is not None and weight.sum_dtype is not half:
         seen = "w + offset is rounded to BF16 before it is scaled, as in upstream's golden"
@@ -59,7 +63,10 @@ def _as_the_golden(product: A16Product) -> Iterator[Variant]:
 
 
 def _saturating(product: A16Product) -> Iterator[Variant]:
-    """Control bits of unknown state decide this, for the vector unit and for the fixpipe."""
+    """Yield the results of a device whose overflows saturate.
+
+    Control bits of unknown state decide that, for the vector unit and for the fixpipe.
+    """
     if not _may_overflow(product):
         return
     weight, limit = product.weight, largest(product.dtype)
@@ -67,7 +74,7 @@ def _saturating(product: A16Product) -> Iterator[Variant]:
     has_infinite_weights = product.write(result)[OVERFLOW] > 0
     if np.isinf(value_of_code(product.dtype)[result]).any():
         yield Variant("result-saturates", "y saturates", partial(_clipped, product))
-    if has_infinite_weights or (is_mx(weight) and np.isinf(_used(weight)).any()):
+    if has_infinite_weights or (is_mx(weight) and np.isinf(_scales_in_use(weight)).any()):
         scales = np.clip(weight.scale_values, -limit, limit)
         saturated = with_weight(product, saturates=True, scale_values=scales)
         yield Variant("weights-saturate", "weights that overflow saturate", saturated.estimate)
@@ -81,7 +88,7 @@ def _clipped(product: A16Product, columns: Array) -> tuple[Array, Array]:
     return np.clip(values, -limit, limit), slack
 
 
-def _used(weight: AffineWeight) -> Array:
+def _scales_in_use(weight: AffineWeight) -> Array:
     return np.asarray(weight.scale_values[weight.scales.distinct()])
 
 
@@ -90,12 +97,12 @@ def _peak(values: Array) -> float:
 
 
 def _may_overflow(product: A16Product) -> bool:
-    """A rough bound that spares most calls a second product."""
+    """Whether a weight or a sum may overflow, by a rough bound that costs no second product."""
     weight = product.weight
     peak = _peak(weight.weight_values)
     if weight.offsets is not None and weight.offset_values is not None:
         peak += _peak(weight.offset_values[weight.offsets.distinct()])
-    peak *= _peak(_used(weight))
+    peak *= _peak(_scales_in_use(weight))
     total = peak * product.depth * _peak(value_of_code(product.dtype)[product.x.codes])
     if product.bias is not None:
         total += _peak(product.bias)

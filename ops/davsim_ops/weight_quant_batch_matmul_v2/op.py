@@ -19,7 +19,7 @@ from davsim import (
     Soc,
 )
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
-from davsim_ops.quant.checks import VERSION_DEPENDENT, Check, cautions
+from davsim_ops.quant.checks import VERSION_DEPENDENT, Check, find_warnings, refused
 
 from .arguments import (
     BIAS,
@@ -37,16 +37,18 @@ from .arguments import (
     Y,
     usual_group,
 )
-from .causes import explained
+from .causes import violations_with_causes
+from .dumps.rebuild import rebuild
 from .fixes import fitting_group
-from .hazards import CAUTIONS, version_notes
+from .hazards import WARNING_KINDS, version_warnings
 from .kernel import DATA_WARNINGS, WeightQuantMatmul
 from .links import parts
-from .rebuild import rebuild
-from .rules import ORDER, judge
+from .rules import ORDER, check_arguments
 
 
 class WeightQuantMatmulOp(Op):
+    """One aclnn entry of the matmul with 16-bit x: V2, V3 or Nz."""
+
     exact = False
 
     def __init__(self, name: str, header: str, *attributes: str) -> None:
@@ -61,26 +63,24 @@ class WeightQuantMatmulOp(Op):
         self.log_form = LogForm(unlogged, step=WeightQuantMatmul.name)
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        a = judge(call)
-        plan = Plan(rewrites=a.relabelled, warnings=tuple(version_notes(a)))
+        a = check_arguments(call)
+        plan = Plan(rewrites=a.relabelled, warnings=tuple(version_warnings(a)))
         if a.violations:
-            first, *others = explained(call, a)
-            refusal = a.violations[0]._replace(finding=first)
-            return plan.replace(refusal=refusal, also_broken=tuple(others))
+            return refused(plan, a, violations_with_causes(call, a))
         if a.not_modelled:
             return plan.replace(not_modelled=a.not_modelled)
         return plan.then(_launches(a))
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
         """[M, N] in the dtype of x."""
-        a = judge(call)
+        a = check_arguments(call)
         return {Y: Descriptor.of(a.half, (a.m, a.n))}
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
         return rebuild(self, evidence)
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        return parts(judge(call))
+        return parts(check_arguments(call))
 
     def rules(self) -> Iterable[Rule[Any]]:
         for step in ORDER[self.name]:
@@ -91,7 +91,7 @@ class WeightQuantMatmulOp(Op):
 
     def warnings(self) -> Mapping[str, str]:
         return (
-            {each.id: each.meaning for each in CAUTIONS}
+            {each.id: each.meaning for each in WARNING_KINDS}
             | {VERSION_DEPENDENT: "the source of August 2026 refuses the call"}
             | {rule: f"some {message}" for rule, (message, _) in DATA_WARNINGS.items()}
         )
@@ -105,7 +105,7 @@ def _suggested_group(call: Call) -> int:
     """The group size with which the scale would be right, for a log that does not have it."""
     if not call.tensors.keys() >= {WEIGHT, SCALE}:
         return 0
-    a = judge(Call(call.op, call.tensors, {GROUP_SIZE: 0}))
+    a = check_arguments(Call(call.op, call.tensors, {GROUP_SIZE: 0}))
     fitting = fitting_group(a)
     if fitting is not None:
         return fitting
@@ -114,8 +114,11 @@ def _suggested_group(call: Call) -> int:
 
 
 def _launches(a: Arguments) -> Plan:
-    """Strided vectors are gathered first. An empty bias counts as none."""
-    plan, inputs = Plan(mode=a.mode, warnings=tuple(cautions(CAUTIONS, a))), {}
+    """Plan the kernels: a gather for each strided vector, then the matmul.
+
+    An empty bias counts as none.
+    """
+    plan, inputs = Plan(mode=a.mode, warnings=tuple(find_warnings(WARNING_KINDS, a))), {}
     for name in (X, WEIGHT, SCALE, OFFSET, BIAS):
         if name in a.gathered:
             dense = Dense.of(a.op, name, a[name])

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from davsim import PARAM_NULLPTR, Call, DType, Format, Violation
-from davsim_ops.quant.checks import Check, check, required, walk
-from davsim_ops.quant.operands import GROUP, HALVES, swapped
+from davsim_ops.quant.checks import check, either, required, run_checks
+from davsim_ops.quant.operands import GROUP, HALVES, counts_as_transposed
 
 from . import fixes
 from .arguments import (
@@ -29,107 +29,23 @@ from .arguments import (
     Arguments,
     X,
     Y,
-    column_major,
     fractal_width,
 )
+from .rule_kinds import (
+    A16Check,
+    dtype_rule,
+    even_rule,
+    format_rule,
+    layout_rule,
+    like_weight_rule,
+    not_transposed_rule,
+    rank_rule,
+    weight_format_rule,
+)
 
-_Check = Check[Arguments]
-_Step = _Check | Callable[[Arguments], Iterable[Violation] | None]
+_Step = A16Check | Callable[[Arguments], Iterable[Violation] | None]
 
-_IDS = {X: "x", WEIGHT: "weight", SCALE: "scale", OFFSET: "offset", BIAS: "bias", Y: "y"}
 _INT8_NZ_LIMIT = 65535
-
-
-def _either(choices: Iterable[object]) -> str:
-    *others, last = dict.fromkeys(map(str, choices))
-    return f"{', '.join(others)} or {last}" if others else last
-
-
-def _layout(name: str, may_be_transposed: bool) -> _Check:
-    needed = "row-major or transposed" if may_be_transposed else "row-major"
-    return check(
-        f"{_IDS[name]}-layout", name, f"{name} is {needed}, with no gaps",
-        lambda a: a[name].contiguous or (may_be_transposed and swapped(a[name])),
-        lambda a: f"{name} is {a[name]}; it must be {needed}, with no gaps",
-        lambda a: fixes.dense(a, name),
-        gives=f"{name}.layout",
-    )  # fmt: skip
-
-
-def _layout_of_weight(name: str) -> _Check:
-    def holds(a: Arguments) -> bool:
-        if a[name].rank != 2 or a[name].shape == (1, 1):
-            return True
-        return column_major(a[name]) if a.transposed else a[name].contiguous
-
-    return check(
-        f"{_IDS[name]}-layout", f"{name} weight",
-        f"a matrix {name} has the strides [1, rows] if the weight is transposed, and else is "
-        "row-major",
-        holds,
-        lambda a: f"{name} is {list(a[name].shape)} with the strides {list(a[name].strides)}, "
-        f"and must be {'transposed' if a.transposed else 'row-major'} as the weight is, with no "
-        "gaps",
-        lambda a: fixes.like_the_weight(a, name),
-    )  # fmt: skip
-
-
-def _dtype(name: str, dtypes: tuple[DType, ...], hint: Callable[[Arguments], str]) -> _Check:
-    return check(
-        f"{_IDS[name]}-dtype", name, f"{name} is {_either(dtypes)}",
-        lambda a: a[name].dtype in dtypes,
-        lambda a: f"{name} is {a[name].dtype}; it must be {_either(dtypes)}",
-        hint, gives=f"{name}.dtype",
-    )  # fmt: skip
-
-
-def _rank(name: str, *ranks: int, needs: str = "") -> _Check:
-    fix = fixes.as_matrix if name in (X, WEIGHT) else fixes.reshape
-    return check(
-        f"{_IDS[name]}-rank", f"{name} {needs}", f"{name} has rank {_either(ranks)}",
-        lambda a: a[name].rank in ranks,
-        lambda a: f"{name} has shape {list(a[name].shape)}; it must have rank {_either(ranks)}",
-        lambda a: fix(a, name),
-        gives=f"{name}.shape",
-    )  # fmt: skip
-
-
-def _format(name: str, only_nd: bool) -> _Check:
-    return check(
-        f"{_IDS[name]}-format", name, f"{name} is {'ND' if only_nd else 'not FRACTAL_NZ'}",
-        lambda a: a[name].format is Format.ND if only_nd
-        else a[name].format is not Format.FRACTAL_NZ,
-        lambda a: f"{name} is {a[name].format}; it must be ND",
-        lambda a: f"pass {name} in ND",
-    )  # fmt: skip
-
-
-def _weight_format(*formats: Format) -> _Check:
-    return check(
-        "weight-format", WEIGHT, f"the weight is {_either(formats)}",
-        lambda a: a[WEIGHT].format in formats,
-        lambda a: f"the weight is {a[WEIGHT].format}, and {a.op} takes {_either(formats)}",
-        fixes.weight_format,
-    )  # fmt: skip
-
-
-def _even(id: str, dtype: DType) -> _Check:
-    return check(
-        id, "weight.shape", f"{dtype} is packed along an even size: K if transposed, or else N",
-        lambda a: a[WEIGHT].dtype is not dtype or a.stored_shape[1] % 2 == 0,
-        lambda a: f"the weight, with the strides {list(a[WEIGHT].strides)}, is packed along "
-        f"{'K' if a.transposed else 'N'} = {a.stored_shape[1]}, which is odd",
-        fixes.even,
-    )  # fmt: skip
-
-
-def _not_transposed(id: str, dtype: DType) -> _Check:
-    return check(
-        id, "weight.shape", f"a fractal {dtype} weight is not transposed",
-        lambda a: not (a.fractal and a[WEIGHT].dtype is dtype and a.transposed),
-        lambda a: f"the fractal weight has the transposed strides {list(a.given[WEIGHT].strides)}",
-        fixes.as_fractal,
-    )  # fmt: skip
 
 
 def _quant_params(a: Arguments) -> list[str]:
@@ -157,11 +73,15 @@ def _has_a_kernel(a: Arguments) -> bool:
 
 def _scale_storage_fits(a: Arguments) -> bool:
     fitting = ((a.n,), (a.n, 1), (), (1,), (1, 1))
-    return not a.transposed or a[SCALE].rank != 1 or a[SCALE].storage_shape in fitting
+    return SCALE not in a.whole_storages or a[SCALE].storage_shape in fitting
+
+
+def _offset_storage_fits(a: Arguments) -> bool:
+    return OFFSET not in a.whole_storages or a[OFFSET].storage_shape == a[SCALE].storage_shape
 
 
 def _c0_fits(a: Arguments) -> bool:
-    """Tiling also takes 16 for INT8, which is then not modelled."""
+    """Whether tiling takes the weight's C0. It also takes 16 for INT8, which is not modelled."""
     return not a.fractal or a[WEIGHT].storage_shape[-1] in (16, fractal_width(a[WEIGHT].dtype))
 
 
@@ -176,19 +96,19 @@ _NULLS: tuple[_Step, ...] = (
         PARAM_NULLPTR,
     ),
 )
-_INNER_PRECISE: _Check = check(
+_INNER_PRECISE: A16Check = check(
     "inner-precise", "", f"{INNER_PRECISE} is 0 or 1",
     lambda a: a.inner_precise in (0, 1),
     lambda a: f"{INNER_PRECISE} is {a.inner_precise}; it must be 0 or 1",
     lambda a: f"set {INNER_PRECISE} to 0",
 )
 _LAYOUTS: tuple[_Step, ...] = (
-    _layout(X, may_be_transposed=True),
-    _layout(WEIGHT, may_be_transposed=True),
-    _layout_of_weight(SCALE),
-    _layout_of_weight(OFFSET),
-    _layout(Y, may_be_transposed=False),
-    _layout(BIAS, may_be_transposed=False),
+    layout_rule(X, may_be_transposed=True),
+    layout_rule(WEIGHT, may_be_transposed=True),
+    like_weight_rule(SCALE),
+    like_weight_rule(OFFSET),
+    layout_rule(Y, may_be_transposed=False),
+    layout_rule(BIAS, may_be_transposed=False),
     check(
         "carrier-rank", WEIGHT, "a weight in INT32 or FLOAT words has rank 2",
         lambda a: not a.is_carrier or a[WEIGHT].rank == 2,
@@ -198,9 +118,9 @@ _LAYOUTS: tuple[_Step, ...] = (
     Arguments.unpack,
 )
 _TYPES: tuple[_Step, ...] = (
-    _dtype(X, HALVES, lambda a: f"make x {a.half}"),
-    _dtype(WEIGHT, WEIGHT_DTYPES, fixes.weight_dtype),
-    _dtype(SCALE, (*HALVES, E8M0), lambda a: f"make {SCALE} {a.half}"),
+    dtype_rule(X, HALVES, lambda a: f"make x {a.half}"),
+    dtype_rule(WEIGHT, WEIGHT_DTYPES, fixes.weight_dtype),
+    dtype_rule(SCALE, (*HALVES, E8M0), lambda a: f"make {SCALE} {a.half}"),
     check(
         "y-dtype", "y x.dtype", "y has x's dtype",
         lambda a: a[Y].dtype is a.half,
@@ -213,9 +133,9 @@ _TYPES: tuple[_Step, ...] = (
         lambda a: f"the weight is fractal, and {a[WEIGHT].dtype} is only read as ND",
         fixes.as_nd,
     ),
-    _rank(X, 2),
-    _rank(WEIGHT, 2, needs="weight.unpacked"),
-    _rank(Y, 2),
+    rank_rule(X, 2),
+    rank_rule(WEIGHT, 2, needs="weight.unpacked"),
+    rank_rule(Y, 2),
     check(
         "offset-not-int32", OFFSET, f"{OFFSET} is not INT32",
         lambda a: a[OFFSET].dtype is not DType.INT32,
@@ -239,8 +159,7 @@ _TYPES: tuple[_Step, ...] = (
         lambda a: a[OFFSET].dtype is a[SCALE].dtype,
         lambda a: f"{OFFSET} is {a[OFFSET].dtype} and {SCALE} is {a[SCALE].dtype}; they must be "
         "equal",
-        lambda a: f"make {SCALE} {a.half}" if a[OFFSET].dtype is a.half
-        else f"make {OFFSET} {a[SCALE].dtype}",
+        fixes.offset_dtype,
     ),
     check(
         "bias-dtype", f"{BIAS} x.dtype weight.dtype",
@@ -248,17 +167,17 @@ _TYPES: tuple[_Step, ...] = (
         "for fractal INT8",
         lambda a: a[BIAS].dtype in a.bias_dtypes,
         lambda a: f"{BIAS} is {a[BIAS].dtype}; with {a.half} x and this {a[WEIGHT].dtype} weight "
-        f"it must be {_either(a.bias_dtypes)}",
+        f"it must be {either(a.bias_dtypes)}",
         lambda a: f"make {BIAS} {a.bias_dtypes[0]}",
     ),
-    _format(X, only_nd=False),
-    _format(SCALE, only_nd=True),
-    _format(BIAS, only_nd=False),
+    format_rule(X, only_nd=False),
+    format_rule(SCALE, only_nd=True),
+    format_rule(BIAS, only_nd=False),
     Arguments.relabel,
-    _rank(BIAS, 1, 2),
-    _format(OFFSET, only_nd=True),
-    _rank(SCALE, 1, 2),
-    _rank(OFFSET, 1, 2),
+    rank_rule(BIAS, 1, 2),
+    format_rule(OFFSET, only_nd=True),
+    rank_rule(SCALE, 1, 2),
+    rank_rule(OFFSET, 1, 2),
 )
 _SIZES: tuple[_Step, ...] = (
     check(
@@ -279,8 +198,8 @@ _SIZES: tuple[_Step, ...] = (
         lambda a: f"K = {a.k} and N = {a.n}; a fractal INT8 weight has at most {_INT8_NZ_LIMIT}",
         fixes.as_nd,
     ),
-    _even("int4-even", INT4),
-    _not_transposed("int4-nz-not-transposed", INT4),
+    even_rule("int4-even", INT4),
+    not_transposed_rule("int4-nz-not-transposed", INT4),
     check(
         "y-shape", "y.shape x.shape weight.shape", "y is [M, N]",
         lambda a: a[Y].shape == (a.m, a.n),
@@ -299,7 +218,7 @@ _SIZES: tuple[_Step, ...] = (
         "the scale is [ceil(K/G), N] with a group size G, and else [1], [N], [1, 1] or [1, N]",
         lambda a: a.group < 0 or a[SCALE].shape in a.scale_shapes,
         lambda a: f"{SCALE} is {list(a[SCALE].shape)}; with a group size of {a.group} it must be "
-        + _either(map(list, a.scale_shapes)),
+        + either(map(list, a.scale_shapes)),
         fixes.scale_shape, gives=f"{SCALE}.fits",
     ),
     check(
@@ -331,7 +250,7 @@ _SIZES: tuple[_Step, ...] = (
     ),
     check(
         "x-not-transposed", "x.layout", "x is row-major; [1, K] must not have the strides [1, 1]",
-        lambda a: a[X].contiguous and not swapped(a[X]),
+        lambda a: a[X].contiguous and not counts_as_transposed(a[X]),
         lambda a: f"x is {list(a[X].shape)} with the strides {list(a[X].strides)}, which upstream "
         "does not take for row-major",
         lambda a: fixes.dense(a, X),
@@ -355,7 +274,7 @@ _TILING: tuple[_Step, ...] = (
         "tiling needs 4 sizes above 0",
         fixes.fractal_storage, gives="weight.storage",
     ),
-    _even("tiling-fp4-even", FP4),
+    even_rule("tiling-fp4-even", FP4),
     check(
         "tiling-scale-storage", f"{SCALE}.fits",
         "tiling: with a transposed weight, a scale of rank 1 has the storage [N], [N, 1] or [1]",
@@ -367,18 +286,17 @@ _TILING: tuple[_Step, ...] = (
     check(
         "tiling-offset-storage", f"{OFFSET}.fits {SCALE}.storage",
         "tiling: with a transposed weight, an offset of rank 1 has the scale's storage shape",
-        lambda a: not a.transposed or a[OFFSET].rank != 1
-        or a[OFFSET].storage_shape == a[SCALE].storage_shape,
+        _offset_storage_fits,
         lambda a: f"{OFFSET} has the storage {list(a[OFFSET].storage_shape)} and {SCALE} has "
         f"{list(a[SCALE].storage_shape)}; with a transposed weight they must be equal",
         lambda a: f"{fixes.dense(a, OFFSET)} and {fixes.dense(a, SCALE)}, each in its own storage",
     ),
-    _not_transposed("tiling-fp4-nz-not-transposed", FP4),
+    not_transposed_rule("tiling-fp4-nz-not-transposed", FP4),
     check(
         "tiling-fp4-group-size", "group group.mx",
-        f"tiling: an FP4 weight has a group size of {_either(FP4_GROUPS)}",
+        f"tiling: an FP4 weight has a group size of {either(FP4_GROUPS)}",
         lambda a: a[WEIGHT].dtype is not FP4 or a.group in (0, *FP4_GROUPS),
-        lambda a: f"the group size is {a.group}; for FP4 it must be {_either(FP4_GROUPS)}",
+        lambda a: f"the group size is {a.group}; for FP4 it must be {either(FP4_GROUPS)}",
         fixes.group_size,
     ),
     check(
@@ -395,12 +313,12 @@ _TILING: tuple[_Step, ...] = (
 
 _OF_EVERY_ENTRY = (*_LAYOUTS, *_TYPES, *_SIZES, *_TILING)
 ORDER: dict[str, tuple[_Step, ...]] = {
-    V2: (*_NULLS, _weight_format(Format.ND), *_OF_EVERY_ENTRY),
-    V3: (*_NULLS, _weight_format(Format.ND), _INNER_PRECISE, *_OF_EVERY_ENTRY),
-    NZ: (*_NULLS, _weight_format(*NZ_FORMATS), *_OF_EVERY_ENTRY),
+    V2: (*_NULLS, weight_format_rule(Format.ND), *_OF_EVERY_ENTRY),
+    V3: (*_NULLS, weight_format_rule(Format.ND), _INNER_PRECISE, *_OF_EVERY_ENTRY),
+    NZ: (*_NULLS, weight_format_rule(*NZ_FORMATS), *_OF_EVERY_ENTRY),
 }
 
 
-def judge(call: Call) -> Arguments:
-    """The call as normalised, with every rule that it breaks."""
-    return walk(ORDER[call.op], Arguments(call))
+def check_arguments(call: Call) -> Arguments:
+    """Normalise a call, and find each rule that it breaks."""
+    return run_checks(ORDER[call.op], Arguments(call))

@@ -36,6 +36,7 @@ from .rules import GROUP_SIZE_32
 
 
 def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
+    """Rebuild a preprocess call from its dump, with a doubt for each output that is a copy."""
     count = min(max(len(evidence.inputs), 2), len(ROLES))
     evidence.require(count, count)
     roles, doubts = _roles(evidence)
@@ -62,7 +63,9 @@ def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
         )
     for role in copied:
         doubt = strided_copy(evidence, role, dumped[role])
-        if doubt := doubt or partial_copy(role, inputs[WEIGHT.source], inputs[SCALE.source]):
+        if doubt is None:
+            doubt = partial_copy(role, inputs[WEIGHT.source], inputs[SCALE.source])
+        if doubt:
             doubts[role.target] = doubt
     return Rebuilt(
         tensors=call.tensors,
@@ -79,7 +82,10 @@ def rebuild(op: Op, evidence: Evidence) -> Rebuilt:
 def _parts(
     op: Op, call: Call, copied: Sequence[Role], doubts: Mapping[str, Doubt]
 ) -> dict[str, Part]:
-    """A copied scale's view is made up. Only a ViewCopy shows that it was a transposed one."""
+    """Say what each tensor is, for the links between calls.
+
+    A copied scale's view is made up. Only a ViewCopy shows that it was a transposed one.
+    """
     parts = dict(op.parts(call))
     if SCALE in copied:
         doubt = doubts.get(SCALE.target)
@@ -91,7 +97,10 @@ def _parts(
 def _has_true_views(
     call: Call, flow: str | None, copied: Sequence[Role], doubts: Mapping[str, Doubt]
 ) -> bool:
-    """K and N are known only of a converted weight, and x's dtype only in the A8W4 flows."""
+    """Whether the rebuilt views are the caller's, so that the consumer can be judged by them.
+
+    K and N are known only of a converted weight, and x's dtype only in the A8W4 flows.
+    """
     if flow not in (QuantDataFlow.MM_A8F4_TCG.name, QuantDataFlow.MM_MX_A8W4.name):
         return False
     weight, scale = call.tensors[WEIGHT.source], call.tensors[SCALE.source]
@@ -102,12 +111,13 @@ def _has_true_views(
 
 
 def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
-    """Null tensors are not dumped, so a third input is the offset or the bias."""
+    """Name the dumped inputs. Null tensors are not dumped, so a third is the offset or the bias."""
     if len(evidence.inputs) != 3:
         return ROLES[: len(evidence.inputs)], {}
     weight, scale, third = evidence.inputs
-    if named := [role for role in (OFFSET, BIAS) if _is_given(evidence, role.source)]:
-        return (WEIGHT, SCALE, named[0]), {}
+    for role in (OFFSET, BIAS):
+        if _is_given(evidence, role.source):
+            return (WEIGHT, SCALE, role), {}
     if _drops_offset(weight.dtype, evidence.soc.arch):
         reason = (
             f"it may be {OFFSET.target}, which is never written for {weight.dtype} weights "
@@ -171,7 +181,8 @@ def _accepted(
             pairs = [(call.tensors[role.target], stored) for role, stored in dumped.items()]
             if not all(test(*pair) for pair in pairs for test in tests):
                 continue
-            if (plan := op.prepare(call, evidence.soc)).runs:
+            plan = op.prepare(call, evidence.soc)
+            if plan.runs:
                 return call, plan.flow
             if _has_tag in tests and (plan.flow or not plan.refusal):
                 problem = problem or plan.why_not
@@ -208,13 +219,17 @@ def _has_tag(wanted: Descriptor, stored: StoredTensor) -> bool:
 
 
 def _has_storage(wanted: Descriptor, stored: StoredTensor) -> bool:
-    """The last size is left to the byte count, since a container dtype changes it."""
+    """Whether a dumped output has the wanted storage.
+
+    The last size is left to the byte count, since a container dtype changes it.
+    """
     outer = (stored.shape or wanted.storage_shape)[:-1]
     is_flat = not (outer and wanted.storage_shape[:-1]) and not wanted.format.is_nz
     return stored.used_size == wanted.nbytes and (is_flat or outer == wanted.storage_shape[:-1])
 
 
 def _weight_views(evidence: Evidence, stored: Descriptor, out: StoredTensor) -> list[Descriptor]:
+    """The views that the dumped weight can have had, the likeliest first."""
     if f"{WEIGHT.source}.strides" in evidence.given:
         return [stored]
     count = stored.numel

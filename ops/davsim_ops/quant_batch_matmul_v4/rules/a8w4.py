@@ -26,12 +26,16 @@ from .common import (
 
 def _dtype(id: str, name: str, dtypes: tuple[DType, ...], needs: str = "") -> Check:
     names = " or ".join(dtypes)
+
+    def hint(a: Arguments) -> str:
+        dtype = a.half if dtypes == HALVES else dtypes[0]
+        return f"make {name} {dtype}{fixes.HOW_TO_MAKE.get(name, '')}"
+
     return check(
         id, f"{name} {needs}", f"{name} is {names}",
         lambda a: a[name].dtype in dtypes,
         lambda a: f"{name} is {a[name].dtype}; it must be {names}",
-        lambda a: f"make {name} {a.half if dtypes == HALVES else dtypes[0]}"
-        + fixes.HOW.get(name, ""),
+        hint,
     )  # fmt: skip
 
 
@@ -45,8 +49,10 @@ def _like_out(id: str, name: str) -> Check:
 
 
 def _flat_scales(a: Arguments) -> list[str]:
-    scales = ((name, a[name]) for name in ("x1Scale", "x2Scale") if name in a.given)
-    return [n for n, s in scales if len(s.storage_shape) == 1 and s.storage_numel != s.numel]
+    """The scales that have a storage of rank 1, and do not fill it."""
+    names = [name for name in ("x1Scale", "x2Scale") if name in a.given]
+    flat = [name for name in names if len(a[name].storage_shape) == 1]
+    return [name for name in flat if a[name].storage_numel != a[name].numel]
 
 
 def _mislabelled(a: Arguments) -> list[str]:
@@ -56,14 +62,20 @@ def _mislabelled(a: Arguments) -> list[str]:
     return names
 
 
-def one_row(storage: tuple[int, ...]) -> bool:
+def is_one_row(storage: tuple[int, ...]) -> bool:
+    """Whether a storage is [], [N] or [1, N], and not empty."""
     return 0 not in storage and (len(storage) < 2 or storage[:-1] == (1,))
 
 
-def _y_storage(a: Arguments) -> tuple[int, ...] | None:
-    if (scale := a.given.get("yScale")) is None:
-        return None
-    return scale.shape if scale.dtype is DType.INT64 else scale.storage_shape
+def _y_offset_storage_fits(a: Arguments) -> bool:
+    offset, scale = a["yOffset"], a.given.get("yScale")
+    if not offset.empty or offset.storage_numel == 0:
+        return True
+    if scale is None:
+        return False
+    # An INT64 yScale is relabelled, and its view then is its storage.
+    scale_storage = scale.shape if scale.dtype is DType.INT64 else scale.storage_shape
+    return offset.storage_shape == scale_storage
 
 
 # fmt: off
@@ -121,7 +133,7 @@ TCG_YSCALE_REQUIRED: Check = check(
     "tcg-yscale-required", "mode", "yScale is not null",
     lambda a: "yScale" in a.given,
     lambda a: "yScale is null; T-CG needs one, even for a factor of 1",
-    lambda a: fixes.reshape(a, "yScale") + f", in UINT64{fixes.HOW['yScale']}",
+    lambda a: fixes.reshape(a, "yScale") + f", in UINT64{fixes.HOW_TO_MAKE['yScale']}",
 )
 OUT_FORMAT: Check = check(
     "out-format", "out", "out is ND",
@@ -151,15 +163,14 @@ NZ_N_ALIGN: Check = check(
 TILING_YSCALE_STORAGE: Check = check(
     "tiling-yscale-storage", "yScale.shape mode",
     "tiling: the storage of a UINT64 yScale is one row, and not empty",
-    lambda a: a["yScale"].dtype is not DType.UINT64 or one_row(a["yScale"].storage_shape),
+    lambda a: a["yScale"].dtype is not DType.UINT64 or is_one_row(a["yScale"].storage_shape),
     lambda a: f"yScale has the storage {list(a['yScale'].storage_shape)}; tiling needs one row",
     lambda a: fixes.reshape(a, "yScale") + ", in a storage of its own", SUCCESS,
 )
 TILING_YOFFSET_STORAGE: Check = check(
     "tiling-yoffset-storage", "yOffset",
     "tiling: an empty yOffset has an empty storage, or yScale's storage shape",
-    lambda a: not (a["yOffset"].empty and a["yOffset"].storage_numel)
-    or a["yOffset"].storage_shape == _y_storage(a),
+    _y_offset_storage_fits,
     lambda a: f"yOffset is empty, but tiling sees its storage {list(a['yOffset'].storage_shape)}",
     lambda a: "pass null for yOffset", SUCCESS,
 )

@@ -30,6 +30,10 @@ def null(
     status: int = PARAM_INVALID,
     empty: bool = False,
 ) -> Check:
+    """Make the rule that a tensor is null, or with `empty` that it is null or empty.
+
+    The message names `form` as what takes no such tensor, or else the call's mode.
+    """
     return check(
         id, f"{name} {needs}", f"{name} is null or empty" if empty else f"{name} is null",
         lambda a: empty and a[name].empty,
@@ -40,6 +44,7 @@ def null(
 
 
 def of_rank(name: str, rank: int, needs: str = "") -> Check:
+    """Make the rule that a tensor has a rank. Once it passes, `NAME.shape` is known."""
     return check(
         f"{name.lower()}-rank", f"{name} {needs}", f"{name} has rank {rank}",
         lambda a: a[name].rank == rank,
@@ -50,15 +55,17 @@ def of_rank(name: str, rank: int, needs: str = "") -> Check:
 
 
 def of_shape(name: str, sizes: str, needs: str) -> Check:
+    """Make the rule that a tensor has its shape in `Arguments.shapes`. `sizes` spells it out."""
     return check(
         f"{name.lower()}-shape", f"{name}.shape {needs}", f"{name} is {sizes}",
         lambda a: a[name].shape == a.shapes[name],
-        lambda a: f"{name} is {fixes.seen(a, name)}; it must be {list(a.shapes[name])}",
+        lambda a: f"{name} is {fixes.shape_as_checked(a, name)}; it must be {list(a.shapes[name])}",
         lambda a: fixes.reshape(a, name),
     )  # fmt: skip
 
 
 def positive(size: str, needs: str, empty: str = "empty tensors") -> Check:
+    """Make the rule that M, K or N is above 0."""
     return check(
         f"{size.lower()}-positive", needs, f"{size} is above 0",
         lambda a: getattr(a, size.lower()) > 0,
@@ -72,6 +79,7 @@ def _nz_numel(a: Arguments) -> int:
 
 
 def nd_inputs(requires: str, mislabelled: Callable[[Arguments], list[str]]) -> Check:
+    """Make the rule on the inputs' formats. `mislabelled` lists those that break it."""
     return check(
         "input-format", "", requires,
         lambda a: not mislabelled(a),
@@ -86,6 +94,7 @@ def labelled_nz(a: Arguments) -> list[str]:
 
 
 def offsets(status: int) -> tuple[Check, Check, Check]:
+    """Make the rules that x1Offset, x2Offset and yOffset are absent, with an entry's status."""
     return (
         null("x1offset-absent", "x1Offset", status=status, empty=True),
         null("x2offset-null", "x2Offset", status=status),
@@ -106,7 +115,7 @@ NZ_STORAGE_SIZE: Check = check(
     "64 in MX_A4W4 and otherwise 32",
     lambda a: a["x2"].storage_numel == _nz_numel(a),
     lambda a: f"x2's storage {list(a['x2'].storage_shape)} has {a['x2'].storage_numel} elements; "
-    f"{fixes.seen(a, 'x2')} needs {_nz_numel(a)}",
+    f"{fixes.shape_as_checked(a, 'x2')} needs {_nz_numel(a)}",
     fixes.nz_storage,
 )
 X1_NOT_TRANSPOSED: Check = check(

@@ -18,7 +18,7 @@ _Allowed = Callable[[Arguments], tuple[DType, ...]]
 
 
 def _dtype(name: str, requires: str, allowed: _Allowed, needs: str = "", gives: str = "") -> Check:
-    """The first of the allowed dtypes is the one to advise."""
+    """Make a rule on a tensor's dtype. Its fix is the first of the `allowed` ones."""
     return check(
         f"{name.lower()}-dtype", f"{name} {needs}", f"{name} is {requires}",
         lambda a: a[name].dtype in allowed(a),
@@ -38,7 +38,7 @@ def _one_of(name: str, *dtypes: DType, needs: str = "") -> Check:
 
 
 def _halves(a: Arguments) -> tuple[DType, ...]:
-    """The one that suits the call comes first."""
+    """The two 16-bit dtypes, with the one that suits the call first."""
     best = _BF16 if a.mode is INT8_GB else a.half
     return (best, *(each for each in HALVES if each is not best))
 
@@ -56,7 +56,7 @@ def _kc_scales(a: Arguments) -> tuple[DType, ...]:
 
 
 def _ranks(name: str, low: int, high: int, requires: str) -> Check:
-    """A first test of a rank, which lets some wrong ones through."""
+    """Make a first rule on a rank, which lets some wrong ones through."""
     return check(
         f"{name.lower()}-rank", name, f"{name} has rank {requires}",
         lambda a: low <= a[name].rank <= high,
@@ -68,7 +68,7 @@ def _ranks(name: str, low: int, high: int, requires: str) -> Check:
 
 
 def _shape(name: str, sizes: str, also: Callable[[Arguments, Shape], bool], needs: str) -> Check:
-    """A shape rule that lets some other shapes pass too."""
+    """Make a rule on a shape, which `also` lets some other shapes pass."""
     exact = of_shape(name, sizes, "")
     return check(
         exact.id, needs, exact.requires,
@@ -86,14 +86,14 @@ def _mx_shape(name: str, line: str, sizes: str) -> Check:
         )
 
     waiver = f"; or one of its first two sizes is 1, and the other is {line} or ceil(K/64)"
-    return _shape(name, f"{sizes}, {_TURNED}{waiver}", is_waived, f"{name}.shape")
+    return _shape(name, f"{sizes}, {_EXCHANGED}{waiver}", is_waived, f"{name}.shape")
 
 
 def lines_and_groups(a: Arguments, operand: str, shape: Shape) -> tuple[int, int]:
-    """The sizes of an operand's scale at the place of M or N, and at that of K's groups."""
+    """Read from a scale's shape its size along M or N, and then its size along K."""
     first, second = shape[:2]
-    lines_first = a.transposed(operand) == (operand == "x2")
-    return (first, second) if lines_first else (second, first)
+    groups_first = a.transposed("x1") if operand == "x1" else not a.transposed("x2")
+    return (second, first) if groups_first else (first, second)
 
 
 def _scale_sizes(a: Arguments) -> Groups:
@@ -136,7 +136,7 @@ def infer_groups(a: Arguments) -> None:
 def _why_not_inferred(a: Arguments) -> str:
     axis, size, scales = _not_inferred(a)[0]
     name = "x2Scale" if axis == "N" else "x1Scale"
-    found = f"{name} {fixes.seen(a, name)} has {scales} scales along {axis} = {size}"
+    found = f"{name} {fixes.shape_as_checked(a, name)} has {scales} scales along {axis} = {size}"
     return f"{found}, so groupSize's {axis} field cannot be inferred"
 
 
@@ -209,7 +209,7 @@ def _aligned(id: str, axis: str, size: Callable[[Arguments], int], step: int) ->
     )  # fmt: skip
 
 
-_TURNED = "with the first two sizes exchanged if its operand's flag is true"
+_EXCHANGED = "with the first two sizes exchanged if its operand's flag is true"
 
 # fmt: off
 NZ_X2_FORMAT: Check = check(
@@ -269,13 +269,14 @@ TILING_GROUP_SIZE: Check = check(
     "tiling: groupSize's N field is given, or x2Scale has N at the place of N",
     lambda a: a.given_groups.n or lines_and_groups(a, "x2", a["x2Scale"].shape)[0] == a.n,
     lambda a: f"groupSize's N field is 0, and tiling cannot infer 1 from the x2Scale "
-    f"{fixes.seen(a, 'x2Scale')}",
+    f"{fixes.shape_as_checked(a, 'x2Scale')}",
     lambda a: fixes.reshape(a, "x2Scale"), SUCCESS,
 )
 TILING_X1SCALE_SHAPE: Check = check(
     "tiling-x1scale-shape", "x1Scale.shape", "tiling: x1Scale has its shape, with no waiver",
     lambda a: a["x1Scale"].shape == a.shapes["x1Scale"],
-    lambda a: f"x1Scale is {fixes.seen(a, 'x1Scale')}; tiling needs {list(a.shapes['x1Scale'])}",
+    lambda a: f"x1Scale is {fixes.shape_as_checked(a, 'x1Scale')}; "
+    f"tiling needs {list(a.shapes['x1Scale'])}",
     lambda a: fixes.reshape(a, "x1Scale"), SUCCESS,
 )
 TILING_OUT_DTYPE: Check = check(
@@ -349,8 +350,8 @@ GB_GROUP_SIZE = _group_size(
     "groups",
 )
 GB_SHAPES = (
-    of_shape("x1Scale", f"[ceil(M / groupSize's M), ceil(K/{BLOCK})], {_TURNED}", ""),
-    of_shape("x2Scale", f"[ceil(K/{BLOCK}), ceil(N/{BLOCK})], {_TURNED}", ""),
+    of_shape("x1Scale", f"[ceil(M / groupSize's M), ceil(K/{BLOCK})], {_EXCHANGED}", ""),
+    of_shape("x2Scale", f"[ceil(K/{BLOCK}), ceil(N/{BLOCK})], {_EXCHANGED}", ""),
 )
 
 KG_SHAPES = (

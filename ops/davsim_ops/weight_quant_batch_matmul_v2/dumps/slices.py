@@ -1,4 +1,7 @@
-"""An L2 file has a whole storage, so the sizes of a slice can fit another call by chance."""
+"""Tests whether a differing output is right for a call with a sliced tensor.
+
+An L2 file has a whole storage, so the sizes of a slice can fit another call by chance.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,15 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from davsim import Array, Bytes, Doubt, ErrorBound, Evidence, Kernel, Op, Shape, encode, unpack
-from davsim_ops.quant.views import count, flags_for
+from davsim_ops.quant.outputs import NEAR
+from davsim_ops.quant.views import divisors, element_count, view_advice
 from davsim_ops.quant.weights import values_of
 
-from .arguments import GROUP_SIZE, OFFSET, SCALE, X, Y
-from .readings import Reader, Reading, divisors
+from ..arguments import GROUP_SIZE, OFFSET, SCALE, X, Y
+from .readings import Reader, Reading
 
 _SAMPLE_COLUMNS = 8
-_NEAR = 2.0**-6
-"""Two units in the last place of BF16."""
 
 
 def slice_doubt(op: Op, evidence: Evidence, reading: Reading) -> Doubt:
@@ -34,14 +36,15 @@ def slice_doubt(op: Op, evidence: Evidence, reading: Reading) -> Doubt:
 
     reason = (
         f"the output is that of a call in which x, y or {SCALE} is a slice of its storage; "
-        f'{flags_for(X, Y, SCALE)}, or set "dump_level" to "all"'
+        f'{view_advice(X, Y, SCALE)}, or set "dump_level" to "all"'
     )
     return Doubt(reason, explanation=explanation)
 
 
 def _sliced_views(reading: Reading) -> Iterator[dict[str, Shape]]:
+    """Yield the views of some usual slices, as the flags that would give them."""
     a = reading.arguments
-    x, y, scales = (count(reading.passed[name]) for name in (X, Y, SCALE))
+    x, y, scales = (element_count(reading.passed[name]) for name in (X, Y, SCALE))
     for n in divisors(a.k * a.n):  # Some rows of x or of y, beside the whole of the other.
         k = a.k * a.n // n
         if n != a.n and x % k == y % n == 0:
@@ -50,10 +53,12 @@ def _sliced_views(reading: Reading) -> Iterator[dict[str, Shape]]:
     rows = scales // a.n
     views: list[tuple[Shape, Shape | None]] = [((1, 1), None), ((a.n,), (rows,))]
     views += [((part, a.n), None) for part in divisors(rows)[:-1]]
+    names = [name for name in (SCALE, OFFSET) if name in a.given]
     for shape, strides in views:
-        names = [name for name in (SCALE, OFFSET) if name in a.given]
-        view = {f"{name}.shape": shape for name in names}
-        yield view | {f"{name}.strides": strides for name in names if strides}
+        flags = {f"{name}.shape": shape for name in names}
+        if strides:
+            flags |= {f"{name}.strides": strides for name in names}
+        yield flags
 
 
 def _explains(op: Op, evidence: Evidence, other: Reading, wanted: Array, found: Array) -> bool:
@@ -76,7 +81,7 @@ def _explains(op: Op, evidence: Evidence, other: Reading, wanted: Array, found: 
 
 def _near(found: Array, values: Array, slack: Array | float = 0) -> Array:
     with np.errstate(all="ignore"):
-        is_near = np.abs(found - values) <= _NEAR * np.abs(found) + slack
+        is_near = np.abs(found - values) <= NEAR * np.abs(found) + slack
     both_finite = np.isfinite(found) & np.isfinite(values)
     same = (found == values) | (np.isnan(found) & np.isnan(values))
     return np.asarray(same | (is_near & both_finite))

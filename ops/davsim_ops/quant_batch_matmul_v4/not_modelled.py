@@ -58,10 +58,13 @@ def why_not_modelled(tensors: Mapping[str, Descriptor], group_m: int) -> str:
 
 
 def _documented_as(tensors: Mapping[str, Descriptor], group_m: int) -> str:
+    """Say which of the modes in upstream's documents a call is, as the end of a sentence."""
     x1, x2, x2_scale = tensors["x1"], tensors["x2"], tensors["x2Scale"]
     x1_scale = tensors.get("x1Scale")
     grouped = x1_scale is not None and x1_scale.rank > 1
-    left, right = "K", "T" if x2_scale.numel == 1 else "C"
+    # Scales are per tensor (T), per token (K), per channel (C), per group (G) or per block (B).
+    left = "K"
+    right = "T" if x2_scale.numel == 1 else "C"
     if grouped:
         left = "B" if group_m > 1 else "G"
     elif x1_scale and x1_scale.numel == 1 and x1.dtype not in (DType.INT8, *_INT4):

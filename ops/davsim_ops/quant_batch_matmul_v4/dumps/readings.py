@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import gcd, isqrt, prod
+from math import gcd, prod
 
 from davsim import (
     Call,
@@ -14,16 +14,13 @@ from davsim import (
     StoredTensor,
     nz_storage_shape,
 )
-from davsim_ops.quant.views import count
+from davsim_ops.quant.operands import in_values
+from davsim_ops.quant.views import Named, divisors, element_count
 
-from .arguments import CARRIED
-from .formulas import input_names
-from .kernel import DUMP_ORDER
-from .modes import A8W4_MX, FP4, INT8_KC, INT8_TC, MODES, WEIGHT_NZ, Flags, Mode, Sizes, classify
-from .order import judge
-
-Named = Mapping[str, StoredTensor]
-"""The tensors of one level of a dump, L2 or L0, by parameter."""
+from ..formulas import input_names
+from ..kernel import DUMP_ORDER
+from ..modes import A8W4_MX, FP4, INT8_KC, INT8_TC, MODES, WEIGHT_NZ, Flags, Mode, Sizes, classify
+from ..order import check_arguments
 
 _L2_ORDER = ("x1", "x2", "x1Scale", "x2Scale", "yScale", "x2Offset", "bias")
 _ANY_SIZES, _NO_FLAGS = Sizes(1, 1, 1), Flags(False, False)
@@ -52,6 +49,7 @@ class Reading:
         return {name: every.get(name, (self.counts[name],)) for name in self.tensors}
 
     def fractal_storage(self, shape: Shape) -> Shape:
+        """The storage of a fractal x2 with this shape."""
         return nz_storage_shape(shape, self.mode.c0(self.tensors["x2"].dtype or FP4))
 
     def misfits(self) -> list[str]:
@@ -67,13 +65,16 @@ class Reading:
         for name, shape in self.shapes.items():
             stored = self.tensors[name]
             if name == "x2" and self.op == WEIGHT_NZ:
-                same += 2 * (stored.original_shape == shape)
-                same += stored.shape == self.fractal_storage(shape)
-            elif name in ("x1", "x2") or 1 not in shape[:2]:
-                same += stored.shape == shape
+                if stored.original_shape == shape:
+                    same += 2  # It says more than the storage, which is padded.
+                if stored.shape == self.fractal_storage(shape):
+                    same += 1
+            elif stored.shape == shape and (name in ("x1", "x2") or 1 not in shape[:2]):
+                same += 1
         return same
 
     def dense_call(self) -> Call:
+        """The call of this reading, with every tensor row-major."""
         views = {
             name: Descriptor.of(self.tensors[name].dtype or DType.UNDEFINED, shape)
             for name, shape in self.shapes.items()
@@ -92,7 +93,7 @@ class Reading:
         }
 
 
-def named(
+def name_tensors(
     op: str, inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor], kernel: str | None
 ) -> list[Reading]:
     """Each way to name the tensors of a `kernel`, or of the call itself, that gives a mode."""
@@ -104,15 +105,17 @@ def named(
     stored = [inputs[0], _as_fp4(inputs[1], op), *inputs[2:], outputs[0]]
     readings = []
     for mode in MODES:
-        if op in mode.flags and kernel in (None, mode.kernel):
-            for order, note in _orders(mode, op, kernel):
-                if len(order) == len(inputs):
-                    tensors = dict(zip((*order, "out"), stored, strict=True))
-                    counts = {name: count(each) for name, each in tensors.items()}
-                    readings.append(Reading(op, mode, tensors, counts, note))
-    readings = [
-        each for each in readings if classify(each.dense_call().tensors, op)[1] is each.mode
-    ]
+        if op not in mode.flags or kernel not in (None, mode.kernel):
+            continue
+        for order, note in _orders(mode, op, kernel):
+            if len(order) != len(inputs):
+                continue
+            tensors = dict(zip((*order, "out"), stored, strict=True))
+            counts = {name: element_count(each) for name, each in tensors.items()}
+            reading = Reading(op, mode, tensors, counts, note)
+            _, selected_mode = classify(reading.dense_call().tensors, op)
+            if selected_mode is mode:
+                readings.append(reading)
     if not readings:
         dtypes = ", ".join(str(each.dtype) for each in inputs)
         raise CannotRebuild(f"the mode is not modelled: the inputs are {dtypes}")
@@ -120,9 +123,12 @@ def named(
 
 
 def _orders(mode: Mode, op: str, kernel: str | None) -> Iterator[tuple[list[str], str | None]]:
+    """Yield each list of inputs that a dump of this mode can have, and what it assumes."""
+    order = DUMP_ORDER[kernel] if kernel else _L2_ORDER
     every = input_names(mode)
-    for present in dict.fromkeys((every, tuple(name for name in every if name != "bias"))):
-        yield sorted(present, key=(DUMP_ORDER[kernel] if kernel else _L2_ORDER).index), None
+    without_bias = tuple(name for name in every if name != "bias")
+    for present in dict.fromkeys((every, without_bias)):
+        yield sorted(present, key=order.index), None
         if kernel and mode is A8W4_MX:
             yield list(present), None if "bias" in present else _OLD_ORDER
         if not kernel and op == WEIGHT_NZ and mode.mx and not mode.a8w4:  # It drops a yScale.
@@ -133,24 +139,19 @@ def _as_fp4(x2: StoredTensor, op: str) -> StoredTensor:
     """A weight in FLOAT words, as the call relabels it."""
     if op != WEIGHT_NZ or x2.dtype is not DType.FLOAT or not x2.shape:
         return x2
-    return replace(x2, dtype=FP4, shape=(*x2.shape[:-1], x2.shape[-1] * CARRIED))
+    return replace(x2, dtype=FP4, shape=in_values(x2.shape))
 
 
 def with_sizes(reading: Reading) -> Iterator[Reading]:
     """The reading with each M, K and N that fit x1 and out, under each pair of flags."""
     x1, out = (max(1, reading.counts[name]) for name in ("x1", "out"))
-    for m in _divisors(gcd(x1, out)):
+    for m in divisors(gcd(x1, out)):
         for flags in reading.mode.flags[reading.op]:
             yield replace(reading, sizes=Sizes(m, x1 // m, out // m), flags=flags)
 
 
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
-
-
 def best(readings: Sequence[Reading], score: Callable[[Reading], int]) -> list[Reading]:
-    """Those with the highest score."""
+    """Keep the readings with the highest score."""
     if len(readings) < 2:
         return list(readings)
     scores = [score(each) for each in readings]
@@ -159,21 +160,21 @@ def best(readings: Sequence[Reading], score: Callable[[Reading], int]) -> list[R
 
 
 def accepted(readings: Sequence[Reading]) -> list[Reading]:
-    """Those that the contract accepts. If it accepts none, all stay, so that it can say why."""
-    return best(readings, lambda each: not judge(each.dense_call()).violations)
+    """Keep the readings that the contract accepts, or all if none, so that it can say why."""
+    return best(readings, lambda each: not check_arguments(each.dense_call()).violations)
 
 
-def told_apart(readings: Sequence[Reading]) -> list[Reading]:
-    """The same readings, each with a note of what it assumes and the others do not."""
+def with_assumptions(readings: Sequence[Reading]) -> list[Reading]:
+    """Give each reading a note of what it assumes and the others do not."""
     facts = [_facts(each) for each in readings]
     shared = set.intersection(*map(set, facts))
-    told = []
+    noted = []
     for reading, own in zip(readings, facts, strict=True):
         notes = [fact for fact in own if fact not in shared]
         if reading.note:
             notes.append(reading.note)
-        told.append(replace(reading, note="; ".join(notes) or None))
-    return told
+        noted.append(replace(reading, note="; ".join(notes) or None))
+    return noted
 
 
 def _facts(reading: Reading) -> list[str]:

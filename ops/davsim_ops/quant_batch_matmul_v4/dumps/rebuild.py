@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import prod
 
-import numpy as np
-
 from davsim import (
-    Bytes,
     CannotRebuild,
     Descriptor,
     Doubt,
@@ -16,26 +12,27 @@ from davsim import (
     Rebuilt,
     Shape,
     StoredTensor,
-    unpack,
 )
-from davsim_ops.quant.operands import swapped
-from davsim_ops.quant.outputs import with_each_out
+from davsim_ops.quant.operands import counts_as_transposed
+from davsim_ops.quant.outputs import readings_of_output, transposed_output_doubt
 from davsim_ops.quant.views import (
-    count,
+    argument_view,
+    element_count,
     find_kernel,
-    flags_for,
     given_shape,
     has_given_view,
+    join_assumptions,
+    used_inputs,
+    view_advice,
     view_of,
-    view_read_by_kernel,
+    without_given,
 )
-from davsim_ops.quant.weights import values_of
 
-from .kernel import KERNELS
-from .modes import INT8_TC, WEIGHT_NZ, Flags
-from .readings import Reading, accepted, best, named, told_apart, with_sizes
+from ..kernel import KERNELS
+from ..modes import INT8_TC, WEIGHT_NZ, Flags
+from .readings import Reading, accepted, best, name_tensors, with_assumptions, with_sizes
 
-_FLAGS_FOR_SIZES = flags_for("x1", "out")
+_SIZES_ADVICE = view_advice("x1", "out")
 
 
 def rebuild(evidence: Evidence, op: str) -> Rebuilt:
@@ -56,6 +53,8 @@ def rebuild(evidence: Evidence, op: str) -> Rebuilt:
 
 @dataclass(frozen=True)
 class _Reader:
+    """Turns the dump of one call into readings, and those into calls."""
+
     evidence: Evidence
     op: str
 
@@ -63,34 +62,40 @@ class _Reader:
         """The ways to read the kernel's L0 files. These have the shapes that the kernel reads."""
         readings = []
         for name in KERNELS:
-            place = find_kernel(self.evidence, name)
-            if place is not None:
-                _, inputs, outputs = self.evidence.kernels[place]
-                try:
-                    readings += named(self.op, inputs, outputs, name)
-                except CannotRebuild:
-                    if not self.evidence.inputs:
-                        raise  # Otherwise the checker holds the kernel against the call.
+            kernel = find_kernel(self.evidence, name)
+            if kernel is None:
+                continue
+            try:
+                readings += name_tensors(self.op, kernel.inputs, kernel.outputs, name)
+            except CannotRebuild:
+                if not self.evidence.inputs:
+                    raise  # Otherwise the checker holds the kernel against the call.
         sized = (each for reading in readings for each in with_sizes(reading))
         # WeightNz dumps the whole storage of yScale.
         fitting = [each for each in sized if set(each.misfits()) <= {"yScale"}]
         return best(accepted(fitting), Reading.count_same_shapes)
 
     def narrowed(self, readings: Sequence[Reading]) -> list[Reading]:
-        """Those that agree with what the user gives, each with what it still assumes."""
-        return told_apart(best(readings, self.count_agreements))
+        """Keep the readings that agree best with the user, each with what it still assumes."""
+        return with_assumptions(best(readings, self.count_agreements))
 
     def count_agreements(self, reading: Reading) -> int:
+        """Count the views and the flags, of those that the user gave, that fit a reading."""
         agreements = 0
         for name, flag in zip(("x1", "x2"), reading.flags, strict=True):
             shape, is_inverted = reading.shapes[name], False
             if self.evidence.inputs and has_given_view(self.evidence, name):
                 view = _given_view(self.evidence, name, shape)
-                is_inverted = swapped(view)
-                agreements += (view.T if is_inverted else view).shape == shape
-            said = self.evidence.given.get(f"transpose{name.upper()}")
-            if said is not None:
-                agreements += (said.strip().lower() in ("true", "1")) == (flag != is_inverted)
+                is_inverted = counts_as_transposed(view)
+                normalised = view.T if is_inverted else view
+                if normalised.shape == shape:
+                    agreements += 1
+            text = self.evidence.given.get(f"transpose{name.upper()}")
+            if text is not None:
+                given_flag = text.strip().lower() in ("true", "1")
+                passed_flag = not flag if is_inverted else flag
+                if given_flag == passed_flag:
+                    agreements += 1
         return agreements
 
     def from_kernel(self, kernel: Reading) -> Rebuilt:
@@ -101,12 +106,12 @@ class _Reader:
         return replace(_call(kernel, views, inputs=[], outputs=[]), filled=filled)
 
     def dense(self, stored: StoredTensor, name: str, shape: Shape) -> Descriptor:
-        """A kernel's operand. What the user gives is about the arguments, and not about this."""
-        return view_of(replace(self.evidence, given={}), stored, name, shape)
+        """Describe a kernel's operand, which is row-major whatever the user gave."""
+        return view_of(without_given(self.evidence), stored, name, shape)
 
     def from_arguments(self, kernels: Sequence[Reading]) -> list[Rebuilt]:
         """The call of the L2 files. Only the kernel's files can show a slice or strides."""
-        every = named(self.op, self.evidence.inputs, self.evidence.outputs, None)
+        every = name_tensors(self.op, self.evidence.inputs, self.evidence.outputs, None)
 
         def partner(kernel: Reading) -> Reading | None:
             alike = (each for each in every if each.mode is kernel.mode)
@@ -123,26 +128,35 @@ class _Reader:
         ]
 
     def with_kernel(self, call: Reading, kernel: Reading) -> list[Rebuilt]:
-        passed, shapes, views, filled = call.tensors, call.shapes | kernel.shapes, {}, {}
+        """The calls of a dump with L2 and L0 files: one for each view that out can have had."""
+        passed, shapes = call.tensors, call.shapes | kernel.shapes
+        views, filled = {}, {}
         names = [name for name in passed if name != "out"]
         for name in names:
-            is_read_in_place = self.op == WEIGHT_NZ and name in ("x2", "yScale")
-            if is_read_in_place or has_given_view(self.evidence, name):
+            if self.op == WEIGHT_NZ and name in ("x2", "yScale"):  # These are never gathered.
                 views[name] = view_of(self.evidence, passed[name], name, shapes[name])
                 continue
             read = kernel.tensors[name]
-            view = view_read_by_kernel(self.evidence, name, shapes[name], passed[name], read)
+            view = argument_view(self.evidence, name, shapes[name], passed[name], read)
             if view is None:
                 view, filled[name] = self.dense(read, name, shapes[name]), read
             views[name] = view
         views["out"] = view_of(self.evidence, passed["out"], "out", shapes["out"])
-        inputs = [None if name in filled else name for name in names]
+        inputs = used_inputs(names, filled)
         rebuilt = replace(_call(kernel, views, inputs, ["out"]), filled=filled, assumption=None)
-        calls = with_each_out(self.evidence, rebuilt, kernel.mode.kernel, kernel.tensors["out"])
-        return [replace(each, assumption=_joined(kernel.note, each.assumption)) for each in calls]
+        calls = readings_of_output(
+            self.evidence, rebuilt, kernel.mode.kernel, kernel.tensors["out"]
+        )
+        return [
+            replace(each, assumption=join_assumptions(kernel.note, each.assumption))
+            for each in calls
+        ]
 
     def without_kernel(self, every: Sequence[Reading]) -> list[Rebuilt]:
-        """A caller states the shape of a storage as it likes, so shapes only rank the readings."""
+        """The calls of L2 files alone, whose element counts fit one M, K and N.
+
+        A caller states the shape of a storage as it likes, so shapes only rank the readings.
+        """
         sized = [each for reading in every for each in with_sizes(self.with_given_counts(reading))]
         fitting = [each for each in sized if not self.unknown_views(each)]
         if not fitting:
@@ -151,11 +165,12 @@ class _Reader:
         readings = self.narrowed(ranked)
         calls = [self.from_counts(each) for each in readings]
         if _may_fit_by_chance(readings[0]) and not has_given_view(self.evidence, "x1"):
-            reason = f"nothing confirms M, K and N, so a tensor may be a slice: {_FLAGS_FOR_SIZES}"
+            reason = f"nothing confirms M, K and N, so a tensor may be a slice: {_SIZES_ADVICE}"
             calls += [replace(each, doubts={"out": Doubt(reason)}) for each in calls]
         return calls
 
     def with_given_counts(self, reading: Reading) -> Reading:
+        """Take a reading's element counts from the shapes that the user gave."""
         counts = dict(reading.counts)
         for name in counts:
             shape = given_shape(self.evidence, name)
@@ -164,28 +179,31 @@ class _Reader:
         return replace(reading, counts=counts)
 
     def unknown_views(self, reading: Reading) -> list[str]:
+        """The tensors whose size does not fit a reading, and whose view the user did not give."""
         return [name for name in reading.misfits() if not has_given_view(self.evidence, name)]
 
     def slice_error(self, readings: Sequence[Reading]) -> CannotRebuild:
+        """The error for a dump that fits no reading. It names the flags that would help."""
         nearest = min(readings, key=lambda each: len(self.unknown_views(each)))
-        flags = _FLAGS_FOR_SIZES
+        flags = _SIZES_ADVICE
         if all(given_shape(self.evidence, name) for name in ("x1", "out")):
-            flags = flags_for(*self.unknown_views(nearest))
-        counts = ", ".join(f"{name} {count(each):,}" for name, each in nearest.tensors.items())
+            flags = view_advice(*self.unknown_views(nearest))
+        counts = ", ".join(
+            f"{name} {element_count(each):,}" for name, each in nearest.tensors.items()
+        )
         return CannotRebuild(
             f"the element counts ({counts}) fit no one M, K and N, so a tensor may be a slice: "
             f'{flags}, or set "dump_level" to "all"'
         )
 
     def from_counts(self, reading: Reading) -> Rebuilt:
+        """The call in which each tensor fills its storage, unless the user gave its view."""
         passed, shapes = reading.tensors, reading.shapes
         views = {name: view_of(self.evidence, passed[name], name, shapes[name]) for name in passed}
         call = _call(reading, views, [name for name in passed if name != "out"], ["out"])
         if has_given_view(self.evidence, "out"):
             return call
-        reason = f"the output is the result transposed, as a view may be; {flags_for('out')}"
-        doubt = Doubt(reason, explanation=partial(_transposed, views["out"]))
-        return replace(call, doubts={"out": doubt})
+        return replace(call, doubts={"out": transposed_output_doubt(views["out"])})
 
 
 def _call(
@@ -197,7 +215,9 @@ def _call(
     if "yScale" in views:  # The dump does not show that it was INT64, which may have rows.
         flat = (views["yScale"].storage_numel,)
         views = views | {"yScale": views["yScale"].replace(storage_shape=flat)}
-    attrs = reading.attrs(Flags(swapped(views["x1"]), swapped(views["x2"])))
+    attrs = reading.attrs(
+        Flags(counts_as_transposed(views["x1"]), counts_as_transposed(views["x2"]))
+    )
     return Rebuilt(
         tensors=views, attrs=attrs, inputs=inputs, outputs=outputs, assumption=reading.note
     )
@@ -206,10 +226,6 @@ def _call(
 def _given_view(evidence: Evidence, name: str, shape: Shape) -> Descriptor:
     stored = evidence.inputs[("x1", "x2").index(name)]
     return view_of(evidence, stored, name, shape)
-
-
-def _joined(*notes: str | None) -> str | None:
-    return "; ".join(filter(None, notes)) or None
 
 
 def _is_call_of(call: Reading, kernel: Reading) -> bool:
@@ -222,19 +238,6 @@ def _count_same_addresses(kernel: Reading, call: Reading) -> int:
 
 
 def _may_fit_by_chance(reading: Reading) -> bool:
-    """With one scale and no bias, three flat storages are all that gives the three sizes."""
+    """Whether only three flat storages give M, K and N: there is one scale, and no bias."""
     has_one_scale = reading.mode is INT8_TC and reading.counts["x2Scale"] == 1
     return has_one_scale and "bias" not in reading.tensors and not reading.count_same_shapes()
-
-
-def _transposed(out: Descriptor, expected: Bytes, actual: Bytes) -> bool:
-    """Whether a payload is the result, stored column by column."""
-    m, n = out.shape
-    wanted, found = (values_of(unpack(each, out.dtype), out.dtype) for each in (expected, actual))
-    if 1 in (m, n) or found.size != m * n:
-        return False
-    straight, turned = (
-        np.count_nonzero(~np.isclose(each.ravel(), wanted, rtol=2**-6, atol=0, equal_nan=True))
-        for each in (found, found.reshape(n, m).T)
-    )
-    return bool(turned < straight / 16)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from math import gcd, isqrt, prod
+from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +25,20 @@ from davsim import (
     row_major,
     unpack,
 )
-from davsim_ops.quant.views import count, given_shape, has_given_view, view_of, view_read_by_kernel
+from davsim_ops.quant.operands import VALUES_PER_WORD
+from davsim_ops.quant.views import (
+    Named,
+    divisors,
+    element_count,
+    given_shape,
+    has_given_view,
+    view_of,
+    view_read_by_kernel,
+    without_given,
+)
 
-from .arguments import (
+from ..arguments import (
     BIAS,
-    CARRIED,
     CARRIERS,
     GROUP_SIZE,
     NZ,
@@ -42,10 +51,7 @@ from .arguments import (
     fractal_width,
     group_sizes,
 )
-from .rules import judge
-
-Named = Mapping[str, StoredTensor]
-"""The tensors of one level of a dump, L2 or L0, by parameter."""
+from ..rules import check_arguments
 
 _OPTIONAL: dict[int, list[tuple[str, ...]]] = {
     3: [()],
@@ -56,6 +62,8 @@ _OPTIONAL: dict[int, list[tuple[str, ...]]] = {
 
 
 class Sizes(NamedTuple):
+    """The sizes of a product of [M, K] by [K, N]."""
+
     m: int
     k: int
     n: int
@@ -71,13 +79,10 @@ class Reading(NamedTuple):
     """The inputs whose bytes are taken from the kernel's files."""
 
 
-def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
-
-
 @dataclass(frozen=True)
 class Reader:
+    """Finds the readings of one dumped call."""
+
     op: Op
     evidence: Evidence
     kernel: Sequence[StoredTensor] = ()
@@ -88,7 +93,7 @@ class Reader:
         return (*self.evidence.inputs, *self.evidence.outputs) if self.evidence.inputs else ()
 
     def readings(self) -> list[Reading]:
-        """The likeliest first."""
+        """List every accepted call that fits the dump, the likeliest first."""
         number = len(self._passed or self.kernel) - 1
         if number not in _OPTIONAL or len(self.evidence.outputs) > 1:
             raise CannotRebuild(
@@ -100,13 +105,13 @@ class Reader:
             for reading in self._with_names((X, WEIGHT, SCALE, *optional, Y))
         ]
         # `--given biasOptional.shape=N` says which one a lone optional tensor is.
-        said = {name for name in (OFFSET, BIAS) if has_given_view(self.evidence, name)}
-        return [each for each in found if said <= each.arguments.given.keys()] or found
+        given_names = {name for name in (OFFSET, BIAS) if has_given_view(self.evidence, name)}
+        return [each for each in found if given_names <= each.arguments.given.keys()] or found
 
     def _with_names(self, names: Sequence[str]) -> Iterator[Reading]:
-        passed, read = (
-            dict(zip(names, each, strict=False)) for each in (self._passed, self.kernel)
-        )
+        """Yield the readings in which the dumped tensors are these parameters, in this order."""
+        passed = dict(zip(names, self._passed, strict=False))
+        read = dict(zip(names, self.kernel, strict=False))
         if read and OFFSET in read and read[OFFSET].shape != read[SCALE].shape:
             return
         source = read or passed
@@ -118,7 +123,7 @@ class Reader:
             with suppress(_NoSuchView):
                 views, filled = self._views(passed, read, shapes, transposed)
                 for group in self._groups(sizes.k, rows):
-                    a = judge(self.op.bind(views, {GROUP_SIZE: group}))
+                    a = check_arguments(self.op.bind(views, {GROUP_SIZE: group}))
                     accepted = not (a.violations or a.not_modelled) and a.transposed == transposed
                     if accepted and all(self._fits(a, *each) for each in source.items()):
                         yield Reading(a, passed, filled)
@@ -128,37 +133,41 @@ class Reader:
             return [self.evidence.given[GROUP_SIZE]]
         return group_sizes(k, rows) if rows > 1 else [0]
 
-    def _said_shape(self, name: str) -> Shape | None:
-        """What the user gives is about the arguments, and the kernel's files know better."""
+    def _given_shape(self, name: str) -> Shape | None:
+        """The shape that the user gave. It is ignored if the kernel's files show the sizes."""
         return None if self.kernel else given_shape(self.evidence, name)
 
     def _count(self, source: Named, name: str) -> int:
-        shape = self._said_shape(name)
-        return count(source[name]) if shape is None else prod(shape)
+        shape = self._given_shape(name)
+        return element_count(source[name]) if shape is None else prod(shape)
 
     def _sizes(self, source: Named) -> Iterator[Sizes]:
         x, y = self._count(source, X), self._count(source, Y)
-        for m in divisors(gcd(x, y)) if x and y else ():
+        if x == 0 or y == 0:
+            return
+        for m in divisors(gcd(x, y)):
             yield Sizes(m, x // m, y // m)
 
     def _views(
         self, passed: Named, read: Named, shapes: Mapping[str, Shape], transposed: bool
     ) -> tuple[dict[str, Descriptor], Named]:
+        """Find each tensor's view, and the inputs whose bytes must come from the kernel's files."""
         views: dict[str, Descriptor] = {}
         filled = {}
         for name in passed or read:
             shape = shapes[name]
             if name == OFFSET and SCALE not in filled:
                 shape = views[SCALE].shape
-            is_turned = transposed and name in (WEIGHT, SCALE, OFFSET)
+            is_transposed = transposed and name in (WEIGHT, SCALE, OFFSET)
             view = None
             if passed and read and len(shape) == 1 and not has_given_view(self.evidence, name):
                 view = self._gathered(name, shape, passed[name], read[name])
             elif passed:
-                view = self._view(self.evidence, name, passed[name], shape, is_turned)
+                view = self._view(self.evidence, name, passed[name], shape, is_transposed)
             if view is None:
-                bare = replace(self.evidence, given={})
-                view = self._view(bare, name, read[name], shape, is_turned)
+                view = self._view(
+                    without_given(self.evidence), name, read[name], shape, is_transposed
+                )
                 filled[name] = read[name]
             views[name] = view
         filled.pop(Y, None)
@@ -177,13 +186,13 @@ class Reader:
         return None if view and name == BIAS and not view.dense else view
 
     def _view(
-        self, evidence: Evidence, name: str, stored: StoredTensor, shape: Shape, is_turned: bool
+        self, evidence: Evidence, name: str, stored: StoredTensor, shape: Shape, is_transposed: bool
     ) -> Descriptor:
         if name == WEIGHT and stored.dtype in CARRIERS:
             k, n = shape
-            shape = (k // CARRIED, n) if is_turned else (k, n // CARRIED)
+            shape = (k // VALUES_PER_WORD, n) if is_transposed else (k, n // VALUES_PER_WORD)
         shape = given_shape(evidence, name) or shape
-        strides = row_major(shape[::-1])[::-1] if is_turned else row_major(shape)
+        strides = row_major(shape[::-1])[::-1] if is_transposed else row_major(shape)
         given = {f"{name}.strides": ",".join(map(str, strides)), **evidence.given}
         try:
             view = view_of(replace(evidence, given=given), stored, name, shape)
@@ -196,13 +205,13 @@ class Reader:
 
     def _fits(self, a: Arguments, name: str, stored: StoredTensor) -> bool:
         """Whether the dumped shape is one that this call would have left."""
-        if self._said_shape(name) is not None:
+        if self._given_shape(name) is not None:
             return True
         shape = stored.shape or ()
         if name == WEIGHT and a.fractal:
             return self._fits_fractal(a, stored)
         view = a[name] if self.kernel else a.given[name]
-        if count(stored) != view.numel:
+        if element_count(stored) != view.numel:
             return False
         matrix = (1, *view.shape)[-2:]
         in_memory = matrix[::-1] if a.transposed and name in (WEIGHT, SCALE, OFFSET) else matrix
@@ -217,8 +226,8 @@ class Reader:
         if self.kernel and len(stored.original_shape or ()) == 2:
             return stored.original_shape == a.stored_shape
         storage = a[WEIGHT].storage_shape
-        turned = nz_storage_shape(a.stored_shape[::-1], fractal_width(a[WEIGHT].dtype))
-        return storage == a.fractal_storage or (bool(self.kernel) and storage != turned)
+        transposed_storage = nz_storage_shape(a.stored_shape[::-1], fractal_width(a[WEIGHT].dtype))
+        return storage == a.fractal_storage or (bool(self.kernel) and storage != transposed_storage)
 
 
 class _NoSuchView(Exception):
@@ -230,7 +239,7 @@ def _with_any_stride(
 ) -> Descriptor | None:
     """The vector in a storage that gives the values which the kernel read, if there is one."""
     codes, wanted = (unpack(each.payload(), storage.dtype) for each in (passed, read))
-    size = count(read)
+    size = element_count(read)
     if size < 2 or wanted.size < size:
         return None
     steps = np.arange(size)
@@ -242,7 +251,11 @@ def _with_any_stride(
 
 
 def _shapes(sizes: Sizes, rows: int, transposed: bool) -> dict[str, Shape]:
-    """The views. Only a vector can be gathered, and only a matrix is free of its storage."""
+    """The shape of each view, for a scale with this many rows.
+
+    One row is a vector, which may have been gathered. Beside a transposed weight it is a matrix,
+    because the storage of a vector would then decide its shape.
+    """
     m, k, n = sizes
     scale: Shape = (rows, n) if rows else (1, 1)
     if rows <= 1 and not transposed:

@@ -1,0 +1,1 @@
+"""Rebuilds a matmul call from its operator dump. `rebuild.py` is the entry."""
