@@ -122,7 +122,7 @@ def _with_needed_outputs(call: OneCall) -> OneCall:
     if not call.results or not isinstance(op_named(call.op), Op):
         return call
     specs = {
-        name: tensor and TensorSpec(tensor, call.inputs.get(name))
+        name: None if tensor is None else TensorSpec(tensor, call.inputs.get(name))
         for name, tensor in call.tensors.items()
     }
     with Device(call.soc) as device:

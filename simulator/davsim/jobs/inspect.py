@@ -124,7 +124,8 @@ def inspect_all(
     opened = [each if _is_trace_folder(each) else try_open(each) for each in found]
     files = [each for each in opened if not isinstance(each, Path)]
     dump = _Dump.of(files, wanted)
-    if wanted and dump.listing is None and len(files) == len(opened):
+    are_plain_files = all(isinstance(each, TensorFile) for each in opened)
+    if wanted and dump.listing is None and are_plain_files:
         raise InputError("there is no trace and no dumped call here, so there is nothing to filter")
     hidden = {file.path for file in files} - dump.kept.keys() if wanted else set()
     if fold_calls and len(dump.paths - hidden) > _FEW_FILES:
@@ -213,7 +214,8 @@ class _Dump(NamedTuple):
         verdicts = _verdicts(paths) if wanted.verdicts else {}
         rows = [_dumped_row(number, call, verdicts) for number, call in enumerate(calls)]
         rows = list(filter(wanted.keeps, rows))
-        others = Counter(op_of(call) for call in dump if call.name and not op_named(call.name))
+        unknown = (call for call in dump if call.name and not op_named(call.name))
+        others = Counter(op_of(call) for call in unknown if not call.origin.after_fault)
         listing = Inspected(
             path=_common_folder(dump),
             kind="dump",
