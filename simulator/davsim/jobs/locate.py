@@ -240,8 +240,10 @@ def _hops(history: History, tensor: TracedTensor, byte: int) -> Iterator[Hop]:
         if write.call is None or source is None or source < 0:
             return
         reads = write.call.launches[write.launch].reads
-        if not reads:
-            raise DamagedTrace(f"{history.trace.path}: the copy at step {write.step} reads nothing")
+        if not reads or reads[0].offset > history.trace.soc.gm_bytes:
+            raise DamagedTrace(
+                f"{history.trace.path}: the copy at step {write.step} reads nothing that is in GM"
+            )
         read = reads[0]
         place, start = history.place_of(write.call, read)
         offset, before = start + source, write.step
