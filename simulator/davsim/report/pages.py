@@ -55,7 +55,7 @@ def comparison_page(result: Comparison, files: Sequence[Inspected] = ()) -> str:
     sections = []
     for group in _described(compare.first_causes(calls)):
         call = result.calls[group[0].place]
-        text = labelled(compare.call_remarks(call))
+        text = labelled(compare.call_remarks(call, result.calls))
         sections.append(_call_section(group, call.path, text, compare.blamed(result, call)))
     for tensor in (*findings_first(compare.loose(result)), *compare.furthest_off(result)):
         sections.append(_Section(ExitStatus.of_verdict(tensor.verdict), [tensor]))
