@@ -28,7 +28,7 @@ from .call import state_of_call
 from .expected import Description, ExpectedCall, from_files, from_stored, from_trace
 from .history import History
 from .plugin import Match, Reference, Remarks, as_checked
-from .sides import calls_of
+from .sides.dump import calls_of
 from .verdict import CheckedCall, state_of, state_of_tree
 
 _PROCESS = re.compile(r"proc\d+")  # msprobe names a folder after the process id.

@@ -24,7 +24,7 @@ from davsim.crosscheck.logs.rebuild import (
 )
 from davsim.crosscheck.names import op_named, op_of
 from davsim.crosscheck.rebuilt import Options, RebuiltCall, from_dump
-from davsim.crosscheck.sides import calls_of
+from davsim.crosscheck.sides.dump import calls_of
 from davsim.files import (
     Case,
     DumpedCall,

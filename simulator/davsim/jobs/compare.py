@@ -8,7 +8,7 @@ from pathlib import Path
 from davsim.compare import Expected, TensorComparison, Verdict, labels_agree
 from davsim.crosscheck.expected import Description, ExpectedCall, from_stored
 from davsim.crosscheck.history import History
-from davsim.crosscheck.pair_files import (
+from davsim.crosscheck.pairing.files import (
     Actual,
     against_files,
     beside_the_calls,
@@ -18,7 +18,8 @@ from davsim.crosscheck.pair_files import (
 from davsim.crosscheck.plugin import Remarks, as_checked
 from davsim.crosscheck.rebuilt import Options
 from davsim.crosscheck.references import Opened, open_reference, with_right_bytes
-from davsim.crosscheck.sides import against_dump, against_trace, holds_calls
+from davsim.crosscheck.sides.dump import against_dump, holds_calls
+from davsim.crosscheck.sides.two_traces import against_trace
 from davsim.crosscheck.verdict import (
     CheckedCall,
     PairedCall,

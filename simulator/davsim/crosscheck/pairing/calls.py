@@ -11,12 +11,12 @@ from typing import NamedTuple
 from davsim.files import DumpedCall
 from davsim.model import listed, name_key
 
-from .causes.pairing import Mender
-from .expected import ExpectedCall
-from .kernels import launches_like
-from .names import op_of
-from .tensors import can_hold, pair_by_size
-from .verdict import Gap
+from ..expected import ExpectedCall
+from ..kernels import launches_like
+from ..names import op_of
+from ..tensors import can_hold, pair_by_size
+from ..verdict import Gap
+from .manifest import Mender
 
 _MOST_READERS = 32
 """An input that more calls share than this, as a yScale of ones is, tells none of them apart."""

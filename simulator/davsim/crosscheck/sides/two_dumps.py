@@ -2,10 +2,10 @@
 
 from davsim.files import DumpedCall
 
-from .call import Alone, check_alone, check_call
-from .expected import from_files
-from .rebuilt import Options
-from .verdict import CheckedCall, Gap, verdict
+from ..call import Alone, check_alone, check_call
+from ..expected import from_files
+from ..rebuilt import Options
+from ..verdict import CheckedCall, Gap, verdict
 
 _BOTH_RIGHT = "the two dumps differ, but both agree with the model, whose figures these are"
 _LABEL_FAULTS = {"format-label-wrong", "dtype-mislabelled"}

@@ -1,31 +1,23 @@
-"""Whole sides, call by call: expected calls against a dump, and a trace against a trace."""
+"""Compares expected calls with a dump, call by call."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 
-from davsim.compare import TensorComparison, compare_traced, not_compared, overall
-from davsim.compare.results import nothing_to_compare
-from davsim.files import DumpedCall, DumpTree, StoredTensor, TensorFile
+from davsim.compare import not_compared
+from davsim.files import DumpedCall, DumpTree, TensorFile
 from davsim.files.tools.calls import converted_calls
-from davsim.model import Descriptor
 from davsim.runtime import KernelOp
-from davsim.trace import FaultRecord, Refusal, TensorState, TracedCall
 
-from .call import check_alone, check_call
-from .causes.calls import paired_in_traces, with_causes
-from .causes.inputs import Causes, Ran
-from .causes.pairing import repeated_shards
-from .expected import ExpectedCall, from_trace, is_dumped
-from .history import History
-from .names import CallId, names_kernel, numbers_in, op_named, op_of
-from .pair_calls import Pairing, pair_calls
-from .rebuilt import Options, lack_of
-from .tiling import key_among
-from .two_dumps import check_two_dumps
-from .verdict import (
-    INPUT_DIFFERS,
+from ..call import check_alone, check_call
+from ..causes.calls import with_causes
+from ..causes.inputs import Causes
+from ..expected import ExpectedCall
+from ..names import CallId, names_kernel, numbers_in, op_named, op_of
+from ..pairing.calls import Pairing, pair_calls
+from ..pairing.manifest import repeated_shards
+from ..rebuilt import Options, lack_of
+from ..tiling import key_among
+from ..verdict import (
     CheckedCall,
     Gap,
     PairedCall,
@@ -34,6 +26,7 @@ from .verdict import (
     state_of_tree,
     verdict,
 )
+from .two_dumps import check_two_dumps
 
 _ON_ITS_OWN_INPUTS = {
     "equal": "; for its own inputs, its outputs are right",
@@ -209,138 +202,3 @@ def _by_tiling_keys(
                     call=number, op=call.op, path=str(own[0][0].path), tiling=tiling
                 )
                 yield CheckedCall(tiling=tiling, paired=paired)
-
-
-def against_trace(ours: History, theirs: History, options: Options) -> Iterator[CheckedCall]:
-    """Two traces agree in each call's attributes, descriptors, ending, inputs and outputs."""
-    expected = from_trace(ours)
-    found = list(map(_TracedAsDumped.of, theirs.trace.calls))
-    pairing = pair_calls(expected, found)
-    our_calls = dict(zip(expected, ours.trace.calls, strict=True))
-    their_calls = dict(zip(map(id, found), theirs.trace.calls, strict=True))
-    causes = Causes(expected, options.pictures)
-    for call, other in pairing.pairs:
-        yield _check_traced(ours, our_calls[call], theirs, their_calls[id(other)], causes, options)
-    unpaired = [their_calls[id(each)] for each in pairing.unpaired]
-    missing = [our_calls[each] for each in pairing.missing]
-    for history, alone in ((theirs, unpaired), (ours, missing)):
-        if alone:
-            yield left_open(_without_partner(history, alone))
-
-
-def _without_partner(history: History, calls: Sequence[TracedCall]) -> str:
-    first = min(calls, key=lambda call: call.index)
-    which = ", ".join(filter(None, (first.record.op, first.record.label)))
-    text = f"call {first.index} of {history.trace.path} ({which}) has no partner"
-    if len(calls) > 1:
-        text += f", like {len(calls) - 1:,} more after it"
-    return text
-
-
-@dataclass(frozen=True, kw_only=True)
-class _TracedAsDumped(DumpedCall):
-    """A traced call as a dump of only its outputs would show it, so that it pairs by order."""
-
-    call: TracedCall
-
-    @classmethod
-    def of(cls, call: TracedCall) -> "_TracedAsDumped":
-        tensors = tuple(
-            StoredTensor(name=name, path=Path(), role="output", size=state.size, load=None)
-            for name, state in _dumped_outputs(call).items()
-        )
-        file = TensorFile(path=Path(), kind="trace", tensors=tensors)
-        label = f"call {call.index}"
-        return cls(name=call.record.op, label=label, files=(file,), is_aclnn=True, call=call)
-
-    @cached_property
-    def output_digests(self) -> list[str]:
-        return [state.sha256 or "" for state in _dumped_outputs(self.call).values()]
-
-
-def _dumped_outputs(call: TracedCall) -> dict[str, TensorState]:
-    outputs = call.result.outputs if call.result else {}
-    return {name: state for name, state in outputs.items() if is_dumped(state.descriptor)}
-
-
-def _check_traced(
-    ours: History,
-    call: TracedCall,
-    theirs: History,
-    other: TracedCall,
-    causes: Causes,
-    options: Options,
-) -> CheckedCall:
-    partners = {(each.name, each.is_output): each for each in theirs.tensors_of(other)}
-    inputs: list[TensorComparison] = []
-    outputs, fed = [], {}
-    for tensor in ours.tensors_of(call):
-        partner = partners.get((tensor.name, tensor.is_output))
-        if call.result and other.result and partner:
-            expected = replace(ours.expected(tensor), rtol=options.rtol, atol=options.atol)
-            if tensor.is_output:
-                actual = theirs.expected(partner)
-                # Bytes that were only moved still show the fault that they came in with.
-                explain = expected.exact or overall(inputs) != "different"
-                picture = options.pictures and explain
-                outputs.append(compare_traced(expected, actual, picture=picture, diagnose=explain))
-            elif expected.load or tensor.state.sha256 != partner.state.sha256:
-                fed[expected.name] = theirs.expected(partner)
-                inputs.append(compare_traced(expected, fed[expected.name], diagnose=False))
-        elif tensor.is_output and bool(call.result) != bool(other.result):
-            note = f"its call ran only in the {'actual' if other.result else 'expected'} trace"
-            outputs.append(TensorComparison(name=tensor.label, verdict="different", notes=(note,)))
-        elif tensor.is_output and not call.result:
-            outputs.append(nothing_to_compare(tensor.label, "its call ran in neither trace"))
-    unsure = [each for each in inputs if each.verdict == "not_compared" and not each.arbitrary]
-    ran = Ran(call.index, theirs.trace.path, other.index)
-    paired = paired_in_traces(causes, ran, call.record.op, inputs, fed).replace(
-        expected_call=call.index,
-        actual_call=other.index,
-        label=other.record.label or call.record.label,
-    )
-    written = [each.state.sha256 or "" for each in partners.values() if each.is_output]
-    causes.note_outputs(ran, outputs, written.copy)
-    differing = paired.inputs
-    gaps = [remark(INPUT_DIFFERS.format(each.name)) for each in differing]
-    gaps += [Gap(f"the input {each.name}: {each.notes[0]}") for each in unsure]
-    return CheckedCall(
-        inputs=() if overall(outputs) == "different" else tuple(differing),
-        outputs=tuple(outputs),
-        differences=tuple(f"call {other.index}: {each}" for each in _differences(call, other)),
-        gaps=tuple(gaps),
-        paired=paired,
-    )
-
-
-def _differences(call: TracedCall, other: TracedCall) -> Iterator[str]:
-    ours, theirs = _facts(call), _facts(other)
-    for key in ours | theirs:
-        if ours.get(key) != theirs.get(key):
-            expected, found = (facts.get(key, "null") for facts in (ours, theirs))
-            yield f"{key} is {found}, and {expected} was expected"
-
-
-def _facts(call: TracedCall) -> dict[str, object]:
-    """What two calls must share. Where a tensor lies, and on which cores it ran, may differ."""
-    facts: dict[str, object] = {"the ending": "a result", **call.record.attrs}
-    if isinstance(call.ending, Refusal):
-        facts["the ending"] = f"a refusal ({call.ending.status}, {call.ending.rule})"
-    elif isinstance(call.ending, FaultRecord):
-        facts["the ending"] = call.ending.kind
-    facts |= {name: str(_view(each)) for name, each in call.record.descriptors.items()}
-    if call.result:
-        after = {name: str(_view(each.descriptor)) for name, each in call.result.outputs.items()}
-        for name in call.record.outputs:
-            if after.get(name) != facts[name]:
-                facts[f"{name} after the call"] = after.get(name, "missing")
-    return facts
-
-
-def _view(tensor: Descriptor) -> Descriptor:
-    """The descriptor without what changes no byte: a plain storage's shape, and idle strides."""
-    dense = tensor.as_dense()
-    axes = zip(tensor.shape, tensor.strides, dense.strides, strict=True)
-    strides = tuple(usual if size == 1 else stride for size, stride, usual in axes)
-    plain = tensor.replace(strides=strides)
-    return plain if tensor.format.private else plain.replace(storage_shape=tensor.shape)

@@ -12,13 +12,13 @@ from davsim.compare import Expected, TensorComparison, compare_traced, not_compa
 from davsim.files import StoredTensor, open_file, split_spec
 from davsim.model import DType, InputError, listed, name_key, tensor_named
 
-from .expected import Description
-from .history import History
-from .plugin import Match, Reference
-from .rebuilt import Options
-from .references import Contents, Opened, contents_of
-from .tensors import compare_bytes, with_labels
-from .verdict import CheckedCall, Gap
+from ..expected import Description
+from ..history import History
+from ..plugin import Match, Reference
+from ..rebuilt import Options
+from ..references import Contents, Opened, contents_of
+from ..tensors import compare_bytes, with_labels
+from ..verdict import CheckedCall, Gap
 
 _ARGUMENT = re.compile(r"\.((?:in|out)put\.\d+)\b")
 

@@ -1,0 +1,1 @@
+"""Finds which call or tensor of one side belongs to which of the other."""

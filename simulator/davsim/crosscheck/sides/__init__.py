@@ -1,0 +1,1 @@
+"""Compares two whole sides, call by call."""
