@@ -160,12 +160,14 @@ def with_few_pictures(checked: Iterable[CheckedCall]) -> Iterator[CheckedCall]:
     kept = 0
     for call in checked:
         if kept >= MOST_PICTURES:
-            call = call.replace(inputs=undrawn(call.inputs), outputs=undrawn(call.outputs))
+            call = call.replace(
+                inputs=without_pictures(call.inputs), outputs=without_pictures(call.outputs)
+            )
         kept += sum(each.picture is not None for each in call.inputs + call.outputs)
         yield call
 
 
-def undrawn(tensors: Iterable[TensorComparison]) -> tuple[TensorComparison, ...]:
+def without_pictures(tensors: Iterable[TensorComparison]) -> tuple[TensorComparison, ...]:
     return tuple(each.replace(picture=None) for each in tensors)
 
 

@@ -11,12 +11,12 @@ import msgspec
 
 from davsim.crosscheck.history import History
 from davsim.crosscheck.links.dumps import follow_steps, step_of
-from davsim.crosscheck.links.follow import Writers
-from davsim.crosscheck.links.traces import of_trace
+from davsim.crosscheck.links.follow import LinkFollower
+from davsim.crosscheck.links.traces import linked_calls_of
 from davsim.crosscheck.logs.account import ADVICE, LogAccount, is_refusal
 from davsim.crosscheck.logs.passed_over import PassedOver
 from davsim.crosscheck.logs.rebuild import (
-    Reading,
+    LoggedArguments,
     check_given,
     ops_called,
     read_arguments,
@@ -151,11 +151,11 @@ def _cases(path: Path, check: Callable[..., CheckResult]) -> Iterator[CheckResul
 
 
 def _traced_calls(path: Path, check: Callable[..., CheckResult]) -> Iterator[CheckResult]:
-    history, writers = History(path), Writers()
+    history, writers = History(path), LinkFollower()
     trace = history.trace
     if not trace.calls:
         raise InputError(f"{path} holds no calls")
-    for traced, linked in zip(trace.calls, of_trace(history), strict=True):
+    for traced, linked in zip(trace.calls, linked_calls_of(history), strict=True):
         record, links = traced.record, writers.follow(linked)
         case = _case_of(str(traced.index), record.op, record.arguments, record.attrs, trace.soc)
         case = replace(case, where=f"{path}: call {traced.index}")
@@ -265,7 +265,7 @@ class _LogJudge:
         id = ":".join(filter(None, (logged.pid, logged.tag))) if logged.tag else logged.where
         return msgspec.structs.replace(result, id=id, exit_status=ExitStatus.of_all(statuses))
 
-    def _judged(self, reading: Reading, account: LogAccount) -> CheckResult:
+    def _judged(self, reading: LoggedArguments, account: LogAccount) -> CheckResult:
         judge = partial(self._verdict, strict=False)
         result = judge(reading)
         told = account.with_arguments(reading, result, judge)
@@ -274,7 +274,7 @@ class _LogJudge:
         result = _with_assumptions(result, reading.assumptions)
         return msgspec.structs.replace(result, log=told)
 
-    def _verdict(self, reading: Reading, strict: bool) -> CheckResult:
+    def _verdict(self, reading: LoggedArguments, strict: bool) -> CheckResult:
         mappings = (reading.call.arguments, reading.values, reading.addresses())
         return self._remembered(reading.op.name, strict, *(tuple(m.items()) for m in mappings))
 

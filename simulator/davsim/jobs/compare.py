@@ -11,8 +11,8 @@ from davsim.crosscheck.history import History
 from davsim.crosscheck.pairing.files import (
     Actual,
     against_files,
-    beside_the_calls,
     check_matches,
+    check_other_files,
     match_in_trace,
 )
 from davsim.crosscheck.plugin import Remarks, as_checked
@@ -166,7 +166,7 @@ def _checks(
         yield from against_dump(calls, tree, scope, reference.advice)
         if opened.contents:
             for folder in folders:
-                yield from beside_the_calls(opened, folder, said, options)
+                yield from check_other_files(opened, folder, said, options)
     for each in found:
         if each in plain and each.path in dumps:
             continue

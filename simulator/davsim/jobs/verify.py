@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
-from davsim.crosscheck.call import Alone, check_alone
 from davsim.crosscheck.kit_results import (
     check_outputs,
     check_status,
@@ -22,6 +21,7 @@ from davsim.crosscheck.kit_results import (
 from davsim.crosscheck.launches import LaunchLog
 from davsim.crosscheck.links.dumps import Step, follow_steps, incomplete_devices, step_of
 from davsim.crosscheck.names import CallId, modelled_calls, number_calls, op_named, op_of
+from davsim.crosscheck.own_inputs import OwnInputsCheck, check_by_own_inputs
 from davsim.crosscheck.rebuilt import Options
 from davsim.crosscheck.runs.dumps import dump_options, existing_paths
 from davsim.crosscheck.tensors import without_step
@@ -31,8 +31,8 @@ from davsim.crosscheck.verdict import (
     KernelComparison,
     left_open,
     remark,
-    undrawn,
     verdict,
+    without_pictures,
 )
 from davsim.files import (
     Case,
@@ -230,7 +230,7 @@ def _few_pictures(shares: Iterable[Verification]) -> Iterator[Verification]:
     """The shares, with only the first pictures. Workers do not know how many others have drawn."""
     kept = 0
     for share in shares:
-        calls = tuple(call.replace(tensors=undrawn(call.tensors)) for call in share.calls)
+        calls = tuple(call.replace(tensors=without_pictures(call.tensors)) for call in share.calls)
         yield share if kept < MOST_PICTURES else msgspec.structs.replace(share, calls=calls)
         kept += sum(each.picture is not None for call in share.calls for each in call.tensors)
 
@@ -277,7 +277,7 @@ def _verify_files(
             for part in (modelled, *modelled.kernels):  # A kernel has the number of its call.
                 places[part.label] = len(ids)
             ids.append(CallId.of(modelled))
-        judged = check_alone(dumped, options)
+        judged = check_by_own_inputs(dumped, options)
         for alone in judged:
             result = _dumped_call(alone, options, traces)
             results.append(result.replace(call=places.get(alone.dumped.label)))
@@ -302,7 +302,7 @@ def _verify_files(
     )
 
 
-def _dumped_call(alone: Alone, options: Options, traces: Path | None) -> VerifiedCall:
+def _dumped_call(alone: OwnInputsCheck, options: Options, traces: Path | None) -> VerifiedCall:
     op, dumped, checked, rebuilt, run = alone
     result = _reported(op, dumped.label, checked).replace(time=dumped.time)
     if rebuilt is None or run is None:

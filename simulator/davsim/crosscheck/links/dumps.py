@@ -17,7 +17,7 @@ from davsim.runtime import Link
 
 from ..names import op_named, op_of
 from ..rebuilt import RebuiltCall
-from .follow import Writers
+from .follow import LinkFollower
 from .record import LinkedCall, Placed, linked_call
 
 _SAMPLE_BYTES = 4096
@@ -81,7 +81,7 @@ def _storage(path: Path, name: str, start: int) -> Bytes:
 
 def follow_steps(steps: Iterable[Step]) -> dict[tuple[str, int], list[Link]]:
     """By each call's label and time, its links."""
-    writers: dict[Path, Writers] = defaultdict(Writers)
+    writers: dict[Path, LinkFollower] = defaultdict(LinkFollower)
     return {
         (step.label, step.time): writers[step.device].follow(step.linked)
         for step in sorted(steps, key=lambda step: step.time)

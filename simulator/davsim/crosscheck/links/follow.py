@@ -30,7 +30,7 @@ class Written(NamedTuple):
     call: LinkedCall
 
 
-class Writers:
+class LinkFollower:
     """The parts that the calls on one device have written so far."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from davsim.model import Allocation, Bytes
 from davsim.runtime import Link, Observer, Outcome, Tensor
 from davsim.trace import digest
 
-from .follow import Writers
+from .follow import LinkFollower
 from .record import PartBytes, Placed, linked_call, output_spans
 
 SMALL_BYTES = 1 << 20
@@ -26,7 +26,7 @@ class LinkWatcher(Observer):
     """
 
     def __init__(self, report: Callable[[Link], None]) -> None:
-        self._report, self._writers = report, Writers()
+        self._report, self._writers = report, LinkFollower()
         self._calls = 0
         self._kept: OrderedDict[str, Bytes] = OrderedDict()
         self._kept_bytes = 0

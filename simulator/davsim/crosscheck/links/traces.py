@@ -9,7 +9,7 @@ from ..history import History
 from .record import LinkedCall, Placed, linked_call, output_spans
 
 
-def of_trace(history: History) -> Iterator[LinkedCall]:
+def linked_calls_of(history: History) -> Iterator[LinkedCall]:
     """One for each call. Those of a digest-only trace have no bytes to follow."""
     for traced in history.trace.calls:
         record, label = traced.record, f"call {traced.index}"

@@ -12,7 +12,7 @@ from davsim.model import Descriptor, InputError
 from davsim.runtime import PARAM_INVALID, PARAM_NULLPTR, Op
 
 from .guess import PossibleRule, possible_rules
-from .rebuild import Reading
+from .rebuild import LoggedArguments
 
 VARIABLES = (
     "ASCEND_GLOBAL_LOG_LEVEL=1",
@@ -79,7 +79,10 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def with_arguments(
-        self, reading: Reading, verdict: Verdict, judge: Callable[[Reading], Verdict]
+        self,
+        reading: LoggedArguments,
+        verdict: Verdict,
+        judge: Callable[[LoggedArguments], Verdict],
     ) -> "LogAccount":
         """Add a call's arguments, and any disagreement with the model's `verdict`.
 

@@ -24,7 +24,7 @@ from ..names import op_named
 
 
 @dataclass
-class Reading:
+class LoggedArguments:
     """A call as the log gives it, with what had to be assumed."""
 
     op: Op
@@ -57,7 +57,7 @@ class Reading:
         """The attributes, each as a value of its own type."""
         return _parsed(self.op, tuple(self.attrs.items()))
 
-    def having(self, attribute: str, value: object) -> "Reading":
+    def having(self, attribute: str, value: object) -> "LoggedArguments":
         return replace(self, attrs={**self.attrs, attribute: value})
 
     def addresses(self) -> dict[str, int]:
@@ -113,7 +113,9 @@ def _may_be_given(op: Op) -> list[str]:
     ]
 
 
-def read_arguments(logged: LoggedCall, ops: list[Op], given: Mapping[str, object]) -> Reading:
+def read_arguments(
+    logged: LoggedCall, ops: list[Op], given: Mapping[str, object]
+) -> LoggedArguments:
     """Rebuild a call. Raises `InputError` with the reason if the log does not have it whole."""
     if logged.damage:
         raise InputError(logged.damage)
@@ -125,7 +127,7 @@ def read_arguments(logged: LoggedCall, ops: list[Op], given: Mapping[str, object
     return reading
 
 
-def _from_lists(logged: LoggedCall, op: Op) -> Reading:
+def _from_lists(logged: LoggedCall, op: Op) -> LoggedArguments:
     if not (logged.entered or logged.pieces or logged.lists_ended or logged.returned):
         raise InputError("the log has no arguments for it")
     if not logged.entered:
@@ -139,7 +141,7 @@ def _from_lists(logged: LoggedCall, op: Op) -> Reading:
     present = values.keys() | op.log_form.unlogged.keys()
     if missing := [name for name in parameters if name not in present]:
         raise InputError(f"its arguments lack {listed(missing)}")
-    reading = Reading(op)
+    reading = LoggedArguments(op)
     for name, text in values.items():
         if name in op.attributes:
             reading.attrs[name] = None if text == NULL else text
@@ -156,7 +158,7 @@ def _from_lists(logged: LoggedCall, op: Op) -> Reading:
     return reading
 
 
-def _from_added(logged: LoggedCall, ops: list[Op]) -> Reading:
+def _from_added(logged: LoggedCall, ops: list[Op]) -> LoggedArguments:
     """Several entries may share one kernel. Take the first that can pass these attributes."""
     values = [added_attribute(text) for text in _added(logged, "Attr")]
     fitting = [op for op in ops if _can_pass(op.log_form.kernel_attributes, values)]
@@ -164,7 +166,9 @@ def _from_added(logged: LoggedCall, ops: list[Op]) -> Reading:
         raise InputError(f"no modelled entry passes its attributes [{listed(values, 10)}]")
     op = fitting[0]
     pairs = zip(op.log_form.kernel_attributes, values, strict=True)
-    reading = Reading(op, attrs={name: text for name, text in pairs if isinstance(name, str)})
+    reading = LoggedArguments(
+        op, attrs={name: text for name, text in pairs if isinstance(name, str)}
+    )
     for kind, names in (("Input", op.inputs), ("Output", op.outputs)):
         texts = _added(logged, kind)
         if len(texts) != len(names):
@@ -191,7 +195,7 @@ def _can_pass(places: Sequence[str | int], values: Sequence[str]) -> bool:
     return len(places) == len(values) and fixed_agree
 
 
-def _complete(reading: Reading, logged: LoggedCall, given: Mapping[str, object]) -> None:
+def _complete(reading: LoggedArguments, logged: LoggedCall, given: Mapping[str, object]) -> None:
     """Fill in the attributes that the list lacks: from an inner step, the user, or the tensors."""
     op, attrs = reading.op, reading.attrs
     for name in _may_be_given(op):

@@ -98,7 +98,7 @@ def against_files(
         yield _left_over(opened, opened.reference.sizes, contents, partners)
 
 
-def beside_the_calls(
+def check_other_files(
     opened: Opened, folder: Path, said: Description, options: Options
 ) -> Iterator[CheckedCall]:
     """The other tensor files of two dump folders, by their names."""

@@ -18,10 +18,10 @@ from davsim.model import (
 )
 from davsim.runtime import GIVEN_FIELDS, Op, find_op, op_names
 
-from ..call import check_alone
 from ..history import split_number
 from ..launches import ModelRun
 from ..names import CallId, modelled_calls, numbers_in, op_named
+from ..own_inputs import check_by_own_inputs
 from ..rebuilt import Options, RebuiltCall, from_dump
 
 
@@ -72,7 +72,7 @@ class NumberedCall(NamedTuple):
 
         Of a call that cannot be rebuilt, `verify` still reports a wrong kernel. This gives that.
         """
-        judged = check_alone(self.dumped, options)
+        judged = check_by_own_inputs(self.dumped, options)
         for alone in judged:
             if alone.rebuilt and alone.run:
                 return alone.rebuilt, alone.run

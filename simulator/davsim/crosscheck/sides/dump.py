@@ -8,11 +8,12 @@ from davsim.files import DumpedCall, DumpTree, TensorFile
 from davsim.files.tools.calls import converted_calls
 from davsim.runtime import KernelOp
 
-from ..call import check_alone, check_call
+from ..call import check_call
 from ..causes.calls import with_causes
 from ..causes.inputs import Causes
 from ..expected import ExpectedCall
 from ..names import CallId, names_kernel, numbers_in, op_named, op_of
+from ..own_inputs import check_by_own_inputs
 from ..pairing.calls import Pairing, pair_calls
 from ..pairing.manifest import repeated_shards
 from ..rebuilt import Options, lack_of
@@ -139,7 +140,7 @@ def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:
     if dumped.is_converted:
         return []
     parts = [dumped] if dumped.name else dumped.kernels
-    return [each.checked for part in parts for each in check_alone(part, options.quick())]
+    return [each.checked for part in parts for each in check_by_own_inputs(part, options.quick())]
 
 
 def _asks_for_another_layout(checked: CheckedCall, dumped: DumpedCall, options: Options) -> bool:
@@ -172,7 +173,7 @@ def _unpaired(
         yield left_open(f"{dumped.label} has no partner" + (f": {advice}" if advice else ""))
     elif dumped.name and not is_modelled:
         yield CheckedCall(not_modelled=op)
-    for alone in check_alone(dumped, options.quick()):
+    for alone in check_by_own_inputs(dumped, options.quick()):
         checked, label = alone.checked, alone.dumped.label
         wrong = [each for each in checked.tensors if each.verdict == "different"]
         note = f"from {label}, which has no partner and is judged by its own inputs"

@@ -2,8 +2,9 @@
 
 from davsim.files import DumpedCall
 
-from ..call import Alone, check_alone, check_call
+from ..call import check_call
 from ..expected import from_files
+from ..own_inputs import OwnInputsCheck, check_by_own_inputs
 from ..rebuilt import Options
 from ..verdict import CheckedCall, Gap, verdict
 
@@ -49,15 +50,15 @@ def _only_output_bytes_differ(checked: CheckedCall) -> bool:
     return not has_other_inputs and not any(_LABEL_FAULTS & {*each.faults} for each in written)
 
 
-def _if_right(dumped: DumpedCall, options: Options) -> Alone | None:
+def _if_right(dumped: DumpedCall, options: Options) -> OwnInputsCheck | None:
     """Return the call as judged by its own inputs, if it passes."""
-    for each in check_alone(dumped, options.quick()):
+    for each in check_by_own_inputs(dumped, options.quick()):
         if each.dumped is dumped and verdict([each.checked]) in ("equal", "close"):
             return each
     return None
 
 
-def _arguments(alone: Alone) -> object:
+def _arguments(alone: OwnInputsCheck) -> object:
     """Return the call as it was read. Two dumps may each be right only for another reading."""
     assert alone.rebuilt is not None and alone.run is not None
     sources, op = alone.rebuilt.sources, alone.rebuilt.op
