@@ -21,6 +21,7 @@ from davsim import (
     TensorSpec,
     check_case,
     compare_files,
+    cut,
     find_op,
     op_names,
     read_cases,
@@ -28,7 +29,6 @@ from davsim import (
     verify,
 )
 from davsim import inspect as inspect_dump
-from davsim.jobs import cut
 from davsim.jobs.cases import attempt_case
 from davsim_ops.frontends.acl import write_kit
 from davsim_ops.trans_data.kernel import NdToNz

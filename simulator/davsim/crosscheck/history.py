@@ -92,10 +92,13 @@ class TracedTensor:
 
     @property
     def step(self) -> int:
+        """The step at which the tensor had this state."""
         return (self.call.ending if self.is_output else self.call.record).step
 
 
 class Write(NamedTuple):
+    """One write to the bytes `[start, stop)` of a place, by the host or by a launch."""
+
     step: int
     start: int
     stop: int
@@ -107,6 +110,7 @@ class Write(NamedTuple):
 
     @property
     def kernel(self) -> str:
+        """The name of the kernel, or `HOST`."""
         return self.call.launches[self.launch].kernel if self.call else HOST
 
 
@@ -124,6 +128,7 @@ class History:
 
     @cached_property
     def tensors(self) -> tuple[TracedTensor, ...]:
+        """Every tensor of every call."""
         return tuple(tensor for call in self.trace.calls for tensor in self.tensors_of(call))
 
     def tensors_of(self, call: TracedCall) -> list[TracedTensor]:
@@ -137,9 +142,11 @@ class History:
 
     @cached_property
     def addresses(self) -> dict[int, int]:
+        """The address of each allocation, by its number."""
         return {r.allocation: r.address for r in self.trace.records if isinstance(r, Allocate)}
 
     def label(self, call: TracedCall, name: str) -> str:
+        """A tensor's name, with `N:` before it when the trace has several calls."""
         return f"{call.index}:{name}" if len(self.trace.calls) > 1 else name
 
     def address(self, tensor: TracedTensor) -> int | None:
@@ -163,6 +170,7 @@ class History:
         return found[0]
 
     def storage(self, tensor: TracedTensor) -> Bytes:
+        """The recorded bytes of a tensor. Raises if its call did not run."""
         if tensor.state.sha256 is None:
             raise InputError(
                 f"{self.trace.path} has no bytes for {tensor.label}: its call did not run"

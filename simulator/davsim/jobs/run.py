@@ -35,6 +35,7 @@ class LaunchSummary(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, kernel: Kernel) -> "LaunchSummary":
+        """Sum a planned kernel up."""
         output = kernel.output
         return cls(kernel.name, kernel.via, output.tensor, output.size, kernel.tiling)
 

@@ -120,6 +120,7 @@ class VerifiedCall(Judged, frozen=True, kw_only=True):
         return ExitStatus.of_verdict(self.verdict)
 
     def replace(self, **fields: Any) -> "VerifiedCall":
+        """A copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
 

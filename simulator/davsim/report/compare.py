@@ -203,6 +203,7 @@ def _fed(tensor: TensorComparison) -> str:
 
 
 def headline(result: Comparison, calls: Sequence[ShownCall]) -> Headline:
+    """The first line: the verdict, the first cause, and the counts."""
     states = Counter(call.state for call in calls)
     counts = []
     if result and result.tensors:

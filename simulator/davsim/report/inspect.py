@@ -115,10 +115,11 @@ def _telling(calls: Sequence[Row]) -> list[Row]:
 
 def _call_table(calls: Sequence[Row]) -> Lines:
     """One line for each call, without the columns that no call fills."""
+    if not calls:
+        return
     rows = list(map(_call_cells, calls))
-    headers = [key for key in (rows[0] if rows else ()) if any(row[key] for row in rows)]
-    if rows:
-        yield from table(([row[key] for key in headers] for row in rows), headers)
+    headers = [key for key in rows[0] if any(row[key] for row in rows)]
+    yield from table(([row[key] for key in headers] for row in rows), headers)
 
 
 def _call_cells(call: Row) -> dict[str, str | None]:

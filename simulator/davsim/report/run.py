@@ -6,6 +6,7 @@ from .text import Lines, finding_lines, hint_lines, plural, table, wrap
 
 
 def heading_lines(verdict: str, result: CaseResult) -> Lines:
+    """The verdict on a case, and each expectation that it does not meet."""
     kind = " ".join(filter(None, (result.op, result.flow, result.mode)))
     status = "" if result.status is None else f", status {result.status}"
     yield from wrap(f"{verdict}: {result.id} ({kind}{status})")

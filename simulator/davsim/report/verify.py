@@ -93,6 +93,7 @@ def shown_calls(result: Verification) -> list[ShownCall]:
 
 
 def headline(result: Verification, calls: Sequence[ShownCall]) -> Headline:
+    """The first line: the verdict, the first wrong call with its cause, and the counts."""
     counts = Counter(call.verdict for call in result.calls)
     verdicts = [f"{counts['match']:,} matched"]
     if counts["close"]:

@@ -17,6 +17,7 @@ def span(operand: Operand, tensors: Tensors) -> tuple[int, int]:
 
 
 def operand_bytes(operand: Operand, tensors: Tensors) -> Bytes:
+    """A read-only view of an operand's bytes."""
     return tensors[operand.tensor].allocation.read(*span(operand, tensors))
 
 

@@ -52,9 +52,11 @@ class Outcome:
 class Observer:
     """Sees everything that a device does, without the kernels knowing. Override what you need."""
 
-    def allocated(self, allocation: Allocation) -> None: ...
+    def allocated(self, allocation: Allocation) -> None:
+        """After each allocation."""
 
-    def freed(self, allocation: Allocation) -> None: ...
+    def freed(self, allocation: Allocation) -> None:
+        """After each explicit free."""
 
     def call_started(self, outcome: Outcome) -> None:
         """Before any launch; also for a call that will not run."""
@@ -64,9 +66,11 @@ class Observer:
 
     def launched(
         self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
-    ) -> None: ...
+    ) -> None:
+        """After each launch, with its warnings on the data."""
 
-    def call_ended(self, outcome: Outcome) -> None: ...
+    def call_ended(self, outcome: Outcome) -> None:
+        """After the last launch; also for a call that did not run, or whose kernel raised."""
 
     def closed(self, ending: str) -> None:
         """The run is over; `ending` says how."""

@@ -25,6 +25,7 @@ class BlockDigests(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, tensor: Descriptor, storage: Bytes, unwritten: Ranges) -> "BlockDigests":
+        """The digests of a storage, in blocks of a size that suits its layout."""
         inner = tensor.storage_shape[-3 if tensor.format.is_nz else -1 :]
         unit = max(1, tensor.dtype.nbytes(prod(inner)))
         if unit >= storage.size and not tensor.format.is_nz:
@@ -33,6 +34,7 @@ class BlockDigests(msgspec.Struct, frozen=True):
         return cls(size, _digests(storage, unwritten, size))
 
     def spans(self, nbytes: int) -> list[tuple[int, int]]:
+        """The start and the stop of each block, in a storage of this size."""
         return _spans(nbytes, self.size)
 
     def alike(self, storage: Bytes, unwritten: Ranges) -> "BlockDigests":

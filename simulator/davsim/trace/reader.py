@@ -50,6 +50,7 @@ class TracedCall:
 
     @property
     def result(self) -> Result | None:
+        """The record of its outputs. None if it did not run."""
         return self.ending if isinstance(self.ending, Result) else None
 
     @property
@@ -76,6 +77,7 @@ class Trace:
 
     @property
     def soc(self) -> Soc:
+        """The part that the run was made on."""
         return Soc.named(self.header.soc, self.header.vector_cores)
 
     @property
@@ -86,6 +88,7 @@ class Trace:
 
     @cached_property
     def calls(self) -> tuple[TracedCall, ...]:
+        """Each call that has an ending. Its place here is its number."""
         calls: list[TracedCall] = []
         started: CallRecord | None = None
         launches: list[LaunchRecord] = []

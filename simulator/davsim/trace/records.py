@@ -117,6 +117,7 @@ class CallRecord(_Record, frozen=True, kw_only=True, tag="call"):
 
     @property
     def descriptors(self) -> dict[str, Descriptor]:
+        """The descriptor of each input and output."""
         return {name: state.descriptor for name, state in self.states.items()}
 
     @property

@@ -34,14 +34,17 @@ _DESKTOP_LITTER = {".DS_Store", "Thumbs.db"}
 class Sink(Protocol):
     """Where a recorder puts what it sees."""
 
-    def add(self, record: Record) -> None: ...
+    def add(self, record: Record) -> None:
+        """Take the next record."""
 
     def store(self, data: Bytes, sha256: str | None = None) -> str:
         """Keep these bytes, and return their digest. Pass it if it is known."""
 
-    def finish(self, outcome: str) -> None: ...
+    def finish(self, outcome: str) -> None:
+        """End the trace with how the run ended, and keep it."""
 
-    def discard(self) -> None: ...
+    def discard(self) -> None:
+        """End the trace, and keep nothing of it."""
 
 
 class MemorySink:

@@ -37,6 +37,7 @@ class CallFilter:
         return bool(self.ops or self.numbers or self.verdicts)
 
     def keeps(self, row: Row) -> bool:
+        """Whether a call passes every filter."""
         if self.ops and not any(part in name_key(row["op"]) for part in self.ops):
             return False
         if self.numbers and not any(row["call"] in numbers for numbers in self.numbers):
