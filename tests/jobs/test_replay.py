@@ -148,7 +148,10 @@ def test_a_missing_plugin_stops_replay_but_not_extract_or_locate(reference_trace
 
 @pytest.mark.parametrize(("error", "equal"), [(0, True), (1, True), (2, False)])
 def test_a_reference_output_may_be_one_unit_off(reference_trace, monkeypatch, error, equal):
-    entries = {**plugins._entries(), "Third": type("Entry", (), {"name": "Third", "load": Third})}
+    entries = {
+        **plugins._entries(),
+        "Third": type("Entry", (), {"name": "Third", "value": "Third", "load": Third}),
+    }
     monkeypatch.setattr(plugins, "_entries", lambda: entries)
     monkeypatch.setattr(Third, "error", error)
     try:
