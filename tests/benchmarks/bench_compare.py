@@ -34,6 +34,9 @@ def faulty(weight, good):
     yield "blocks-swapped", swapped
     yield "nibbles-swapped blocks-swapped", swapped << 4 | swapped >> 4
     yield "nibbles-split", nz(halves)
+    awq = codes.reshape(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].reshape(K, N) ^ 8
+    yield "nibbles-interleaved sign-bit-flipped", nz(awq)
+    yield "nibbles-interleaved", good.reshape(-1, 4)[:, ::-1].ravel()
     yield "source-transposed", nz(codes.T)
     yield "packed-axis-wrong", nz(codes.reshape(-1, 2, N).swapaxes(1, 2).reshape(K, N))
     yield "shifted", np.concatenate([np.zeros(512, np.uint8), good[:-512]])
@@ -75,6 +78,20 @@ def main(folder):
     ratio("diagnose core-share-missing, against a trace / copy", missing, good.copy, 100, 2)
 
 
+def one_wrong_expert(folder):
+    want, got = folder / "want.bin", folder / "got.bin"
+    experts = rng.integers(0, 256, (8, K * N // 16), np.uint8)
+    experts.tofile(want)
+    experts[2] = experts[5, ::-1]
+    experts.tofile(got)
+    raw = RAW | {"shape": (8, K, N // 8)}
+
+    def diagnoses():
+        assert compare_files(want, got, **raw).tensors[0].faults == ("batches-wrong",)
+
+    ratio("diagnose one wrong expert of 8 / copy", diagnoses, experts.copy, at_most=100, repeat=2)
+
+
 def padded_over_old_contents(folder):
     """The most that a diagnosis has to hold: also the prior contents and a mask of the padding."""
     k, n, got, trace = K - 8, N - 8, folder / "got.bin", folder / "padded"
@@ -101,4 +118,5 @@ def padded_over_old_contents(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         main(Path(name))
+        one_wrong_expert(Path(name))
         padded_over_old_contents(Path(name))

@@ -155,6 +155,11 @@ def test_an_expert_may_be_stale_unwritten_or_faulty():
     assert last.faults == ("tail-unwritten", "batches-wrong")
 
 
+def test_experts_of_one_row_are_not_taken_for_a_pitch():
+    x = Weight.random((3, 1, 128), "fp16", None)
+    assert x.compare(x.w[[0, 1, 1]]).faults == ("batches-wrong",)
+
+
 def test_a_batch_that_is_only_partly_wrong_is_not_named():
     x = Weight.random((4, 32, 32), "int8", None)
     for start, stop, step in ((1024, 1700, 1), (1024, 2048, 9), (1024, 2100, 1)):
@@ -169,7 +174,7 @@ def test_a_batch_that_is_only_partly_wrong_is_not_named():
         ("fp16", None, (6, 10), (1, 8), 0),
         ("int4", None, (24, 40), (1, 32), 0),
         ("int8", None, (24, 40), (80, 1), 40),
-        ("fp32", None, (24, 40), (80, 2), 0),
+        ("fp32", None, (24, 40), (80, 2), 7),
         ("bf16", None, (3, 12, 20), (320, 1, 16), 5),
         ("fp4", 32, (40, 72), (96, 1), 0),
     ],
@@ -180,6 +185,13 @@ def test_the_strides_of_a_view_that_was_read_as_dense_are_found(dtype, c0, shape
     (finding,) = x.compare(x.holding(memory.w).e).findings
     assert finding.id == "strides-ignored"
     assert finding.details == {"strides": list(strides), "offset": offset}
+
+
+def test_strides_are_found_in_scales_that_often_agree_by_chance():
+    memory = np.rint(np.random.default_rng(0).normal(124, 0.7, (74, 43))).astype(np.uint8)
+    tensor = Descriptor.of("e8m0", (29, 74))
+    result = compared(tensor, memory[:, :29].T, memory.ravel()[: tensor.numel])
+    assert result.faults == ("strides-ignored",)
 
 
 def test_two_rows_at_some_distance_are_no_stride():

@@ -44,8 +44,9 @@ def diagnose(pair: Pair) -> tuple[Diagnosis, ...]:
     if not any(_cost(one) == 1 and one[0][0].id != "shifted" for one in search.explanations):
         search.add(candidates.last_resort(subject))
 
-    # A copy of another batch looks like a shift, but a real shift leaves no batch right.
-    if _kinds(search.best()) in ([], ["shifted"]):
+    # A copy of another batch can look like a shift or a pitch, if the rest may hold anything.
+    kinds = _kinds(search.best())
+    if not kinds or kinds[0] == "shifted" or kinds == ["wrong-pitch", "padding-garbage"]:
         wrong_batches = batches.diagnose_batches(subject, diagnose)
         if wrong_batches:
             return as_findings(pair, wrong_batches)

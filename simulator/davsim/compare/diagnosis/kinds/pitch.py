@@ -75,6 +75,8 @@ def _pitches(subject: Subject, overlapping: bool) -> Iterator[Guess]:
     for pitch in sorted(p for p in pitches - {needed} if length / 2 <= p <= 4 * length + 1024):
         if overlapping != (pitch < length):
             continue
+        if subject.dtype.nbytes(pitch * unit) >= subject.actual.size:
+            continue  # Only the first run would be in sight, and it shows no pitch.
         kept = min(length, pitch)
         if c0:
             axes = (Axis(kept, unit), Axis(across.size, pitch * unit, unit, 1))

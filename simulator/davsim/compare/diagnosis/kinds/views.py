@@ -12,7 +12,7 @@ from ..lazy_bytes import LazyBytes, Moved, Stored
 from ..subject import Subject, dense
 from .registry import Guess, last_resort
 
-_FARTHEST = 1 << 15
+_FARTHEST = 1 << 17
 """The largest stride or offset that is searched for, in elements."""
 _LINE_ELEMENTS = 24
 _MOST_MATCHES = 3
@@ -21,10 +21,9 @@ _FEWEST_RUNS = 4
 _PROBES = 1024
 _EVIDENCE_BYTES = 24
 """The differing bytes that a fitted view must put right, since its gaps may hold anything."""
+_MOST_AGREEMENT = 0.6
 _LEAST_SHARE = 1 / 16
 """The view's elements must make up this share of the actual ones."""
-_MOST_RIGHT_IN_GAPS = 1 / 3
-"""If more of the gaps hold their expected values, the tensor was not read with other strides."""
 
 
 @last_resort("strides-ignored")
@@ -81,14 +80,16 @@ def _likely_views(subject: Subject, count: int) -> Iterator[Layout]:
         subject.expected_codes(np.arange(min(size, _LINE_ELEMENTS)) * stride)
         for size, stride in zip(shape, row_major(shape), strict=True)
     ]
-    offsets = {0}
-    for line in lines:
-        offsets.update(_matches(subject, line, numbers, np.ones_like(numbers), count)[:1].tolist())
-    for offset in sorted(offsets):
+    firsts = np.flatnonzero(subject.actual_codes(numbers) == lines[0][0])
+    offsets = {0, *firsts[:_MOST_MATCHES].tolist()}
+    for line in lines:  # Where many elements equal the first, a whole line in one run tells more.
+        runs = firsts[_matches(subject, line, firsts, np.ones_like(firsts), count)]
+        offsets.update(runs[:1].tolist())
+    for offset in sorted(offsets.intersection(firsts.tolist())):
         steps = numbers[1 : count - offset]
         choices = []
         for line in lines:
-            fitting = steps[_matches(subject, line, np.full_like(steps, offset), steps, count)]
+            fitting = steps[_matches(subject, line[1:], offset + steps, steps, count)]
             # An axis that shows no stride may be the outermost, with its second index out of sight.
             choices.append([*fitting[: _MOST_MATCHES if line.size > 1 else 0].tolist(), 0])
         for strides in islice(product(*choices), 1 << 8):
@@ -152,6 +153,17 @@ def _is_borne_out(subject: Subject, part: Layout, count: int) -> bool:
     if (moved != found[in_view]).any():
         return False
     is_right = found == subject.expected_codes(places)
-    if subject.dtype.nbytes(int(np.sum(in_view & ~is_right))) < _EVIDENCE_BYTES:
+    put_right = found[in_view & ~is_right]
+    if subject.dtype.nbytes(put_right.size) < _EVIDENCE_BYTES:
         return False
-    return bool(is_right[~in_view].sum() <= _MOST_RIGHT_IN_GAPS * np.count_nonzero(~in_view))
+    if _agreement_by_chance(put_right) > _MOST_AGREEMENT:
+        return False  # Blank memory fits any view of blank values.
+    # Gaps that hold their expected values show that the rest was not read with other strides.
+    halfway = (1 + _agreement_by_chance(found)) / 2
+    return bool(is_right[~in_view].sum() <= halfway * np.count_nonzero(~in_view))
+
+
+def _agreement_by_chance(codes: Array) -> float:
+    """Return how often two of these codes, taken at random, are equal."""
+    _, counts = np.unique(codes, return_counts=True)
+    return float(((counts / codes.size) ** 2).sum())
