@@ -1,5 +1,7 @@
 """A call's arguments as upstream's checks see them, and the steps that normalise them."""
 
+from collections.abc import Mapping
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -61,21 +63,27 @@ class Sizes(NamedTuple):
     experts: int
     stacked: bool
 
-    def tensors(self, half: DType, fp4: DType = FP4) -> dict[str, Descriptor]:
+    def tensors(self, half: DType, fp4: DType = FP4) -> Mapping[str, Descriptor]:
         """The well-formed tensor of each parameter. For a list it is that of each item."""
-        m, k, n, pairs = self.m, self.k, self.n, ceil_div(self.k, ALIGN)
-        stack: Shape = (self.experts,) if self.stacked else ()
-        weight = Descriptor.of(fp4, (*stack, n, k)).as_nz(Format.FRACTAL_NZ_C0_32).T
-        scale = Descriptor.of(E8M0, (*stack, pairs, n, 2), storage_shape=(*stack, n, pairs, 2))
-        return {
-            X: Descriptor.of(E4M3, (m, k)),
-            WEIGHT: weight,
-            BIAS: Descriptor.of(half, (*stack, n)),
-            WEIGHT_SCALE: restrided(scale, transposed=False, mx_scale=True),
-            X_SCALE: Descriptor.of(E8M0, (m, pairs, 2)),
-            GROUP_LIST: Descriptor.of(DType.INT64, (self.experts,)),
-            OUT: Descriptor.of(half, (m, n)),
-        }
+        return _well_formed(self, half, fp4)
+
+
+@lru_cache(maxsize=16)  # Many rules and fixes of one call ask for the same sizes.
+def _well_formed(sizes: Sizes, half: DType, fp4: DType) -> Mapping[str, Descriptor]:
+    m, k, n, experts, stacked = sizes
+    pairs = ceil_div(k, ALIGN)
+    stack: Shape = (experts,) if stacked else ()
+    weight = Descriptor.of(fp4, (*stack, n, k)).as_nz(Format.FRACTAL_NZ_C0_32).T
+    scale = Descriptor.of(E8M0, (*stack, pairs, n, 2), storage_shape=(*stack, n, pairs, 2))
+    return {
+        X: Descriptor.of(E4M3, (m, k)),
+        WEIGHT: weight,
+        BIAS: Descriptor.of(half, (*stack, n)),
+        WEIGHT_SCALE: restrided(scale, transposed=False, mx_scale=True),
+        X_SCALE: Descriptor.of(E8M0, (m, pairs, 2)),
+        GROUP_LIST: Descriptor.of(DType.INT64, (experts,)),
+        OUT: Descriptor.of(half, (m, n)),
+    }
 
 
 class Arguments(WorkingCall):

@@ -1,9 +1,7 @@
 """The order in which upstream checks and normalises. The first failure is its verdict."""
 
-from collections.abc import Callable
-
 from davsim import Call, Violation
-from davsim_ops.quant.checks import Check, StopChecks, run_checks
+from davsim_ops.quant.checks import Step, StopChecks, run_checks
 
 from .arguments import ALIGN, BY_EXPERT, OTHER, PAIRS, WEIGHT, Arguments, X
 from .rules import ATTRIBUTES, ENTRY, GROUPS, MODE
@@ -56,7 +54,7 @@ def _stop_before_inference(a: Arguments) -> None:
 
 
 # fmt: off
-_ORDER: tuple[Check[Arguments] | Callable[[Arguments], None], ...] = (
+_ORDER: tuple[Step[Arguments], ...] = (
     _stop_if_other_mode, *ENTRY, Arguments.unpack_carrier, *ATTRIBUTES, Arguments.drop_blank_lists,
     _read_sizes, *MODE, _check_each_weight, *GROUPS, _stop_before_inference, *INNER,
 )

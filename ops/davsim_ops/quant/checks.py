@@ -28,6 +28,11 @@ class WorkingCall:
     def __getitem__(self, name: str) -> Descriptor:
         return self.tensors[name]
 
+    @property
+    def broken(self) -> set[str]:
+        """The ids of the rules that the call breaks."""
+        return {each.finding.rule for each in self.violations}
+
 
 _Call = TypeVar("_Call", bound=WorkingCall)
 
@@ -47,6 +52,10 @@ class Check(Rule[_Call]):
     """What `WorkingCall.known` must hold for the rule to be judged."""
     gives: str | None = None
     """What is known once the rule has passed."""
+
+
+Step = Check[_Call] | Callable[[_Call], None]
+"""A rule, or a function that normalises the call. It may add violations, or raise `StopChecks`."""
 
 
 def check(
@@ -70,7 +79,6 @@ def check(
 
 def required(*names: str) -> Check[_Call]:
     """Make the rule that the named tensors are not null."""
-
     needed = frozenset(names)
 
     def missing(a: _Call) -> str:
@@ -85,22 +93,25 @@ def required(*names: str) -> Check[_Call]:
     )  # fmt: skip
 
 
-def run_checks(
-    order: Iterable[Check[_Call] | Callable[[_Call], Iterable[Violation] | None]], a: _Call
-) -> _Call:
+def run_checks(order: Iterable[Step[_Call]], a: _Call, worded: bool = True) -> _Call:
     """Apply rules and steps to a call in order, collect its violations, and return it.
 
-    Unlike upstream, it goes on after a rule that fails, so that a user sees every mistake.
+    Unlike upstream, it goes on after a rule that fails, so that a user sees every mistake. A trial
+    that needs only the rules' ids is quicker without `worded`: it gets no messages and no hints.
     """
     try:
         for step in order:
             if not isinstance(step, Check):
-                a.violations += step(a) or ()
-            elif step.needs <= a.known:
-                if not step.holds(a):
-                    a.violations.append(step.violation(a.op, a))
-                elif step.gives:
+                step(a)
+            elif not step.needs <= a.known:
+                continue
+            elif step.holds(a):
+                if step.gives:
                     a.known.add(step.gives)
+            elif worded:
+                a.violations.append(step.violation(a.op, a))
+            else:
+                a.violations.append(Violation(step.status, Finding(a.op, step.id, "")))
     except StopChecks as stop:
         a.not_modelled = str(stop) or None
     return a

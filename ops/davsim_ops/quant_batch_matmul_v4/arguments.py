@@ -1,8 +1,8 @@
 """A call's arguments as upstream's checks see them, and the steps that normalise them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from davsim import Call, Descriptor, DType, Format, Shape, Violation, ceil_div, row_major
+from davsim import Call, Descriptor, DType, Format, Shape, ceil_div, row_major
 from davsim_ops.contiguous import VIEW_IN_BOUNDS
 from davsim_ops.quant.checks import WorkingCall
 from davsim_ops.quant.operands import (
@@ -125,7 +125,7 @@ class Arguments(WorkingCall):
             shapes["x1Scale"] = self.mode.shapes(in_blocks, self.flags)["x1Scale"]
         return shapes
 
-    def normalise(self, *names: str) -> Iterator[Violation]:
+    def normalise(self, *names: str) -> None:
         """Make some tensors row-major: turn a transposed view round, and gather a strided one."""
         for name in names:
             tensor = self.tensors.get(name)
@@ -134,9 +134,9 @@ class Arguments(WorkingCall):
             if counts_as_transposed(tensor):
                 self._exchange(name, tensor.T)
             else:
-                yield from self._make_contiguous(name)
+                self._make_contiguous(name)
 
-    def normalise_mx_scales(self, *names: str) -> Iterator[Violation]:
+    def normalise_mx_scales(self, *names: str) -> None:
         """Do as `normalise` does, for scales whose last axis is a pair."""
         for name in names:
             tensor = self.tensors.get(name)
@@ -145,7 +145,7 @@ class Arguments(WorkingCall):
             if _mx_counts_as_transposed(tensor):
                 self._exchange(name, tensor.replace(shape=exchange_mx(tensor.shape)))
             else:
-                yield from self._make_contiguous(name)
+                self._make_contiguous(name)
 
     def unpack_carrier(self) -> None:
         """Relabel a FLOAT x2 as the FP4 values in its words."""
@@ -200,13 +200,13 @@ class Arguments(WorkingCall):
         self.tensors[name] = view.replace(strides=row_major(view.shape))
         self.exchanged ^= {name}
 
-    def _make_contiguous(self, name: str) -> Iterator[Violation]:
+    def _make_contiguous(self, name: str) -> None:
         tensor = self[name]
         if tensor.contiguous:
             if tensor.storage_shape != tensor.shape:
                 self.tensors[name] = tensor.replace(strides=row_major(tensor.shape))
             return
         if not tensor.in_bounds:
-            yield VIEW_IN_BOUNDS.violation(self.op, (name, tensor))
+            self.violations.append(VIEW_IN_BOUNDS.violation(self.op, (name, tensor)))
         self.gathered[name] = tensor
         self.tensors[name] = tensor.as_dense().replace(offset=0, format=Format.ND)

@@ -159,8 +159,10 @@ def _transposition(call: Call, a: Arguments, broken: set[str]) -> Iterator[Cause
         if name == "x1Scale" and a.mode.a8w4:  # There x1 is never transposed.
             continue
         other = restrided(a.given[name], name in a.exchanged, mx_scale=name != "x2" and a.mx)
-        trial = check_arguments(Call(call.op, {**call.tensors, name: other}, call.attrs))
-        if {each.finding.rule for each in trial.violations} <= broken - rules:
+        trial = check_arguments(
+            Call(call.op, {**call.tensors, name: other}, call.attrs), worded=False
+        )
+        if trial.broken <= broken - rules:
             text = f"{name} fits once it is stored with the strides {list(other.strides)}"
             yield Cause("transpose-mismatch", text, rules)
 
@@ -169,5 +171,5 @@ def violations_with_causes(call: Call, a: Arguments) -> tuple[Finding, ...]:
     """List a call's mistakes, each as one violation with its fix and any likely cause."""
     findings = [each.finding for each in a.violations]
     causes = [cause for pattern in _PATTERNS for cause in pattern(a)]
-    causes += _transposition(call, a, {finding.rule for finding in findings})
+    causes += _transposition(call, a, a.broken)
     return merge_by_mistake(call, a, with_causes(findings, causes))

@@ -191,9 +191,9 @@ def why_undefined(a: Arguments) -> str | None:
 
 def version_warnings(a: Arguments) -> Iterator[Finding]:
     """Warn where the source of August 2026 judges the call otherwise. davsim follows the newest."""
-    broken = {each.finding.rule for each in a.violations}
+
     find_differences = _a8w4_differences if a.mode.a8w4 else _same_width_differences
-    for difference in find_differences(a, broken):
+    for difference in find_differences(a, a.broken):
         yield version_warning(a.op, difference)
 
 

@@ -1,9 +1,10 @@
 """The order of each mode's rules and steps. The first failure is upstream's verdict."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
-from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Rule, Violation
+from davsim import PARAM_INVALID, PARAM_NULLPTR, Call, Rule
+from davsim_ops.quant import checks
 from davsim_ops.quant.checks import StopChecks, required, run_checks
 from davsim_ops.quant.operands import HALVES
 
@@ -32,7 +33,7 @@ from .not_modelled import why_not_modelled
 from .rules import a8w4, common, same_width
 from .rules.common import Check
 
-Step = Check | Callable[[Arguments], Iterable[Violation] | None]
+Step = checks.Step[Arguments]
 Steps = tuple[Step, ...]
 
 
@@ -74,13 +75,16 @@ def _normalise(*names: str) -> Step:
     return lambda a: a.normalise(*names)
 
 
-def _normalise_scales(a: Arguments) -> Iterator[Violation]:
-    normalise = a.normalise_mx_scales if a.mx else a.normalise
-    return normalise("x1Scale", "x2Scale")
+def _normalise_scales(a: Arguments) -> None:
+    if a.mx:
+        a.normalise_mx_scales("x1Scale", "x2Scale")
+    else:
+        a.normalise("x1Scale", "x2Scale")
 
 
-def _normalise_mx_scales(a: Arguments) -> Iterable[Violation]:
-    return a.normalise_mx_scales("x2Scale", "x1Scale") if a.mx else ()
+def _normalise_mx_scales(a: Arguments) -> None:
+    if a.mx:
+        a.normalise_mx_scales("x2Scale", "x1Scale")
 
 
 def _read_a8w4_sizes(a: Arguments) -> None:
@@ -251,7 +255,7 @@ def rules_of(op: str) -> Iterator[Check]:
             yield replace(rule, requires=f"{', '.join(names)}: {rule.requires}")
 
 
-def check_arguments(call: Call) -> Arguments:
-    """Normalise a call, and find each rule that it breaks."""
+def check_arguments(call: Call, worded: bool = True) -> Arguments:
+    """Normalise a call, and find each rule that it breaks. `worded` is as for `run_checks`."""
     a = Arguments(call)
-    return run_checks(ORDER[a.mode][call.op], a)
+    return run_checks(ORDER[a.mode][call.op], a, worded)

@@ -1,6 +1,5 @@
 """A call's arguments as upstream's checks see them, and the steps that normalise them."""
 
-from collections.abc import Iterator
 from math import prod
 
 from davsim import (
@@ -9,7 +8,6 @@ from davsim import (
     DType,
     Format,
     Shape,
-    Violation,
     align,
     ceil_div,
     nz_storage_shape,
@@ -92,6 +90,11 @@ class Arguments(WorkingCall):
         """The caller's descriptors that upstream changes in place."""
         self.gathered: set[str] = set()
         """The tensors that upstream copies into dense ones first."""
+        self.m, _ = self._matrix(X)
+        self.k, self.n = self._matrix(WEIGHT)
+        """K and N are the weight's. `unpack` counts those of a carrier again, in values."""
+        self.transposed = WEIGHT in self.given and counts_as_transposed(self[WEIGHT])
+        """Whether the weight's strides make it count as transposed."""
 
     def _matrix(self, name: str) -> tuple[int, int]:
         """Rows and columns. Fixes need them of any tensor, so batch axes count as rows."""
@@ -99,26 +102,6 @@ class Arguments(WorkingCall):
             return 1, 1
         shape = self[name].shape
         return prod(shape[:-1]), shape[-1]
-
-    @property
-    def m(self) -> int:
-        """The rows of x."""
-        return self._matrix(X)[0]
-
-    @property
-    def k(self) -> int:
-        """The weight's K."""
-        return self._matrix(WEIGHT)[0]
-
-    @property
-    def n(self) -> int:
-        """The columns of the weight."""
-        return self._matrix(WEIGHT)[1]
-
-    @property
-    def transposed(self) -> bool:
-        """Whether the weight's strides make it count as transposed."""
-        return counts_as_transposed(self[WEIGHT])
 
     @property
     def stored_shape(self) -> Shape:
@@ -198,6 +181,8 @@ class Arguments(WorkingCall):
         )
         if self.is_carrier:
             self.tensors[WEIGHT] = self._unpacked(weight)
+            self.k, self.n = self._matrix(WEIGHT)
+            self.transposed = counts_as_transposed(self[WEIGHT])
 
     def _unpacked(self, words: Descriptor) -> Descriptor:
         weight = words.replace(dtype=CARRIERS[words.dtype])
@@ -229,7 +214,7 @@ class Arguments(WorkingCall):
                 if is_the_callers and not self.violations:
                     self.relabelled[name] = self[name]
 
-    def gather(self) -> Iterator[Violation]:
+    def gather(self) -> None:
         """Note the tensors that have to be copied, and refuse a view that leaves its storage."""
         if WEIGHT not in self.given:
             return
@@ -243,7 +228,7 @@ class Arguments(WorkingCall):
             if name not in self.given or self[name].contiguous:
                 continue
             if not self[name].in_bounds:
-                yield VIEW_IN_BOUNDS.violation(self.op, (name, self[name]))
+                self.violations.append(VIEW_IN_BOUNDS.violation(self.op, (name, self[name])))
             elif self[name].dtype is E8M0:
                 self._stop_unless_refused(f"{name} is {self[name]}, and E8M0 has no gathering copy")
             self.gathered.add(name)

@@ -7,28 +7,28 @@ from davsim_ops.quant.causes import Cause, container_cause, floored_cause, group
 from davsim_ops.quant.operands import GROUP
 
 from .arguments import E8M0, FP4, FP4_GROUPS, INT4, SCALE, WEIGHT, Arguments, group_sizes
-from .rules import check_arguments
-
-_SIZE_RULES = ("k-match", "y-shape", "scale-shape")
+from .rules import SIZE_RULES, sizes_agree
 
 
 def _mends(call: Call, name: str, tensor: Descriptor) -> bool:
     """Whether the sizes agree once one tensor is described otherwise."""
-    trial = check_arguments(Call(call.op, {**call.tensors, name: tensor}, call.attrs))
-    return not any(each.finding.rule in _SIZE_RULES for each in trial.violations)
+    return sizes_agree(Call(call.op, {**call.tensors, name: tensor}, call.attrs))
 
 
 def _container(call: Call, a: Arguments) -> Iterator[Cause]:
     weight, axis = a.given[WEIGHT], 0 if a.transposed else 1
-    if weight.dtype not in (DType.UINT8, DType.INT8):
+    rules = ("weight-dtype", *SIZE_RULES)
+    if weight.dtype not in (DType.UINT8, DType.INT8) or a.broken.isdisjoint(rules):
         return
     held = FP4 if a[SCALE].dtype in (E8M0, DType.UINT8) else INT4
     shape = (2 * a.k, a.n) if a.transposed else (a.k, 2 * a.n)
     if _mends(call, WEIGHT, Descriptor.of(held, shape)):
-        yield container_cause(WEIGHT, weight, axis, ("weight-dtype", *_SIZE_RULES), held)
+        yield container_cause(WEIGHT, weight, axis, rules, held)
 
 
 def _transposition(call: Call, a: Arguments) -> Iterator[Cause]:
+    if a.broken.isdisjoint(SIZE_RULES):
+        return
     for name in (WEIGHT, SCALE):
         transposed = a.given[name].T
         if _mends(call, name, transposed):
@@ -36,7 +36,7 @@ def _transposition(call: Call, a: Arguments) -> Iterator[Cause]:
                 f"{name} fits as its transpose: describe the same bytes as "
                 f"{list(transposed.shape)} with the strides {list(transposed.strides)}"
             )
-            yield Cause("transpose-mismatch", text, _SIZE_RULES)
+            yield Cause("transpose-mismatch", text, SIZE_RULES)
 
 
 def _groups(call: Call, a: Arguments) -> Iterator[Cause]:

@@ -50,7 +50,7 @@ def reshape(a: Arguments, name: str) -> str:
         shape = a[SCALE].shape
     elif name == SCALE and a.group <= 0 and a[SCALE].numel == 1:
         shape = (1,)
-    if name in (SCALE, OFFSET) and len(shape) == 2 and WEIGHT in a.given and a.transposed:
+    if name in (SCALE, OFFSET) and len(shape) == 2 and a.transposed:
         return f"pass {name} as {list(shape)} with the strides {[1, shape[0]]}"
     return f"pass {name} as dense {list(shape)}"
 

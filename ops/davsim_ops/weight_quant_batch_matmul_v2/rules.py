@@ -1,9 +1,7 @@
 """The rules of the contract in upstream's order, each with its fix. The first failure decides."""
 
-from collections.abc import Callable, Iterable
-
-from davsim import PARAM_NULLPTR, Call, DType, Format, Violation
-from davsim_ops.quant.checks import check, either, required, run_checks
+from davsim import PARAM_NULLPTR, Call, DType, Format
+from davsim_ops.quant.checks import Check, Step, check, either, required, run_checks
 from davsim_ops.quant.operands import GROUP, HALVES, counts_as_transposed
 
 from . import fixes
@@ -43,7 +41,7 @@ from .rule_kinds import (
     weight_format_rule,
 )
 
-_Step = A16Check | Callable[[Arguments], Iterable[Violation] | None]
+_Step = Step[Arguments]
 
 _INT8_NZ_LIMIT = 65535
 
@@ -311,14 +309,29 @@ _TILING: tuple[_Step, ...] = (
 )
 # fmt: on
 
-_OF_EVERY_ENTRY = (*_LAYOUTS, *_TYPES, *_SIZES, *_TILING)
-ORDER: dict[str, tuple[_Step, ...]] = {
-    V2: (*_NULLS, weight_format_rule(Format.ND), *_OF_EVERY_ENTRY),
-    V3: (*_NULLS, weight_format_rule(Format.ND), _INNER_PRECISE, *_OF_EVERY_ENTRY),
-    NZ: (*_NULLS, weight_format_rule(*NZ_FORMATS), *_OF_EVERY_ENTRY),
+_START: dict[str, tuple[_Step, ...]] = {
+    V2: (*_NULLS, weight_format_rule(Format.ND), *_LAYOUTS),
+    V3: (*_NULLS, weight_format_rule(Format.ND), _INNER_PRECISE, *_LAYOUTS),
+    NZ: (*_NULLS, weight_format_rule(*NZ_FORMATS), *_LAYOUTS),
 }
+ORDER = {op: (*start, *_TYPES, *_SIZES, *_TILING) for op, start in _START.items()}
+"""For each entry, the rules and the steps between them."""
+
+SIZE_RULES = ("k-match", "y-shape", "scale-shape")
+"""The rules that hold the tensors' sizes against each other."""
+_RANKS_AND_SIZES = tuple(
+    step
+    for step in (*_TYPES, *_SIZES)
+    if isinstance(step, Check) and (step.id.endswith("-rank") or step.id in SIZE_RULES)
+)
 
 
 def check_arguments(call: Call) -> Arguments:
     """Normalise a call, and find each rule that it breaks."""
     return run_checks(ORDER[call.op], Arguments(call))
+
+
+def sizes_agree(call: Call) -> bool:
+    """Whether a call passes `SIZE_RULES`, whatever else it breaks."""
+    trial = run_checks(_START[call.op] + _RANKS_AND_SIZES, Arguments(call), worded=False)
+    return trial.broken.isdisjoint(SIZE_RULES)
