@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 def test_a_rule_has_what_it_needs_and_a_fix():
     status, out, _ = davsim("rules", "Bias_Rank")
     assert status == 0 and "A8W4_MX: bias has rank 2 (else status 161002)" in out
-    assert re.search(r"fix: pass bias as dense \[1, \d+\]", out)
+    assert re.search(r"fix: pass bias as dense \[(1, )?\d+\]", out)
 
 
 def test_a_status_lists_only_its_own_rules():

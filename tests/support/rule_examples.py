@@ -12,6 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import davsim
+from davsim_ops.quant_batch_matmul_v4.modes import V5, WEIGHT_NZ
+from davsim_ops.quant_batch_matmul_v4.order import check_arguments
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 TRIALS = 6000
@@ -54,8 +56,10 @@ def changed(case, rng):
         attrs[name] = rng.choice(NUMBERS)
     elif name and rng.random() < 0.1:
         del tensors[name]
-    elif name and isinstance(each := tensors[name], dict | list) and each:
-        each = each if isinstance(each, dict) else each[0] or {}
+    elif name and isinstance(tensors[name], dict | list) and tensors[name]:
+        each = tensors[name]
+        if isinstance(each, list):
+            each = each[0] or {}
         shape = each.get("shape", [])
         choices = {
             "dtype": rng.choice(DTYPES),
@@ -70,16 +74,28 @@ def changed(case, rng):
     return case
 
 
-def shown_by(case):
+def count_broken(case, result):
+    """Count the rules that a case breaks. The quantised matmul reports several as one.
+
+    The fix of such a violation may be another rule's, so it makes a poor example.
+    """
+    if result.op not in (V5, WEIGHT_NZ):
+        return len(result.violations)
+    call = davsim.find_op(case.op).bind(case.descriptors, case.attrs)
+    return len(check_arguments(call).broken)
+
+
+def shown_by(fields):
     """Each id that a case shows, with a key that sorts the clearest example first."""
     try:
-        result = davsim.check_case(davsim.parse_case(copy.deepcopy(case)))
+        case = davsim.parse_case(copy.deepcopy(fields))
+        result = davsim.check_case(case)
     except davsim.DavsimError:
         return {}
-    size = len(json.dumps(case))
+    broken, size = count_broken(case, result), len(json.dumps(fields))
     own = [each for each in result.violations if each.op == result.op or each.rule == result.rule]
     return {
-        each.rule: (not each.hint, len(result.violations), len(result.warnings), size)
+        each.rule: (not each.hint, broken, len(result.warnings), size)
         for each in (*own, *result.warnings)
     }
 
