@@ -10,7 +10,7 @@ import davsim as api
 from support.a16 import fixed
 from support.cli import davsim
 from support.formulas import write_cases
-from support.matmul import check, rules
+from support.matmul import check, rules, without_expect
 
 HERE = Path(__file__).parent
 VERDICTS, NUMERIC = (
@@ -19,12 +19,8 @@ VERDICTS, NUMERIC = (
 )
 
 
-def bare(case):
-    return {key: value for key, value in case.items() if key != "expect"}
-
-
 def test_verdicts(tmp_path):
-    write_cases(tmp_path / "cases.jsonl", *map(bare, VERDICTS))
+    write_cases(tmp_path / "cases.jsonl", *map(without_expect, VERDICTS))
     results = davsim("check", tmp_path / "cases.jsonl", "--json").objects
     for case, result in zip(VERDICTS, results, strict=True):
         expect, keys = case["expect"], ("status", "mode", "rule", "launched")
@@ -39,7 +35,7 @@ def test_verdicts(tmp_path):
 
 def test_each_fix_clears_its_violation():
     no_edit, applied = {"required-not-null", "sizes-positive"}, set()
-    for case in map(bare, VERDICTS):
+    for case in map(without_expect, VERDICTS):
         violations = check(case).violations
         for violation in violations:
             edits = list(fixed(case, violation.hint))
@@ -66,7 +62,9 @@ def test_numerics(case, tmp_path):
 
 def test_exports_of_odd_views_verify(tmp_path):
     """A sample of the accepted cases in which some tensor is not its whole storage."""
-    accepted = (api.parse_case(bare(case)) for case in VERDICTS if not case["expect"]["status"])
+    accepted = (
+        api.parse_case(without_expect(case)) for case in VERDICTS if not case["expect"]["status"]
+    )
     odd = [
         case
         for case in accepted

@@ -11,7 +11,7 @@ from davsim.jobs.cases import attempt_case
 from support.cli import davsim
 from support.experts import fixed
 from support.formulas import write_cases
-from support.matmul import check
+from support.matmul import check, without_expect
 
 CASES, NUMERIC = (
     [json.loads(line) for line in Path(__file__).with_name(name).read_text().splitlines()]
@@ -20,12 +20,8 @@ CASES, NUMERIC = (
 VERDICT = ("status", "mode", "rule", "launched")
 
 
-def bare(case):
-    return {key: value for key, value in case.items() if key != "expect"}
-
-
 def test_verdicts(tmp_path):
-    write_cases(tmp_path / "cases.jsonl", *map(bare, CASES))
+    write_cases(tmp_path / "cases.jsonl", *map(without_expect, CASES))
     results = davsim("check", tmp_path / "cases.jsonl", "--json").objects
     for case, result in zip(CASES, results, strict=True):
         expect, warned = case["expect"], [each["rule"] for each in result["warnings"]]
@@ -43,7 +39,7 @@ MAY_RESIZE = {"x-scale-groups", "group-list-limit", "weight-scale-groups"}
 
 def test_each_fix_clears_its_violation():
     applied = set()
-    for case in map(bare, CASES):
+    for case in map(without_expect, CASES):
         for violation in check(case).violations:
             edits = list(fixed(case, violation.hint))
             assert edits or violation.rule in NO_EDIT | MAY_RESIZE, (case["id"], violation)

@@ -8,7 +8,7 @@ import pytest
 
 from support.cli import davsim
 from support.formulas import write_cases
-from support.matmul import check, fixed, rules
+from support.matmul import check, fixed, rules, without_expect
 
 HERE = Path(__file__).parent
 FILES = ["quant_matmul", "quant_matmul_mx", "quant_matmul_int"]
@@ -18,12 +18,8 @@ def cases_in(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def bare(case):
-    return {key: value for key, value in case.items() if key != "expect"}
-
-
 def assert_verdicts(cases, folder):
-    write_cases(folder / "cases.jsonl", *map(bare, cases))
+    write_cases(folder / "cases.jsonl", *map(without_expect, cases))
     results = davsim("check", folder / "cases.jsonl", "--json").objects
     for case, result in zip(cases, results, strict=True):
         expect = case["expect"]
@@ -62,7 +58,7 @@ NO_EDIT |= {"fp4-inner-even", "fp4-k-min", "kg-k-align", "kg-n-align"}
 @pytest.mark.parametrize("name", FILES)
 def test_each_fix_clears_its_violation(name):
     applied = set()
-    for case in map(bare, cases_in(HERE / f"{name}.jsonl")):
+    for case in map(without_expect, cases_in(HERE / f"{name}.jsonl")):
         for violation in check(case).violations:
             edits = list(fixed(case, violation.hint))
             sizes_unknown = any(word in violation.hint for word in ("[M", "N]", "as a ", "skip"))

@@ -300,7 +300,8 @@ def try_a_chain(number, seed, folder):
 def test_a_chain_that_check_passes_runs_and_verifies(number, tmp_path):
     passed = 0
     for seed in range(30):
-        (folder := tmp_path / str(seed)).mkdir()
+        folder = tmp_path / str(seed)
+        folder.mkdir()
         passed += try_a_chain(number, seed, folder)
         if passed == 2:
             break

@@ -245,7 +245,8 @@ def outputs_of(k, n, layout, scale_dtype, group_size, m, out_dtype):
 @given(st.fixed_dictionaries(WEIGHTS))
 def test_fixes_lead_to_a_chain_that_runs_alike_in_both_layouts(weight):
     for _ in range(8):
-        if not (violations := check_weight(**weight).violations):
+        violations = check_weight(**weight).violations
+        if not violations:
             break
         for violation in violations:
             edits = list(edits_for(violation, weight))

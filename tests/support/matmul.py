@@ -149,3 +149,8 @@ def fixed(case, hint, actions=None):
                 acted = True
         if acted:
             yield edited
+
+
+def without_expect(case):
+    """A conformance case with no `expect`, so that `check` gives the call's own verdict."""
+    return {key: value for key, value in case.items() if key != "expect"}

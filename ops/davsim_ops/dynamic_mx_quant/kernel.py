@@ -11,6 +11,7 @@ from .numerics import BLOCK, Recipe
 
 KERNEL = "DynamicMxQuant"
 FLOOR_UNDERFLOW = "floor-underflow"
+FLOOR_UNDERFLOW_FIX = 'use the round mode "rint" or "round"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ class ValuePass(_Pass):
             f"{count:,} negative values underflow when scaled. Their result is not modelled: "
             "davsim gives the first negative value, and a device may give -0"
         )
-        return [Finding(self.op, FLOOR_UNDERFLOW, message, 'use the round mode "rint" or "round"')]
+        return [Finding(self.op, FLOOR_UNDERFLOW, message, FLOOR_UNDERFLOW_FIX)]
 
     def carry(self, inputs: Sequence[Ranges], before: Ranges) -> Ranges:
         if not inputs[0]:

@@ -29,7 +29,7 @@ from davsim_ops.quant.links import (
     plain_layout,
 )
 
-from .kernel import FLOOR_UNDERFLOW, KERNEL, ScalePass, ValuePass
+from .kernel import FLOOR_UNDERFLOW, FLOOR_UNDERFLOW_FIX, KERNEL, ScalePass, ValuePass
 from .numerics import BLOCK, E8M0, SCALE_ALGS, Recipe
 from .rebuild import rebuild
 from .rules import (
@@ -135,7 +135,7 @@ class DynamicMxQuantOp(Op):
         return (*RULES, VIEW_IN_BOUNDS)
 
     def fixes(self) -> Mapping[str, str]:
-        return {FLOOR_UNDERFLOW: 'use the round mode "rint" or "round"'}
+        return {FLOOR_UNDERFLOW: FLOOR_UNDERFLOW_FIX}
 
     def warnings(self) -> Mapping[str, str]:
         return {FLOOR_UNDERFLOW: "under 'floor', a device may give -0 for a tiny negative value"}

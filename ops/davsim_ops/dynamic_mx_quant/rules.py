@@ -123,6 +123,32 @@ def _rule(
     return Rule(id, requires, holds, message, hint=lambda a: "; ".join(_changes(a, fix(a)))), fix
 
 
+def _with_target_dtype(a: Arguments) -> Arguments:
+    dtype = TARGETS.get(a.dstType, DType.FLOAT8_E4M3FN)
+    return replace(a, yOut=a.yOut.replace(dtype=dtype))
+
+
+def _round_mode_message(a: Arguments) -> str:
+    modes = either(map(repr, ROUND_MODES[a.yOut.dtype]))
+    return f"the round mode is {a.roundModeOptional!r:.40}; {a.yOut.dtype} takes {modes}"
+
+
+def _block_size_fits(a: Arguments) -> bool:
+    if a.x.dtype is DType.FLOAT:
+        return a.blocksize == BLOCK
+    return a.blocksize in BLOCK_SIZES
+
+
+def _block_size_message(a: Arguments) -> str:
+    needed = "32" if a.x.dtype is DType.FLOAT else "a multiple of 32 from 32 to 1024"
+    return f"blocksize is {a.blocksize}; for a {a.x.dtype} x it must be {needed}"
+
+
+def _scale_alg_message(a: Arguments) -> str:
+    algs = either(a.scale_algs)
+    return f"scaleAlg is {a.scaleAlg}; {a.yOut.dtype} in blocks of {a.blocksize} takes {algs}"
+
+
 def _nulls(call: Call) -> str:
     return " and ".join(name for name in (X, Y, SCALE) if name not in call.tensors)
 
@@ -149,9 +175,7 @@ _RULES_AND_FIXES = (
         f"yOut is {either(ROUND_MODES)}",
         lambda a: a.yOut.dtype in ROUND_MODES,
         lambda a: f"yOut is {a.yOut.dtype}, not {either(ROUND_MODES)}",
-        lambda a: replace(
-            a, yOut=a.yOut.replace(dtype=TARGETS.get(a.dstType, DType.FLOAT8_E4M3FN))
-        ),
+        _with_target_dtype,
     ),
     _rule(
         "scale-dtype",
@@ -164,10 +188,7 @@ _RULES_AND_FIXES = (
         "round-mode",
         "the round mode is null or 'rint'; for FP4 it may also be 'round' or 'floor'",
         lambda a: a.roundModeOptional in ROUND_MODES[a.yOut.dtype],
-        lambda a: (
-            f"the round mode is {a.roundModeOptional!r:.40}; {a.yOut.dtype} takes "
-            + either(map(repr, ROUND_MODES[a.yOut.dtype]))
-        ),
+        _round_mode_message,
         lambda a: replace(a, roundModeOptional="rint"),
     ),
     _rule(
@@ -180,21 +201,15 @@ _RULES_AND_FIXES = (
     _rule(
         "block-size",
         "blocksize is a multiple of 32 from 32 to 1024, and 32 for a FLOAT x",
-        lambda a: a.blocksize in ((BLOCK,) if a.x.dtype is DType.FLOAT else BLOCK_SIZES),
-        lambda a: (
-            f"blocksize is {a.blocksize}; for a {a.x.dtype} x it must be "
-            + ("32" if a.x.dtype is DType.FLOAT else "a multiple of 32 from 32 to 1024")
-        ),
+        _block_size_fits,
+        _block_size_message,
         lambda a: _with_fitting_scale(replace(a, blocksize=BLOCK)),
     ),
     _rule(
         "scale-alg",
         f"scaleAlg is 0; or 1 for FP8; or 2 for {E2M1} with blocks of 32",
         lambda a: a.scaleAlg in a.scale_algs,
-        lambda a: (
-            f"scaleAlg is {a.scaleAlg}; {a.yOut.dtype} in blocks of {a.blocksize} takes "
-            + either(a.scale_algs)
-        ),
+        _scale_alg_message,
         lambda a: replace(a, scaleAlg=0),
     ),
     _rule(

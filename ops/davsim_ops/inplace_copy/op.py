@@ -44,6 +44,16 @@ def _broadcasts(t: _Tensors) -> bool:
     return len(src) <= len(dst) <= _MAX_RANK and all(have in (1, need) for have, need in pairs)
 
 
+def _dtype_message(t: _Tensors) -> str:
+    found = f"selfRef is {t['selfRef'].dtype} and src is {t['src'].dtype}"
+    return f"{found}; each must be one of {', '.join(sorted(_DTYPES))}"
+
+
+def _shape_message(t: _Tensors) -> str:
+    found = f"src is {list(t['src'].shape)} and selfRef is {list(t['selfRef'].shape)}"
+    return f"{found}; src must broadcast to selfRef, in at most {_MAX_RANK} dims"
+
+
 _RULES = (
     Rule[_Tensors](
         "inplace-not-null",
@@ -56,20 +66,14 @@ _RULES = (
         "inplace-dtype",
         "both dtypes are whole bytes wide, and neither is COMPLEX32",
         lambda t: all(each.dtype in _DTYPES for each in t.values()),
-        lambda t: (
-            f"selfRef is {t['selfRef'].dtype} and src is {t['src'].dtype}; each must be one of "
-            + ", ".join(sorted(_DTYPES))
-        ),
+        _dtype_message,
         hint=lambda t: "relabel 4-bit data as UINT8, with half as many columns",
     ),
     Rule[_Tensors](
         "inplace-shape",
         f"the ranks are at most {_MAX_RANK}, and src broadcasts to selfRef's shape",
         _broadcasts,
-        lambda t: (
-            f"src is {list(t['src'].shape)} and selfRef is {list(t['selfRef'].shape)}; src must "
-            f"broadcast to selfRef, in at most {_MAX_RANK} dims"
-        ),
+        _shape_message,
     ),
 )
 _FORMAT = Rule[tuple[Format, Format]](

@@ -15,6 +15,7 @@ _MARKER = np.uint64(1 << 46)
 _OFFSET_SHIFT, _OFFSET_BITS = np.uint64(37), 9
 
 TRUNCATED = "yscale-truncated"
+TRUNCATED_FIX = "use powers of two, or aclnnTransQuantParamV3 with roundMode 1"
 
 
 def quant_words(scale: ArrayLike, offset: ArrayLike = 0, round_mode: int = 0) -> Array:
@@ -55,5 +56,5 @@ class TransQuantParam(DenseKernel):
         if self.round_mode or cut == 0:
             return []
         message = f"{cut} of {scale.size} scales lose bits: they are truncated to 10 fraction bits"
-        hint = "use powers of two, or aclnnTransQuantParamV3 with roundMode 1"
-        return [Finding(self.op, TRUNCATED, message, hint)]
+
+        return [Finding(self.op, TRUNCATED, message, TRUNCATED_FIX)]

@@ -27,7 +27,7 @@ from davsim import (
 from davsim_ops.contiguous import VIEW_IN_BOUNDS, Dense
 from davsim_ops.quant.links import Y_SCALE_PART
 
-from .kernel import TRUNCATED, TransQuantParam
+from .kernel import TRUNCATED, TRUNCATED_FIX, TransQuantParam
 from .rebuild import rebuild
 
 _DTYPES = {"scale": (DType.FLOAT,), "offset": (DType.FLOAT,), "out": (DType.UINT64, DType.INT64)}
@@ -39,6 +39,18 @@ def _mistyped(call: Call) -> list[str]:
 
 def _mislabelled(call: Call) -> list[str]:
     return [name for name, each in call.tensors.items() if each.format is not Format.ND]
+
+
+def _dtype_message(call: Call) -> str:
+    return "; ".join(
+        f"{name} is {call.tensors[name].dtype}, not {' or '.join(_DTYPES[name])}"
+        for name in _mistyped(call)
+    )
+
+
+def _format_message(call: Call) -> str:
+    wrong = _mislabelled(call)
+    return "; ".join(f"{name} is {call.tensors[name].format}, not ND" for name in wrong)
 
 
 def _shapes_fit(call: Call) -> bool:
@@ -69,19 +81,14 @@ _RULES = (
         "param-dtype",
         "scale and offset are FLOAT; out is UINT64 or INT64",
         lambda call: not _mistyped(call),
-        lambda call: "; ".join(
-            f"{name} is {call.tensors[name].dtype}, not {' or '.join(_DTYPES[name])}"
-            for name in _mistyped(call)
-        ),
+        _dtype_message,
         hint=lambda call: " and ".join(f"make {n} {_DTYPES[n][0]}" for n in _mistyped(call)),
     ),
     Rule[Call](
         "param-format",
         "every tensor is ND",
         lambda call: not _mislabelled(call),
-        lambda call: "; ".join(
-            f"{name} is {call.tensors[name].format}, not ND" for name in _mislabelled(call)
-        ),
+        _format_message,
         hint=lambda call: f"pass {' and '.join(_mislabelled(call))} in ND",
     ),
     Rule[Call](
@@ -162,7 +169,7 @@ class TransQuantParamOp(Op):
         return (*self._rules, VIEW_IN_BOUNDS)
 
     def fixes(self) -> Mapping[str, str]:
-        return {TRUNCATED: "use powers of two, or aclnnTransQuantParamV3 with roundMode 1"}
+        return {TRUNCATED: TRUNCATED_FIX}
 
     def warnings(self) -> Mapping[str, str]:
         return {TRUNCATED: "scales lose the bits below their first 10 fraction bits"}

@@ -42,14 +42,17 @@ def like_weight_rule(name: str) -> A16Check:
             return True
         return column_major(a[name]) if a.transposed else a[name].contiguous
 
+    def message(a: Arguments) -> str:
+        found = f"{name} is {list(a[name].shape)} with the strides {list(a[name].strides)}"
+        needed = "transposed" if a.transposed else "row-major"
+        return f"{found}, and must be {needed} as the weight is, with no gaps"
+
     return check(
         f"{_IDS[name]}-layout", f"{name} weight",
         f"a matrix {name} has the strides [1, rows] if the weight is transposed, and else is "
         "row-major",
         holds,
-        lambda a: f"{name} is {list(a[name].shape)} with the strides {list(a[name].strides)}, "
-        f"and must be {'transposed' if a.transposed else 'row-major'} as the weight is, with no "
-        "gaps",
+        message,
         lambda a: fixes.like_the_weight(a, name),
     )  # fmt: skip
 
