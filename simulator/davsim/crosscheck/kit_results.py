@@ -93,10 +93,10 @@ class _Version(NamedTuple):
     value: bool
 
 
-def refused_by_no_version(kit: KitFolder, cases: Sequence[Case]) -> dict[int, str]:
-    """Find the refusals that some version of CANN explains alone, but not with the other cases.
+def doubtful_refusals(kit: KitFolder, cases: Sequence[Case]) -> dict[int, CheckedCall]:
+    """Judge the refusals that some version of CANN explains, if the other cases do not bear it out.
 
-    Returns the reason for each, by the position of its case.
+    The result is by the position of the case.
     """
     ran: dict[_Version, str] = {}
     refused: list[tuple[int, _Version]] = []
@@ -109,16 +109,29 @@ def refused_by_no_version(kit: KitFolder, cases: Sequence[Case]) -> dict[int, st
                 elif status is not None:
                     refused.append((index, version))
     never_ran = {version: cases[index].id for index, version in refused if version not in ran}
-    reasons = {}
+    judged = {}
     for index, version in refused:
         other = version._replace(value=not version.value)
         if version in ran:
-            reasons[index] = f"the card refuses it, but runs {ran[version]}, for the same CANN"
+            text = f"the card refuses it, but runs {ran[version]}, for the same CANN"
+            judged[index] = CheckedCall(differences=(text,))
         elif other in never_ran:
-            reasons[index] = (
+            text = (
                 f"the card refuses both it and {never_ran[other]}, and each CANN runs one of them"
             )
-    return reasons
+            judged[index] = CheckedCall(differences=(text,))
+        elif other not in ran and _is_written_for(cases[index], version):
+            judged[index] = left_open(
+                f"the card refuses it, as a CANN does for which {other.flag} is "
+                f"{str(other.value).lower()}, but no case that ran shows that version; "
+                "`davsim suite` writes cases for both"
+            )
+    return judged
+
+
+def _is_written_for(case: Case, version: _Version) -> bool:
+    attrs = find_op(case.op).bind(case.descriptors, case.attrs).attrs
+    return bool(attrs[version.flag] == version.value)
 
 
 def _only_versions(case: Case) -> Iterator[_Version]:

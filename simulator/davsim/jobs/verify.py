@@ -15,7 +15,7 @@ from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
 from davsim.crosscheck.kit_results import (
     check_outputs,
     check_status,
-    refused_by_no_version,
+    doubtful_refusals,
     version_with_status,
 )
 from davsim.crosscheck.launches import LaunchLog
@@ -333,16 +333,16 @@ def _dumped_call(alone: OwnInputsCheck, options: Options, traces: Path | None) -
 def _verify_kit(kit: KitFolder, options: Options, traces: Path | None) -> Verification:
     """Each case's status, and then its outputs. Cases and results go by their position."""
     cases, results = read_cases(kit.path / kit.CASES), []
-    wrongly_refused = refused_by_no_version(kit, cases)
+    doubtful = doubtful_refusals(kit, cases)
     for index, case in enumerate(cases):
         label = f"{kit.path / kit.record_name(index)} ({case.id})"
         try:
             result = _kit_case(kit, index, case, options, traces)
         except DavsimError as error:
             result = _reported(case.op, label, left_open(str(error)))
-        if index in wrongly_refused and result.verdict == "match":
-            reason = wrongly_refused[index]
-            result = result.replace(verdict="mismatch", reason=reason, assumptions=())
+        if index in doubtful and result.verdict == "match":
+            judged = _reported(case.op, label, doubtful[index])
+            result = result.replace(verdict=judged.verdict, reason=judged.reason, assumptions=())
         result = result.replace(group=case.group or result.group or case.op)
         results.append(result.replace(id=case.id, path=label))
     spare = kit.path / kit.record_name(len(cases))
