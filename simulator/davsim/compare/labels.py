@@ -1,4 +1,4 @@
-"""Holds the format tag and the storage shape in a dump's header against the model's."""
+"""Compares the format tag and the storage shape in a dump's header with the model's."""
 
 from math import prod
 from typing import cast
@@ -13,7 +13,7 @@ _ADVICE = "The next op reads the label, so it must describe the bytes."
 
 
 def stated_shape(stored: StoredTensor) -> Shape | None:
-    """The storage shape in an operator dump's header, whether or not the payload fits it."""
+    """Return the storage shape in an operator dump's header, even if the payload is cut."""
     stated = stored.stated or {}
     if stored.format is None or "format_code" not in stated:
         return None
@@ -21,13 +21,13 @@ def stated_shape(stored: StoredTensor) -> Shape | None:
 
 
 def contradiction(tensor: Descriptor, stored: StoredTensor) -> Diagnosis | None:
-    """How a dumped tensor's header contradicts its descriptor, if it does."""
+    """Return how a dumped tensor's header contradicts a descriptor, or None if it does not."""
     shape = stated_shape(stored)
     if shape is None or stored.format is None:
         return None
     stated = stored.stated or {}
-    claims_a_dtype = tensor.dtype is not DType.UINT8 or tensor.rank > 1
-    if stored.dtype is None and stated["dtype_code"] and claims_a_dtype:
+    is_plain_bytes = tensor.dtype is DType.UINT8 and tensor.rank <= 1
+    if stored.dtype is None and stated["dtype_code"] and not is_plain_bytes:
         text = f"The dump gives the dtype number {stated['dtype']}, and the model {tensor.dtype}."
         return Diagnosis(id="dtype-mislabelled", observation=text, advice=_ADVICE)
     dtype = stored.dtype or tensor.dtype
@@ -42,6 +42,11 @@ def contradiction(tensor: Descriptor, stored: StoredTensor) -> Diagnosis | None:
 
 
 def _same_tag(tensor: Descriptor, tag: Format, dtype: DType) -> bool:
+    """Whether a dump's format tag means the same layout as the descriptor's.
+
+    Two NZ tags do if their strips are equally wide. ND is the same as torch_npu's tag for that
+    rank.
+    """
     if tag is tensor.format:
         return True
     if tag.is_nz and tensor.format.is_nz and dtype.bits:
@@ -50,6 +55,10 @@ def _same_tag(tensor: Descriptor, tag: Format, dtype: DType) -> bool:
 
 
 def _same_storage(tensor: Descriptor, shape: Shape, label: DType | None) -> bool:
+    """Whether a dump's shape, in elements of the dtype `label`, describes the tensor's storage.
+
+    A shape that the dump does not know contradicts nothing.
+    """
     is_unknown = min(shape, default=0) < 0 or (not shape and label is None)
     if is_unknown or shape == tensor.storage_shape:
         return True
@@ -67,16 +76,23 @@ def _same_storage(tensor: Descriptor, shape: Shape, label: DType | None) -> bool
 
 
 def _is_flat(shape: Shape) -> bool:
+    """Whether at most one axis is longer than 1."""
     return sum(size > 1 for size in shape) <= 1
 
 
 def _fractals(shape: Shape, dtype: DType) -> Shape:
-    """The shape without the 1s of its batch. Among the last four axes, a 1 says which is which."""
+    """Normalise a fractal shape: drop the 1s of its batch, and count the last axis in bits.
+
+    A 1 among the last four axes stays, because it shows which axis is which.
+    """
     *blocks, row = (1, 1, 1, 1, *shape)[-4:]
     return (*(size for size in shape[:-4] if size != 1), *blocks, row * dtype.bits)
 
 
 def _in_bits(shape: Shape, dtype: DType) -> Shape:
-    """The shape without its 1s, and with rows counted in bits, so that containers compare alike."""
+    """Normalise a plain shape: drop its 1s, and count the last axis in bits.
+
+    Packed values then have the same shape in any container dtype.
+    """
     *outer, row = [size for size in shape if size != 1] or [1]
     return (*outer, row * dtype.bits)

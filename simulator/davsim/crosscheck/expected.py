@@ -19,7 +19,7 @@ from .names import op_named, op_of, plain_name
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExpectedCall:
-    """One call as it should have gone, to be held against a dump of it."""
+    """One call as it should have gone. A dumped call is compared with it."""
 
     op: str
     label: str
@@ -34,7 +34,7 @@ class ExpectedCall:
     digests: frozenset[str] = frozenset()
     """The SHA-256 of each input, by which a dumped call is known to be this one."""
     rewrites: Mapping[str, Descriptor] = field(default_factory=dict)
-    """What phase one makes of the descriptors. CANN dumps after that."""
+    """The descriptors that phase one rewrites, as they are afterwards. CANN dumps these."""
     doubts: Mapping[str, Doubt] = field(default_factory=dict)
     """For each output that may differ although the device is right: why."""
     group: str | None = None
@@ -63,13 +63,16 @@ def is_dumped(tensor: Descriptor) -> bool:
 
 
 def from_trace(history: History) -> list[ExpectedCall]:
-    """One for each call of the trace. A call that leaves no dump has no tensors."""
-    return [_traced(history, call) for call in history.trace.calls]
+    """Return an expected call for each call of a trace. One that leaves no dump has no tensors."""
+    return [_traced_call(history, call) for call in history.trace.calls]
 
 
-def _traced(history: History, call: TracedCall) -> ExpectedCall:
-    planned = zip(call.launches, history.kernels(call), strict=False)
-    launches = [_recorded(call, each, k) for each, k in planned if k is None or k.dump_name]
+def _traced_call(history: History, call: TracedCall) -> ExpectedCall:
+    """Return what a dump of one traced call should show."""
+    launches = []
+    for record, kernel in zip(call.launches, history.kernels(call), strict=False):
+        if kernel is None or kernel.dump_name:
+            launches.append(_recorded_launch(call, record, kernel))
     has_files = launches or not isinstance(op_named(call.record.op), KernelOp)
     tensors = history.tensors_of(call) if call.result and has_files else []
     dumped = [each for each in tensors if is_dumped(each.state.descriptor)]
@@ -89,12 +92,13 @@ def _traced(history: History, call: TracedCall) -> ExpectedCall:
 
 
 def _launches_again(history: History, call: TracedCall) -> Sequence[Launch] | None:
+    """Run a traced call again to get its launches with their bytes. None if it cannot be run."""
     run = history.rerun(call)
     return run.launches if run else None
 
 
-def _recorded(call: TracedCall, launch: LaunchRecord, kernel: Kernel | None) -> Launch:
-    """A launch as far as its record tells: by the digests of what it read and wrote."""
+def _recorded_launch(call: TracedCall, launch: LaunchRecord, kernel: Kernel | None) -> Launch:
+    """Turn a launch record into a `Launch` whose tensors are known only by their digests."""
     states = call.record.inputs | (call.result.outputs if call.result else {})
 
     def by_digest(access: Access) -> Expected:
@@ -121,9 +125,10 @@ def _recorded(call: TracedCall, launch: LaunchRecord, kernel: Kernel | None) -> 
 
 
 def from_run(run: ModelRun, outputs: Iterable[str] | None = None) -> ExpectedCall:
-    """A call that the model has just run. Its inputs came from the device, so they are not judged.
+    """Return a call that the model has just run as the expected call.
 
-    `outputs` are the names in the order of a dump; by default, all that a dump would list.
+    It has no inputs: they came from the device, so they are not judged. `outputs` are the names in
+    the order of a dump; by default, all that a dump would list.
     """
     outcome = run.outcome
     if outputs is None:
@@ -139,11 +144,14 @@ def from_run(run: ModelRun, outputs: Iterable[str] | None = None) -> ExpectedCal
 
 
 def from_files(dumped: DumpedCall, title: str, other: DumpedCall | None = None) -> ExpectedCall:
-    """A dumped call as it stands. A dtype that it lacks is taken from the `other` dump of it."""
+    """Return a dumped call as the expected call, for a comparison of two dumps.
+
+    A dtype that it lacks is taken from the `other` dump of it.
+    """
     pairs = zip(_every_tensor(dumped), _every_tensor(other or dumped), strict=False)
     partners = {id(ours): theirs for ours, theirs in pairs if ours.dtype is None}
 
-    def as_it_stands(stored: StoredTensor) -> Expected:
+    def as_expected(stored: StoredTensor) -> Expected:
         partner = partners.get(id(stored))
         if stored.misshapen:  # Its header still counts, but a payload that is cut is no reference.
             shape = stated_shape(stored)
@@ -152,10 +160,10 @@ def from_files(dumped: DumpedCall, title: str, other: DumpedCall | None = None) 
         return from_stored(f"{title}/{stored.name}", stored, partner, Description())
 
     def launch(kernel: DumpedCall) -> Launch:
-        outputs = tuple(map(as_it_stands, kernel.sides()[1]))
+        outputs = tuple(map(as_expected, kernel.sides()[1]))
         return Launch(
             name=plain_name(kernel.name or ""),
-            inputs=tuple(map(as_it_stands, kernel.sources)),
+            inputs=tuple(map(as_expected, kernel.sources)),
             outputs=outputs,
             shown=outputs[0].descriptor if outputs else Descriptor.of(DType.UINT8, (0,)),
         )
@@ -164,8 +172,8 @@ def from_files(dumped: DumpedCall, title: str, other: DumpedCall | None = None) 
     return ExpectedCall(
         op=op_of(dumped),
         label=dumped.label,
-        inputs={f"#{place}": as_it_stands(each) for place, each in enumerate(inputs)},
-        outputs={f"#{place}": as_it_stands(each) for place, each in enumerate(outputs)},
+        inputs={f"#{place}": as_expected(each) for place, each in enumerate(inputs)},
+        outputs={f"#{place}": as_expected(each) for place, each in enumerate(outputs)},
         launches=[launch(kernel) for kernel in dumped.kernels],
         digests=frozenset(dumped.input_digests),
         source=dumped,
@@ -174,30 +182,40 @@ def from_files(dumped: DumpedCall, title: str, other: DumpedCall | None = None) 
 
 
 def _every_tensor(dumped: DumpedCall) -> list[StoredTensor]:
-    """The outputs come first, since a dump may have no inputs."""
-    parts = (dumped, *dumped.kernels)
-    return [each for side in (1, 0) for part in parts for each in part.sides()[side]]
+    """List the tensors of a call and its kernels, outputs first: a dump may have no inputs."""
+    sides = [part.sides() for part in (dumped, *dumped.kernels)]
+    all_inputs = [each for inputs, _ in sides for each in inputs]
+    all_outputs = [each for _, outputs in sides for each in outputs]
+    return all_outputs + all_inputs
 
 
 def from_stored(
     name: str, stored: StoredTensor, partner: StoredTensor | None, said: Description
 ) -> Expected:
-    """A file's tensor as the expected side."""
-    tensor = _described(stored, partner, said)
-    load = stored.load and partial(_storage, stored, tensor)
+    """Return a file's tensor as the expected side. Its `partner` may complete its description."""
+    tensor = _descriptor_of(stored, partner, said)
+    load = partial(_storage, stored, tensor) if stored.load else None
     return Expected(name=name, descriptor=tensor, load=load, checksum=stored.digest)
 
 
 def _storage(stored: StoredTensor, tensor: Descriptor) -> Bytes:
-    """A dump's payload is the storage, whatever its label, and may be longer than that."""
+    """Return a file's tensor as the bytes of its storage.
+
+    A dump's payload already is the storage, whatever its dtype, and may be longer than that.
+    """
     dumped = stored.format is not None and not stored.logical and stored.widened_from is None
     if dumped and stored.size >= tensor.nbytes and tensor.format is stored.format:
         return stored.payload()[: tensor.nbytes]
     return storage_for(stored, tensor)
 
 
-def _described(stored: StoredTensor, partner: StoredTensor | None, said: Description) -> Descriptor:
-    """The descriptor from the flags, the file and its partner, or else plain bytes."""
+def _descriptor_of(
+    stored: StoredTensor, partner: StoredTensor | None, said: Description
+) -> Descriptor:
+    """Work out the descriptor of a file's tensor from the user's flags, the file and its partner.
+
+    If none of them gives a dtype, the tensor is plain bytes.
+    """
     dtype: DType | str | None = said.dtype or stored.widened_from or stored.dtype
     shape, format = said.shape, said.format
     if partner and partner.dtype and not said.dtype:
@@ -206,28 +224,33 @@ def _described(stored: StoredTensor, partner: StoredTensor | None, said: Descrip
             dtype = partner.dtype
         elif partner.dtype.native is None and _may_hold(stored, partner.dtype):
             dtype = partner.dtype
-    unsaid = (said.dtype, shape, format) == (None, None, None)
-    if unsaid and (dtype is None or not DType.parse(dtype).bits):
-        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format or Format.ND)
+
+    has_no_flags = said.dtype is None and shape is None and format is None
+    if has_no_flags and (dtype is None or not DType.parse(dtype).bits):
+        return _plain_bytes(stored)
     if dtype is not None and shape is None and stored.shape is None:
         if format is not None and Format.parse(format).private:
             raise InputError(f"{stored.label} does not record its shape: give --shape")
         shape = (stored.size * 8 // max(1, DType.parse(dtype).bits),)
+
     tensor = stored.descriptor(dtype, shape, format)
-    if unsaid and stored.format is not None and tensor.nbytes > stored.size:
+    if has_no_flags and stored.format is not None and tensor.nbytes > stored.size:
         # A fractal tag on a storage that has no fractals.
         as_stated = tensor.replace(storage_shape=tensor.shape, c0_axis=None)
-        if as_stated.nbytes <= stored.size:
-            return as_stated
-        return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format)
+        return as_stated if as_stated.nbytes <= stored.size else _plain_bytes(stored)
     if format is None and partner and _is_storage_of(partner, tensor):
         tensor = partner.descriptor(tensor.dtype, tensor.shape)  # Values against a device's NZ.
-        return _with_axis(tensor, said.c0_axis, True)
-    return _with_axis(tensor, said.c0_axis, len(stored.shape or ()) >= 4)
+        return _with_c0_axis(tensor, said.c0_axis, keep_storage=True)
+    return _with_c0_axis(tensor, said.c0_axis, keep_storage=len(stored.shape or ()) >= 4)
+
+
+def _plain_bytes(stored: StoredTensor) -> Descriptor:
+    """Describe a payload as a row of bytes, under its own format tag."""
+    return Descriptor.of(DType.UINT8, (stored.size,), format=stored.format or Format.ND)
 
 
 def _may_hold(stored: StoredTensor, dtype: DType) -> bool:
-    """Whether a file has another label only because NumPy lacks this dtype."""
+    """Whether a file may hold this dtype under another label, because NumPy lacks the dtype."""
     converted = stored.role != "tensor" and stored.format is None and not stored.logical
     return labels_agree(dtype, stored) or (
         converted and stored.dtype in (DType.FLOAT, DType.DOUBLE)
@@ -235,14 +258,22 @@ def _may_hold(stored: StoredTensor, dtype: DType) -> bool:
 
 
 def _is_storage_of(dumped: StoredTensor, values: Descriptor) -> bool:
+    """Whether a dumped tensor can be the NZ storage of these plain values, by its tag and rank."""
     is_nz = dumped.format is not None and dumped.format.is_nz and not dumped.logical
     return is_nz and not values.format.private and len(dumped.shape or ()) == values.rank + 2
 
 
-def _with_axis(tensor: Descriptor, axis: int | None, keep_storage: bool) -> Descriptor:
-    """Only tags with a width in their name are used both ways round, so only they need asking."""
-    known = tensor.c0_axis or tensor.shape == tensor.storage_shape
-    axis = axis or (-1 if tensor.format is Format.FRACTAL_NZ and not known else None)
-    if axis is None or not tensor.format.is_nz:
+def _with_c0_axis(tensor: Descriptor, axis: int | None, keep_storage: bool) -> Descriptor:
+    """Set the C0 axis of an NZ tensor to the one that the user gave.
+
+    For FRACTAL_NZ the default is the last axis. Tags with a width in their name are used with
+    either axis, so they have no default.
+    """
+    is_settled = tensor.c0_axis or tensor.shape == tensor.storage_shape
+    if not axis and tensor.format is Format.FRACTAL_NZ and not is_settled:
+        axis = -1
+    if not axis or not tensor.format.is_nz:
         return tensor
-    return tensor.replace(c0_axis=axis) if keep_storage else tensor.as_nz(tensor.format, axis)
+    if keep_storage:
+        return tensor.replace(c0_axis=axis)
+    return tensor.as_nz(tensor.format, axis)

@@ -1,4 +1,4 @@
-"""Holds the L0 files of a call against the launches that it should have made."""
+"""Compares the L0 files of a call with the launches that it should have made."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -24,8 +24,11 @@ class Arguments(NamedTuple):
 
 
 class CheckedKernels(NamedTuple):
+    """The results for the dumped kernels of one call."""
+
     results: list[KernelComparison]
     by_launch: dict[Launch, KernelComparison]
+    """For each launch that has a dumped kernel: the result for the first such kernel."""
     gaps: list[Gap]
 
 
@@ -37,35 +40,40 @@ def check_kernels(
     has_inputs = any(part.sides()[0] for part in (call, *call.kernels))
     is_complete = len(call.kernels) == len(launches) and all(e.sides()[1] for e in call.kernels)
     written: dict[str, StoredTensor] = {}
-    for place, dumped in enumerate(call.kernels):
+    for index, dumped in enumerate(call.kernels):
         inputs, outputs = dumped.sides()
         if has_inputs and not inputs:
             checked.gaps.append(Gap(f"{dumped.label} has no inputs", options.whole_calls))
         if not outputs:
             checked.gaps.append(Gap(f"{dumped.label} has no outputs", options.whole_calls))
             continue
-        if unusable := why_unusable(dumped):
+        unusable = why_unusable(dumped)
+        if unusable:
             checked.gaps.append(Gap(unusable))
             continue
+
         fitting = launches_like(dumped, launches)
-        if fitting:
-            free = [each for each in fitting if each not in checked.by_launch]
-            # Where a kernel is lost or repeated, the order does not say which namesake this is.
-            likely = free[:1] if free and is_complete else free + fitting[::-1]
-            launch, result = _first_that_agrees(likely, dumped, written, options)
-            written[launch.outputs[0].name] = outputs[0]
-            checked.gaps.extend(_gaps_of(launch, dumped, result, launch in checked.by_launch))
-            checked.by_launch.setdefault(launch, result)
-            checked.results.append(result)
-        elif by_address := _against_arguments(dumped, call.kernels[place + 1 :], arguments):
-            checked.results.append(by_address)
-        else:
-            checked.gaps.append(Gap(f"the model has no launch for {dumped.label}"))
+        if not fitting:
+            by_address = _against_arguments(dumped, call.kernels[index + 1 :], arguments)
+            if by_address:
+                checked.results.append(by_address)
+            else:
+                checked.gaps.append(Gap(f"the model has no launch for {dumped.label}"))
+            continue
+
+        unused = [each for each in fitting if each not in checked.by_launch]
+        # In a complete dump, the order says which launch this is. Otherwise it may be any of them.
+        candidates = unused[:1] if unused and is_complete else unused + fitting[::-1]
+        launch, result = _first_that_agrees(candidates, dumped, written, options)
+        written[launch.outputs[0].name] = outputs[0]
+        checked.gaps.extend(_gaps_in_kernel(launch, dumped, result, launch in checked.by_launch))
+        checked.by_launch.setdefault(launch, result)
+        checked.results.append(result)
     return checked
 
 
 def why_unusable(kernel: DumpedCall) -> str | None:
-    """Why the payloads of a kernel can prove nothing, if that is so."""
+    """Return the reason why a kernel's payloads can prove nothing, or None if they can."""
     inputs, outputs = kernel.sides()
     for each in (*inputs, *outputs):
         if each.misshapen and each.load:
@@ -76,12 +84,16 @@ def why_unusable(kernel: DumpedCall) -> str | None:
 
 
 def _can_be_named(name: str | None, launch: Launch) -> bool:
+    """Whether a dump may give this name to the launch, or to a kernel that it stands for."""
     others = launch.kernel.stands_for if launch.kernel else ()
     return any(names_kernel(name, each) for each in (launch.name, *others))
 
 
 def launches_like(dumped: DumpedCall, launches: Sequence[Launch]) -> list[Launch]:
-    """The launches that a dumped kernel can be, by its name and its output, in their order."""
+    """Return the launches that a dumped kernel can be, by its name and its first output.
+
+    They keep their order. Those that the output's header describes are preferred.
+    """
     named = [each for each in launches if _can_be_named(dumped.name, each) and each.outputs]
     outputs = dumped.sides()[1]
     if not outputs:
@@ -100,7 +112,10 @@ def _first_that_agrees(
     written: Mapping[str, StoredTensor],
     options: Options,
 ) -> tuple[Launch, KernelComparison]:
-    """The first launch that the dumped kernel does not contradict, or else the very first."""
+    """Return the first launch that the dumped kernel does not contradict, with the result.
+
+    If it contradicts all of them, return the first launch.
+    """
     tried = []
     for launch in dict.fromkeys(launches):
         result = _against_launch(launch, dumped, written, options)
@@ -113,34 +128,43 @@ def _first_that_agrees(
 def _against_launch(
     launch: Launch, dumped: DumpedCall, written: Mapping[str, StoredTensor], options: Options
 ) -> KernelComparison:
-    """`written` has the outputs of the call's earlier kernels, by their names."""
+    """Compare a dumped kernel with one launch: its inputs, its outputs and its tiling.
+
+    A copy of a reference value must be exact, so its output is compared with the bytes that the
+    device copied. If its inputs are not dumped, those come from `written`, which has the outputs of
+    the call's earlier kernels by name.
+    """
     inputs, outputs = dumped.sides()
     expected = launch.outputs
     if launch.copy_of:
         source = inputs[-1] if inputs else written.get(launch.inputs[-1].name)
         if source and source.load:
             expected = (launch.copy_of(source.payload()),)
-    labels = [launch.shown, *(each.descriptor for each in expected[1:])]
-    rows = zip(expected, labels, outputs, strict=False)
+    descriptors = [launch.shown, *(each.descriptor for each in expected[1:])]
+    rows = zip(expected, descriptors, outputs, strict=False)
     return KernelComparison(
         kernel=launch.name,
         path=dumped.label,
-        inputs=tuple(_inputs(launch, _sources(launch, dumped), options)),
-        outputs=tuple(_output(*row, options) for row in rows),
+        inputs=tuple(_compare_inputs(launch, _sources(launch, dumped), options)),
+        outputs=tuple(
+            _compare_output(each, shown, stored, options) for each, shown, stored in rows
+        ),
         tiling=compare_tiling(launch.kernel, dumped),
     )
 
 
 def _sources(launch: Launch, dumped: DumpedCall) -> Sequence[StoredTensor]:
+    """Return a dumped kernel's inputs, without its output if that is passed as an input too."""
     if launch.kernel is None:
         return dumped.sources
     inputs = dumped.sides()[0]
     return inputs[1:] if launch.kernel.output_is_input else inputs
 
 
-def _gaps_of(
+def _gaps_in_kernel(
     launch: Launch, dumped: DumpedCall, result: KernelComparison, is_repeat: bool
 ) -> Iterator[Gap]:
+    """Give a gap if a kernel is repeated, has too many or too few tensors, or an unjudged input."""
     inputs, outputs = dumped.sides()
     if is_repeat:
         yield Gap(f"{dumped.label} repeats a kernel that the call launches once")
@@ -156,43 +180,53 @@ def _gaps_of(
         yield Gap(f"{dumped.label} has more inputs than the kernel takes")
 
 
-def _output(
+def _compare_output(
     expected: Expected, shown: Descriptor, stored: StoredTensor, options: Options
 ) -> TensorComparison:
+    """Compare a kernel's output: its bytes with `expected`, and its header with `shown`."""
     size = expected.descriptor.nbytes
     result = compare_bytes(expected, _at_most(stored, size), options.quick())
     return without_step(with_labels(result, shown, _at_most(stored, shown.nbytes)))
 
 
 def _at_most(stored: StoredTensor, size: int) -> StoredTensor:
+    """Cut a payload to `size` bytes if its tensor is longer."""
     return leading(stored, size) if stored.used_size > size else stored
 
 
-def _inputs(
+def _compare_inputs(
     launch: Launch, dumped: Sequence[StoredTensor], options: Options
 ) -> list[TensorComparison]:
-    """Inputs go by their bytes, since releases differ in their order, and then by their size."""
-    waiting = [unlabelled(each) for each in dumped]
+    """Compare a kernel's inputs, whose order differs between releases of CANN.
+
+    First, each expected input takes a dumped one that agrees with it. Then each of the others
+    takes the smallest one left that is large enough. An input that finds none has no result.
+    """
+    waiting = sorted(map(unlabelled, dumped), key=lambda each: each.size)
     results: dict[int, TensorComparison] = {}
     for must_agree in (True, False):
-        for place, expected in enumerate(launch.inputs):
+        for index, expected in enumerate(launch.inputs):
+            if index in results:
+                continue
             size = expected.descriptor.nbytes
-            large_enough = [each for each in waiting if each.size >= size and place not in results]
-            for each in sorted(large_enough, key=lambda each: each.size):
+            large_enough = [each for each in waiting if each.size >= size]
+            for each in large_enough:
                 result = compare_bytes(expected, leading(each, size), options, diagnose=False)
                 if result.verdict in ("equal", "close") or not must_agree:
-                    results[place] = result
+                    results[index] = result
                     waiting = [other for other in waiting if other is not each]
                     break
-    return [results[place] for place in sorted(results)]
+    return [results[index] for index in sorted(results)]
 
 
 def _against_arguments(
     dumped: DumpedCall, later: Sequence[DumpedCall], arguments: Arguments
 ) -> KernelComparison | None:
-    """A kernel that the model does not launch is judged where it last writes a call's output.
+    """Judge a kernel that the model does not launch by the call's L2 files, or return None.
 
-    Its tensors must then be those of the L2 files at the same addresses, which are judged.
+    That is possible if each of its outputs is an output of the call, and no `later` kernel writes
+    there again. Its tensors must then equal those of the L2 files at the same addresses. It can
+    pass only if each of its inputs is another input of the call.
     """
     outputs = dumped.sides()[1]
     rewritten = {each.address for kernel in later for each in kernel.tensors("output")}
@@ -210,6 +244,7 @@ def _against_arguments(
 def _at_same_address(
     tensors: Sequence[StoredTensor], arguments: Mapping[str, StoredTensor]
 ) -> tuple[TensorComparison, ...]:
+    """Compare each tensor with the argument that lies at its address, if there is one."""
     names = {each.address: name for name, each in arguments.items() if each.address and each.load}
     results = []
     for stored in tensors:

@@ -21,7 +21,7 @@ class Launch:
     """Only the bytes that it reads."""
     outputs: tuple[Expected, ...]
     shown: Descriptor
-    """Its first output as a dump describes it, by which it is told from its namesakes."""
+    """Its first output as a dump describes it. This tells apart launches that have one name."""
     tiling: Tiling | None = None
     kernel: Kernel | None = None
     copy_of: Callable[[Bytes], Expected] | None = None
@@ -38,6 +38,7 @@ class ModelRun:
     """By name, the tensors that hold a reference value, and how to get its error bound."""
 
     def output(self, name: str) -> Expected:
+        """Return one output as the expected side of a comparison."""
         tensor = self.outcome.outputs[name]
         return Expected(
             name=name,
@@ -51,7 +52,10 @@ class ModelRun:
 
 
 class LaunchLog(Observer):
-    """Give it to a `Device` that makes one call. `run` then has the result."""
+    """Records the launches of one call, with the bytes that each read and wrote.
+
+    Give it as an observer to a `Device` that makes one call. `run` then returns the result.
+    """
 
     def __init__(self) -> None:
         self._launches: list[Launch] = []
@@ -60,10 +64,12 @@ class LaunchLog(Observer):
         self._sources: list[Expected] = []
 
     def call_started(self, outcome: Outcome) -> None:
+        """Note whether the op is exact, and which launches are planned."""
         self._exact = outcome.op.exact
         self._to_come = list(outcome.plan.launches)
 
     def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        """Keep a kernel's inputs before it runs."""
         shown = [each for each in kernel.dumped_inputs if each is not kernel.output]
         self._inputs = tuple(self._expected(_as_read(each), tensors) for each in shown)
         self._sources = [self._expected(_as_bytes(each), tensors) for each in kernel.inputs]
@@ -71,8 +77,13 @@ class LaunchLog(Observer):
     def launched(
         self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
     ) -> None:
+        """Record a launch, and note whether its output is a reference value.
+
+        A kernel that only moves a reference value passes its error bound on.
+        """
         del self._to_come[0]
-        target, source = kernel.output.tensor, next((e.tensor for e in kernel.inputs), "")
+        target = kernel.output.tensor
+        source = kernel.inputs[0].tensor if kernel.inputs else ""
         copies_reference = isinstance(kernel, Mover) and source in self._bounds
         if copies_reference:
             self._bounds[target] = self._bounds[source]
@@ -94,9 +105,11 @@ class LaunchLog(Observer):
         self._launches.append(launch)
 
     def run(self, outcome: Outcome) -> ModelRun:
+        """Return the call's outcome together with the recorded launches."""
         return ModelRun(outcome, tuple(self._launches), self._bounds)
 
     def _expected(self, operand: Operand, tensors: Mapping[str, Tensor]) -> Expected:
+        """Return an operand, as it is now, as the expected side of a comparison."""
         window = Window.of(operand, tensors)
         load: Callable[[], Bytes] = window.read
         memory = window.tensor.allocation
@@ -113,25 +126,32 @@ class LaunchLog(Observer):
 
 
 def covering(descriptor: Descriptor, size: int) -> Descriptor:
-    """Describe the first `size` bytes of a storage: as it is if that is all, or else as flat."""
+    """Describe the first `size` bytes of a storage. A part of a storage is described as flat."""
     if size >= descriptor.nbytes:
         return descriptor.replace(offset=0)
     return Descriptor.of(descriptor.dtype, (size * 8 // descriptor.dtype.bits,))
 
 
 def _as_read(operand: Operand) -> Operand:
+    """Return an operand that is described by only the bytes that the kernel reads."""
     return operand._replace(descriptor=covering(operand.descriptor, operand.size))
 
 
 def _as_bytes(operand: Operand) -> Operand:
+    """Return an operand that is described as plain bytes."""
     return operand._replace(descriptor=Descriptor.of(DType.UINT8, (operand.size,)))
 
 
 def _error_bound(kernel: Kernel, sources: Sequence[Expected]) -> ErrorBound | None:
+    """Ask a kernel for the error bound of its output, given its inputs."""
     return kernel.error_bound([each.load() for each in sources if each.load])
 
 
 def _copied(kernel: Kernel, output: Expected, source: Bytes) -> Expected:
+    """Return the exact output of a copy kernel that reads `source`.
+
+    If `source` is too short, or the kernel has more inputs, the model's own `output` is returned.
+    """
     assert output.load is not None
     size = kernel.inputs[0].size
     if source.size < size or len(kernel.inputs) > 1:
@@ -142,7 +162,10 @@ def _copied(kernel: Kernel, output: Expected, source: Bytes) -> Expected:
 
 
 def _writers(kernels: Sequence[Kernel], tensor: str, start: int, at: Array) -> Writers:
-    """Who last wrote the bytes `start + at` of a tensor. The steps count the launches."""
+    """Find the launch, core and thread that last wrote each byte `start + at` of a tensor.
+
+    A step is the index of a launch. What is unknown is -1.
+    """
     step, core, thread = np.full((3, at.size), -1, np.int64)
     for index, kernel in enumerate(kernels):
         offsets = at + start - kernel.output.start

@@ -31,21 +31,22 @@ class Remarks:
         self.incomplete = True
 
     def note_tree(self, tree: DumpTree) -> None:
-        """Take in the files of a tree that could not be read."""
+        """Record the files of a tree that could not be read."""
         self._take(state_of_tree(tree))
 
     def note(self, file: TensorFile) -> None:
-        """Take in a file's warnings and damage, and whether davsim wrote it."""
+        """Record a file's warnings and damage, and whether davsim wrote it."""
         self._take(state_of([file]))
 
     def _take(self, state: CheckedCall) -> None:
+        """Add the gaps of a result as warnings. One that blocks a match sets `incomplete`."""
         self.warnings += [gap.reason for gap in state.gaps]
         self.incomplete |= bool(state.obstacles)
         self.synthetic |= state.synthetic
 
 
 def as_checked(remarks: Remarks) -> list[CheckedCall]:
-    """A plugin's remarks as values, like every other result."""
+    """Turn a plugin's remarks into checked calls, so that `verdict` sees them."""
     gaps = [remark(warning) for warning in remarks.warnings]
     if remarks.incomplete or remarks.lost_tensors:
         gaps.append(Gap(remarks.warnings[-1] if remarks.warnings else "a part was not judged"))
@@ -72,7 +73,7 @@ Study = Callable[
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
-    """The expected side of a comparison, opened."""
+    """The expected side of a comparison: its tensors, its calls, and how to pair them."""
 
     path: Path
     sizes: dict[str, int]
@@ -93,7 +94,7 @@ class Reference:
 
 
 def dumped_calls(path: Path, remarks: Remarks) -> Iterator[DumpedCall]:
-    """The calls under a path. What cannot be read goes into `remarks`."""
+    """Return the calls under a path. What cannot be read goes into `remarks`."""
     tree = read_tree(path)
     remarks.note_tree(tree)
     return iter(tree.calls)

@@ -44,13 +44,16 @@ class Options:
                 )
 
     def quick(self) -> "Options":
-        """The same, for tensors that a report lists only when they are wrong."""
+        """Return the options without pictures and blind spots, which only a report needs."""
         return replace(self, pictures=False, blind_spots=False)
 
 
 @dataclass(frozen=True)
 class RebuiltCall:
-    """One reading of a dumped call, which can be run."""
+    """One reading of a dumped call, ready to run.
+
+    A dump does not record every view and attribute, so it may fit several calls. Each is a reading.
+    """
 
     op: Op
     dumped: DumpedCall
@@ -59,8 +62,10 @@ class RebuiltCall:
 
     @property
     def assumptions(self) -> list[str]:
-        own = self.rebuilt.assumption
-        return [*self.evidence.assumptions, own] if own else self.evidence.assumptions
+        """What all readings take for granted, and then what this one adds."""
+        if self.rebuilt.assumption:
+            return [*self.evidence.assumptions, self.rebuilt.assumption]
+        return self.evidence.assumptions
 
     @property
     def sources(self) -> dict[str, StoredTensor]:
@@ -69,6 +74,10 @@ class RebuiltCall:
         return {name: stored for name, stored in pairs if name} | dict(self.rebuilt.filled)
 
     def run(self, trace: Path | None = None) -> ModelRun:
+        """Run the call on the model with the dumped inputs, and record a `trace` if one is named.
+
+        Raises `CannotRebuild` if the model refuses the call, faults, or does not model it.
+        """
         sources, log = self.sources, LaunchLog()
 
         def place(name: str, descriptor: Descriptor) -> Tensor:
@@ -87,18 +96,18 @@ class RebuiltCall:
         return log.run(outcome)
 
     def unchecked(self, run: ModelRun) -> list[str]:
-        """List what this reading takes from the dump, and so cannot hold against it."""
-        return [*self._replaced_inputs(), *self.rebuilt.unchecked, *_false_tags(run)]
+        """List what this reading takes from the dump, and so cannot check against it."""
+        return [*self._replaced_inputs(), *self.rebuilt.unchecked, *_wrong_format_tags(run)]
 
     def _replaced_inputs(self) -> Iterator[str]:
-        """Give a reason for each input of the call that a kernel's input stands in for."""
+        """Give a reason for each input that is taken from an L0 file in place of the L2 file."""
         if None not in self.rebuilt.inputs:
             return
         written = [each for kernel in self.dumped.kernels for each in kernel.sides()[1]]
         for name, read in self.rebuilt.filled.items():
             if self.op.writes(name):
                 continue
-            if any(_is_same(each, read) for each in written):
+            if any(_is_same_tensor(each, read) for each in written):
                 yield (
                     f"{name} is what the kernel read; to check how it was gathered, add --given "
                     f"{name}.shape=..., and {name}.strides if not row-major"
@@ -107,46 +116,54 @@ class RebuiltCall:
                 yield f"the kernel read other bytes than {name}, and no kernel wrote them"
 
     def may_replace(self, first: ModelRun) -> bool:
-        """Whether this reading may take the place of one that the dump contradicts."""
-        doubt = self.rebuilt.reservation
-        if doubt is None or doubt.explanation is None:
+        """Whether this reading may take the place of the `first`, which the dump contradicts.
+
+        A reading with a reservation may do so only if that explains the difference.
+        """
+        reservation = self.rebuilt.reservation
+        if reservation is None or reservation.explanation is None:
             return True
-        # The kernel's own output is dense, so it is the better witness.
-        result = _result_of(first)
-        names = [each.name for each in first.launches if each.outputs[0] is result]
-        kernels = [each for each in self.dumped.kernels if names_kernel(each.name, names[0])]
+        result = _first_reference_value(first)
+        name = next(each.name for each in first.launches if each.outputs[0] is result)
+        kernels = [each for each in self.dumped.kernels if names_kernel(each.name, name)]
+        # The kernel's own output is dense, so it is preferred to the call's.
         stored = [each for part in (*kernels, self.dumped) for each in part.sides()[1]]
         wanted, found = _bytes_of(result), stored[0].payload()
-        return found.size < wanted.size or doubt.explanation(wanted, found)
+        return found.size < wanted.size or reservation.explanation(wanted, found)
 
     def open_question(self, run: ModelRun, first: ModelRun) -> str | None:
-        """The reservation's reason, if this reading fits only because it compares less."""
+        """Return the reason to leave the call open, if this reading fits only by comparing less.
+
+        That is so if it differs from the `first` reading only in bytes that it leaves unwritten.
+        """
         if self.rebuilt.reservation is None:
             return None
-        ours, theirs = _result_of(run), _result_of(first)
+        ours, theirs = _first_reference_value(run), _first_reference_value(first)
         differs = _bytes_of(ours) != _bytes_of(theirs)
         is_told_apart = (differs & ~ours.unwritten.mask(differs.size)).any()
         return None if is_told_apart else self.rebuilt.reservation.reason
 
     def expected(self, run: ModelRun) -> ExpectedCall:
+        """Turn the model's run of this reading into the call that the dump is compared with."""
         call = from_run(run, self.rebuilt.outputs or None)
         outputs = dict(call.outputs)
         for name in self.rebuilt.stand_ins & outputs.keys():
             view = outputs[name].descriptor
             outputs[name] = replace(outputs[name], descriptor=view.as_dense(view.storage_shape))
         for name, doubt in self.rebuilt.doubts.items():
-            if doubt.before:  # Another kernel wrote it than the one that the model launches.
+            if doubt.before:  # The device wrote it with a kernel that the model does not launch.
                 outputs[name] = replace(outputs[name], writers=None)
         return replace(call, outputs=outputs, doubts=self.rebuilt.doubts)
 
 
-def _is_same(written: StoredTensor, read: StoredTensor) -> bool:
+def _is_same_tensor(written: StoredTensor, read: StoredTensor) -> bool:
+    """Whether two dumped tensors have one address, or the same bytes if an address is unknown."""
     if written.address and read.address:
         return written.address == read.address
     return written.sha256() == read.sha256()
 
 
-def _false_tags(run: ModelRun) -> Iterator[str]:
+def _wrong_format_tags(run: ModelRun) -> Iterator[str]:
     """Give a reason for each computed output that is tagged as tiled, and is written row by row.
 
     Some ops accept such a tag, so the dump does not show who is at fault.
@@ -160,18 +177,22 @@ def _false_tags(run: ModelRun) -> Iterator[str]:
             )
 
 
-def _result_of(run: ModelRun) -> Expected:
-    """The first reference value that a call's kernels compute."""
+def _first_reference_value(run: ModelRun) -> Expected:
+    """Return the first output of a call's kernels that is a reference value, and not exact."""
     return next(each.outputs[0] for each in run.launches if not each.outputs[0].exact)
 
 
 def _bytes_of(tensor: Expected) -> Bytes:
+    """Return the bytes of a tensor that the model has computed."""
     assert tensor.load is not None
     return tensor.load()
 
 
 def from_dump(op: Op, dumped: DumpedCall, options: Options) -> Iterator[RebuiltCall]:
-    """Each reading of a dumped call, the likeliest first. Raises `CannotRebuild` if it has none."""
+    """Yield each reading of a dumped call, the likeliest first.
+
+    Raises `CannotRebuild` if the dump lacks what the op needs to rebuild the call.
+    """
     inputs, outputs = dumped.sides(len(op.outputs))
     _require_bytes(dumped, inputs, outputs)
     evidence = Evidence.of(inputs, outputs, dumped.kernels, Soc.named(options.soc), options.given)
@@ -192,6 +213,7 @@ def from_dump(op: Op, dumped: DumpedCall, options: Options) -> Iterator[RebuiltC
 
 
 def blank_after_fault(name: str) -> str:
+    """Return the reason why an input of zeros in an exception dump is skipped."""
     return (
         f"{name} is all zeros, which is also how an exception dump shows memory that it could "
         "not read, so it proves nothing"
@@ -199,7 +221,7 @@ def blank_after_fault(name: str) -> str:
 
 
 def lack_of(side: str, dumped: DumpedCall) -> str:
-    """The reason to give when a call has no inputs, or no outputs."""
+    """Return the reason to give when a dump lacks one `side` of a call: inputs or outputs."""
     if dumped.origin.after_fault:
         return f"the dump holds no {side}"
     return f"the dump holds no {side}: {DUMP_MODE_ADVICE}, and synchronise before the dump ends"
@@ -208,6 +230,7 @@ def lack_of(side: str, dumped: DumpedCall) -> str:
 def _require_bytes(
     dumped: DumpedCall, inputs: Sequence[StoredTensor], outputs: Sequence[StoredTensor]
 ) -> None:
+    """Raise `CannotRebuild` for an unreadable file, an input with no bytes, or a missing side."""
     if dumped.unreadable:
         raise CannotRebuild(dumped.unreadable[0].message)
     for each in inputs or outputs[:1]:

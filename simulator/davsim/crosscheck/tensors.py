@@ -1,6 +1,6 @@
-"""One dumped tensor against the expected one: which goes with which, its bytes, and its labels."""
+"""Pairs dumped tensors with expected ones, and compares their bytes and their labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -17,18 +17,22 @@ from .rebuilt import Options
 def pair_tensors(
     expected: Mapping[str, Expected], stored: Sequence[StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Pair a side of an operator dump: by position, or where some are absent, by size."""
+    """Pair the inputs, or the outputs, of a dumped call with the expected ones.
+
+    They go by position. If the counts differ, they go by their bytes and then by size, provided
+    that this pairs every tensor of the shorter side.
+    """
     if len(expected) != len(stored):
-        found = pair_by_size(expected, stored, _equals(expected, stored))
+        found = pair_by_size(expected, stored, _pair_by_bytes(expected, stored))
         if len(found) == min(len(expected), len(stored)):
             return found
     return dict(zip(expected, stored, strict=False))
 
 
-def _equals(
+def _pair_by_bytes(
     expected: Mapping[str, Expected], stored: Sequence[StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Each expected tensor with a stored one that has its bytes, in any order."""
+    """Pair each expected tensor with a stored one that has the same bytes, in any order."""
     found, waiting = {}, list(stored)
     for name, tensor in expected.items():
         for place, each in enumerate(waiting):
@@ -39,6 +43,7 @@ def _equals(
 
 
 def _agrees(expected: Expected, stored: StoredTensor) -> bool:
+    """Whether a payload has exactly the expected bytes."""
     return compare_tensor(replace(expected, exact=True), stored, diagnose=False).equal
 
 
@@ -47,18 +52,29 @@ def pair_by_size(
     stored: Sequence[StoredTensor],
     settled: Mapping[str, StoredTensor] | None = None,
 ) -> dict[str, StoredTensor]:
-    """Each expected tensor that is not `settled` with the next stored one that can hold it."""
+    """Pair each expected tensor with the first unused stored one that can hold it.
+
+    The pairs in `settled` are kept. The result is in the order of `expected`.
+    """
     found = dict(settled or {})
-    waiting = [each for each in stored if not any(each is taken for taken in found.values())]
+    taken = {id(each) for each in found.values()}
+    waiting = [each for each in stored if id(each) not in taken]
     for name, tensor in expected.items():
-        places = [p for p, each in enumerate(waiting) if can_hold(each, tensor.descriptor)]
-        if places and name not in found:
-            found[name] = waiting.pop(places[0])
+        if name in found:
+            continue
+        for index, each in enumerate(waiting):
+            if can_hold(each, tensor.descriptor):
+                found[name] = waiting.pop(index)
+                break
     return {name: found[name] for name in expected if name in found}
 
 
 def can_hold(stored: StoredTensor, tensor: Descriptor) -> bool:
-    """Whether a payload has the size of the tensor's storage, of its view, or of either widened."""
+    """Whether a payload can be this tensor, by its size and its dtype.
+
+    It may have the size of the storage or of the view. A dtype that NumPy lacks may also have been
+    saved as a wider one, and then the shape must fit.
+    """
     if stored.used_size in (tensor.nbytes, tensor.dtype.nbytes(tensor.numel)):
         return labels_agree(tensor.dtype, stored)
     widened = stored.dtype is not tensor.dtype and tensor.dtype.native is None
@@ -73,7 +89,10 @@ def compare_bytes(
     start: int = 0,
     diagnose: bool = True,
 ) -> TensorComparison:
-    """Compare a payload, with the user's tolerance. One that is cut short is not compared."""
+    """Compare a payload with the expected bytes, within the user's tolerance.
+
+    The payload begins at byte `start` of the storage. One that is cut short is `not_compared`.
+    """
     if stored.misshapen and stored.load and stored.size < expected.descriptor.nbytes:
         return not_compared(expected.name, f"{stored.label} is cut short: {stored.note}")
     if expected.load is None and stored.used_size == expected.descriptor.nbytes:
@@ -91,7 +110,7 @@ def compare_bytes(
 def with_labels(
     result: TensorComparison, tensor: Descriptor, stored: StoredTensor
 ) -> TensorComparison:
-    """The result, made a finding if the dump's header contradicts the descriptor."""
+    """Return the result, changed to `different` if the header contradicts the descriptor."""
     wrong = contradiction(tensor, stored)
     if wrong is None or "dtype-mislabelled" in result.faults:
         return result
@@ -104,13 +123,20 @@ def with_labels(
     )
 
 
+def each_with_note(results: Iterable[TensorComparison], note: str) -> tuple[TensorComparison, ...]:
+    """Return the results, each with one more note."""
+    return tuple(each.replace(notes=(*each.notes, note)) for each in results)
+
+
 def without_step(result: TensorComparison) -> TensorComparison:
-    """For an expected side that is no trace, and so has no steps to refer to."""
-    return result.replace(first=result.first and msgspec.structs.replace(result.first, step=None))
+    """Drop the step of the first difference. Only a trace has steps to refer to."""
+    if result.first is None:
+        return result
+    return result.replace(first=msgspec.structs.replace(result.first, step=None))
 
 
 def leading(stored: StoredTensor, size: int) -> StoredTensor:
-    """The first `size` bytes of a payload that is longer."""
+    """Return the first `size` bytes of a payload, or all of it if it is no longer."""
     load = stored.load
     if load is None or stored.size <= size:
         return stored
@@ -118,14 +144,20 @@ def leading(stored: StoredTensor, size: int) -> StoredTensor:
 
 
 def unlabelled(stored: StoredTensor) -> StoredTensor:
-    """The bare bytes. A kernel sees its inputs under labels of its own."""
+    """Return a payload without its dtype, format and shape.
+
+    A kernel sees its inputs under labels of its own, so only their bytes can be compared.
+    """
     return replace(stored, dtype=None, format=None, shape=None, stated=None)
 
 
-def completed(
+def padded_to_storage(
     expected: Expected, stored: StoredTensor, start: int
 ) -> tuple[Expected, StoredTensor]:
-    """Both sides at the length of the storage, for a dump that holds only the view's part of it."""
+    """Pad a payload that holds only a part of its storage, and return both sides.
+
+    The missing bytes are marked as never written on the expected side, so they are not compared.
+    """
     tensor, data = expected.descriptor, stored.payload()[: stored.used_size]
     unseen = expected.unwritten.adding(min(start + data.size, tensor.nbytes), tensor.nbytes)
     if unseen != expected.unwritten:  # The digests cover bytes that are missing.

@@ -1,4 +1,4 @@
-"""Holds a simulated tiling against dumped tiling data, and against the keys that a binary has."""
+"""Compares the model's tiling with dumped tiling data, and with the keys that a binary has."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -26,38 +26,43 @@ class TilingField(msgspec.Struct, frozen=True):
     reason: str | None = None
 
     def unjudged(self, reason: str) -> "TilingField":
+        """Return the field as not judged. An earlier reason is kept."""
         return msgspec.structs.replace(self, equal=None, reason=self.reason or reason)
 
 
 def compare_tiling(kernel: Kernel | None, dumped: DumpedCall) -> tuple[TilingField, ...]:
-    """The fields that dumped tiling data has, and the key against those that the binary has."""
+    """Compare a kernel's tiling key and tiling fields with the dump, as far as it has them."""
     if kernel is None:
         return ()
     key = key_among(kernel.tiling, dumped.origin.tiling_keys)
-    data = next(iter(dumped.tensors("tiling")), None)
-    return (*key, *_fields(kernel, data)) if data and data.load else key
+    data = dumped.tensors("tiling")
+    if not data or data[0].load is None:
+        return key
+    return (*key, *_compare_fields(kernel, data[0]))
 
 
 def key_among(tiling: Tiling | None, keys: Collection[int]) -> tuple[TilingField, ...]:
-    if keys and isinstance(key := (tiling or {}).get("tiling_key"), int):
-        return (TilingField("tiling_key", key, sorted(keys), key in keys),)
-    return ()
+    """Check that a binary has the model's tiling key. Gives no field if either is unknown."""
+    key = (tiling or {}).get("tiling_key")
+    if not keys or not isinstance(key, int):
+        return ()
+    return (TilingField("tiling_key", key, sorted(keys), key in keys),)
 
 
 def on_any_soc(fields: Iterable[TilingField], outcome: Outcome) -> tuple[TilingField, ...]:
-    """The same, but those that another part would tile otherwise are not judged."""
-    varying = {
-        name
-        for soc in {soc.vector_cores: soc for soc in SOCS.values()}.values()
-        for other in outcome.op.prepare(outcome.call, soc).launches
-        for name, *_ in set(_words(other)) ^ set(_words(outcome.plan.launches[0]))
-    }
+    """Mark as not judged the fields that would differ on a SoC with another number of cores."""
+    by_core_count = {soc.vector_cores: soc for soc in SOCS.values()}
+    varying = set()
+    for soc in by_core_count.values():
+        for other in outcome.op.prepare(outcome.call, soc).launches:
+            differing = set(_words(other)) ^ set(_words(outcome.plan.launches[0]))
+            varying |= {name for name, _, _ in differing}
     reason = "it depends on the core count; add --soc"
     return tuple(each.unjudged(reason) if each.name in varying else each for each in fields)
 
 
 def _words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
-    """Each number of the tiling: its name, its value, and its place in the tiling data if any."""
+    """Yield each number of a tiling: its name, its value, and its byte offset if it has one."""
     for name, value in (kernel.tiling or {}).items():
         start = kernel.tiling_offsets.get(name)
         if isinstance(value, int):
@@ -67,7 +72,8 @@ def _words(kernel: Kernel) -> Iterator[tuple[str, int, int | None]]:
             yield f"{name}[{index}]", item, None if start is None else start + index * _WORD_BYTES
 
 
-def _fields(kernel: Kernel, data: StoredTensor) -> Iterator[TilingField]:
+def _compare_fields(kernel: Kernel, data: StoredTensor) -> Iterator[TilingField]:
+    """Compare each number that has a byte offset with the dumped word at that offset."""
     words = data.payload()[:-_BOOKKEEPING_BYTES]
     for name, expected, start in _words(kernel):
         if start is None:

@@ -15,19 +15,25 @@ _TENSOR_SUFFIXES = {".bin", ".npy", ".npz", ".pt", ".pth", ".safetensors"}
 
 
 class Gap(NamedTuple):
-    """Something that could not be judged. It is returned, never set on a shared object."""
+    """One thing that could not be judged, and why.
+
+    With `blocks_match`, the verdict cannot be `equal` or `close`. Without it, it is only a remark.
+    """
 
     reason: str
     blocks_match: bool = True
 
 
 def remark(text: str) -> Gap:
-    """A gap that is worth telling, but lies outside the scope or is covered by other evidence."""
+    """Make a gap that is reported, but does not block a match.
+
+    It is for what lies outside the scope, or is covered by other evidence.
+    """
     return Gap(text, blocks_match=False)
 
 
 class KernelComparison(msgspec.Struct, frozen=True, kw_only=True):
-    """One launch of the model against the L0 files of one dumped kernel."""
+    """The result of comparing one dumped kernel's L0 files with one launch of the model."""
 
     kernel: str
     path: str
@@ -42,7 +48,10 @@ class KernelComparison(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
-    """An expected call, and what its partner in a dump or a trace shows besides the outputs."""
+    """The report on one pair: an expected call, and its partner in a dump or a trace.
+
+    The results for the outputs are not here. They are in the comparison's `tensors`.
+    """
 
     call: int
     op: str
@@ -57,7 +66,7 @@ class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Verdict | None = None
     """None where only a kernel's binary was seen, and it agrees."""
     tensors: tuple[int, ...] = ()
-    """The places of its own in the comparison's `tensors`."""
+    """The indices of this call's tensors in the comparison's `tensors`."""
     inputs: tuple[TensorComparison, ...] = ()
     """Between two traces, the inputs that differ, with their faults."""
     differences: tuple[str, ...] = ()
@@ -68,22 +77,27 @@ class PairedCall(msgspec.Struct, frozen=True, kw_only=True):
     expected_call: int | None = None
     """Its number in the expected trace or dump, as `inspect` prints it and `cut` takes it."""
     actual_call: int | None = None
-    """The same in the actual one."""
+    """Its number in the actual trace or dump."""
     label: str | None = None
     """From `Device.label`."""
 
     @property
     def is_downstream(self) -> bool:
         """Whether it differs only because an earlier call's output did."""
-        is_wrong_itself = self.on_own_inputs == "different" or bool(self.differences)
-        return 0 < len(self.follows) == len(self.inputs_differ) and not is_wrong_itself
+        if self.on_own_inputs == "different" or self.differences:
+            return False
+        return bool(self.follows) and len(self.follows) == len(self.inputs_differ)
 
     def replace(self, **fields: Any) -> "PairedCall":
+        """Return a copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
 
 class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):
-    """What was found of one call. Loose tensors and unpaired files give one of these too."""
+    """Everything that was found about one call. `verdict` turns it into a verdict.
+
+    Tensors and files that belong to no call are reported in this form too.
+    """
 
     inputs: tuple[TensorComparison, ...] = ()
     outputs: tuple[TensorComparison, ...] = ()
@@ -92,7 +106,7 @@ class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):
     differences: tuple[str, ...] = ()
     """Findings that lie in no tensor's bytes, such as another attribute or another status."""
     refused_alike: bool = False
-    """A card and the model refuse the call with one status, which is all that there is to judge."""
+    """The card and the model both refuse the call with the same status. That counts as a match."""
     gaps: tuple[Gap, ...] = ()
     synthetic: bool = False
     """davsim wrote a file that took part."""
@@ -101,17 +115,22 @@ class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):
     """The op of a dumped call that davsim does not know. It does not decide the verdict."""
 
     def replace(self, **fields: Any) -> "CheckedCall":
+        """Return a copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
     @property
     def tensors(self) -> tuple[TensorComparison, ...]:
-        """The tensors for a report. A kernel's are added when nothing else shows its fault."""
+        """The tensors that a report lists: the call's inputs and outputs.
+
+        If none of those differs, the tensors that differ in its kernels are added.
+        """
         own = self.inputs + self.outputs
         if overall(own) == "different":
             return own
         return own + tuple(self._wrong_in_kernels())
 
     def _wrong_in_kernels(self) -> Iterator[TensorComparison]:
+        """Yield each kernel tensor that differs, with the kernel in its name."""
         for kernel in self.kernels:
             for when, side in (("before", kernel.inputs), ("after", kernel.outputs)):
                 for each in side:
@@ -120,6 +139,7 @@ class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def every_tiling(self) -> tuple[TilingField, ...]:
+        """The tiling fields of the call itself and of all its kernels."""
         return self.tiling + tuple(field for kernel in self.kernels for field in kernel.tiling)
 
     @property
@@ -134,29 +154,47 @@ class CheckedCall(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def obstacles(self) -> list[str]:
-        """Each thing in scope that was not judged. An output counts whether or not it has a gap."""
-        outputs = self.outputs + tuple(each for kernel in self.kernels for each in kernel.outputs)
-        unjudged = [e for e in outputs if e.verdict == "not_compared" and not e.arbitrary]
+        """The reasons why the call cannot be a match, although nothing need be wrong with it.
+
+        They are the gaps that block a match, and the outputs that were not compared. An output
+        whose bytes are arbitrary on a device has nothing to compare, so it is no obstacle.
+        """
         reasons = [gap.reason for gap in self.gaps if gap.blocks_match]
-        return reasons + [f"{each.name}: {each.notes[0]}" for each in unjudged]
+        kernel_outputs = [each for kernel in self.kernels for each in kernel.outputs]
+        for output in (*self.outputs, *kernel_outputs):
+            if output.verdict == "not_compared" and not output.arbitrary:
+                reasons.append(f"{output.name}: {output.notes[0]}")
+        return reasons
 
 
 def verdict(checked: Iterable[CheckedCall]) -> Verdict:
-    """Any finding stands. Agreement counts only if nothing is unjudged, and an output agrees."""
+    """Return the one verdict on some checked calls. The first line that applies decides.
+
+    - `different` if any call has a finding.
+    - `not_compared` if any call has an obstacle.
+    - If no output was compared: `equal` if both sides refuse a call alike, else `not_compared`.
+    - `close` if an output of a call or of a kernel agrees only within its tolerance.
+    - `equal` otherwise.
+    """
     calls = list(checked)
     if any(call.findings for call in calls):
         return "different"
     if any(call.obstacles for call in calls):
         return "not_compared"
-    agreed = overall(output for call in calls for output in call.outputs)
-    if agreed == "not_compared":
+    of_outputs = overall(output for call in calls for output in call.outputs)
+    if of_outputs == "not_compared":
         return "equal" if any(call.refused_alike for call in calls) else "not_compared"
-    in_kernels = (each for call in calls for kernel in call.kernels for each in kernel.outputs)
-    return "close" if overall(in_kernels) == "close" else agreed
+    kernels = [kernel for call in calls for kernel in call.kernels]
+    if overall(output for kernel in kernels for output in kernel.outputs) == "close":
+        return "close"
+    return of_outputs
 
 
 def with_few_pictures(checked: Iterable[CheckedCall]) -> Iterator[CheckedCall]:
-    """A page has room for only the first pictures, and each takes megabytes of memory."""
+    """Yield the calls, and drop their pictures once `MOST_PICTURES` are kept.
+
+    A page has room for no more, and each picture takes megabytes of memory.
+    """
     kept = 0
     for call in checked:
         if kept >= MOST_PICTURES:
@@ -168,15 +206,20 @@ def with_few_pictures(checked: Iterable[CheckedCall]) -> Iterator[CheckedCall]:
 
 
 def without_pictures(tensors: Iterable[TensorComparison]) -> tuple[TensorComparison, ...]:
+    """Return the results with their pictures dropped."""
     return tuple(each.replace(picture=None) for each in tensors)
 
 
 def left_open(*reasons: str) -> CheckedCall:
+    """Make a result that has only these gaps, and so cannot be a match."""
     return CheckedCall(gaps=tuple(map(Gap, reasons)))
 
 
 def state_of(files: Iterable[TensorFile]) -> CheckedCall:
-    """What reading some files showed: their damage, their oddities, and who wrote them."""
+    """Report the state of some files: damage, warnings, and whether davsim wrote one.
+
+    Damage blocks a match. A warning does not.
+    """
     gaps, synthetic = [], False
     for file in files:
         gaps += [remark(f"{file.path.name}: {warning}") for warning in file.warnings]
@@ -187,10 +230,14 @@ def state_of(files: Iterable[TensorFile]) -> CheckedCall:
 
 
 def state_of_tree(tree: DumpTree) -> CheckedCall:
-    """The files of a tree that cannot be read. One that may hold tensors or calls is in scope."""
-    in_scope = {each.path for call in tree.calls if not call.name for each in call.unreadable}
-    gaps = (
-        Gap(each.message, each.path in in_scope or each.path.suffix in _TENSOR_SUFFIXES)
-        for each in tree.unreadable
-    )
+    """Give a gap for each file of a tree that cannot be read.
+
+    It blocks a match if the file may hold tensors, or a call whose op is unknown. A call that has
+    a name reports its own files.
+    """
+    of_unnamed_calls = {e.path for call in tree.calls if not call.name for e in call.unreadable}
+    gaps = []
+    for file in tree.unreadable:
+        in_scope = file.path in of_unnamed_calls or file.path.suffix in _TENSOR_SUFFIXES
+        gaps.append(Gap(file.message, blocks_match=in_scope))
     return CheckedCall(gaps=tuple(gaps))

@@ -1,4 +1,4 @@
-"""From the files under a dump folder to the calls that wrote them."""
+"""Sorts the files under a dump folder into the calls that wrote them."""
 
 import hashlib
 import os
@@ -38,7 +38,7 @@ class DumpedCall:
     files: tuple[TensorFile, ...] = ()
     unreadable: tuple[Unreadable, ...] = ()
     kernels: tuple["DumpedCall", ...] = ()
-    """Those of an aclnn call, from its L0 files."""
+    """The kernels of an aclnn call, from its L0 files."""
     is_aclnn: bool = False
     from_view_offset: bool = False
     """aclnn copies each tensor from its view's offset, and not from the start of its storage."""
@@ -47,38 +47,55 @@ class DumpedCall:
     is_consumer: bool = False
     """Its outputs are really the inputs of a later call."""
 
+    @property
+    def is_kernel(self) -> bool:
+        """Whether this is one kernel in a dump of CANN's, and not a call that launches kernels."""
+        return not (self.is_aclnn or self.is_converted or self.kernels)
+
     def tensors(self, role: str) -> tuple[StoredTensor, ...]:
-        """Without null and empty ones, which only some writers list."""
+        """Return the tensors of one role, without null and empty ones, which few writers list."""
         every = (tensor for file in self.files for tensor in file.tensors)
         return tuple(each for each in every if each.role == role and each.size and not each.null)
 
     def sides(self, outputs: int = 1) -> tuple[Sequence[StoredTensor], Sequence[StoredTensor]]:
-        """Inputs and outputs. Where no direction is marked, the last tensors are the outputs."""
-        undirected, written = self.tensors("tensor"), self.tensors("output")
-        cut = len(undirected) if written else max(0, len(undirected) - outputs)
-        return self.tensors("input") + undirected[:cut], written + undirected[cut:]
+        """Return the inputs and the outputs.
+
+        If no tensor is marked as an output, the last `outputs` unmarked tensors are the outputs.
+        """
+        unmarked, written = self.tensors("tensor"), self.tensors("output")
+        cut = len(unmarked) if written else max(0, len(unmarked) - outputs)
+        return self.tensors("input") + unmarked[:cut], written + unmarked[cut:]
 
     @property
     def sources(self) -> Sequence[StoredTensor]:
-        """A kernel's inputs, without its output, which some are passed as their first input."""
+        """The inputs of a kernel, without the first if that is the kernel's own output."""
         inputs, outputs = self.sides()
         targets = [each.address for each in outputs if each.address]
-        return inputs[1:] if len(inputs) > 1 and inputs[0].address in targets else inputs
+        if len(inputs) > 1 and inputs[0].address in targets:
+            return inputs[1:]
+        return inputs
 
     def start_of(self, tensor: Descriptor) -> int:
-        """The byte of a tensor's storage at which its payload begins."""
+        """Return the byte of a tensor's storage at which its payload begins."""
         offset = tensor.byte_offset if self.from_view_offset else 0
         return min(max(0, offset), tensor.nbytes)
 
     def as_consumer(self) -> "DumpedCall":
-        """A framework's call with its inputs as outputs, in place of the call that made them."""
+        """Return a framework's call with its inputs as outputs.
+
+        It then stands for the call that made those inputs, which the framework did not dump.
+        """
         taken = [replace(each, role="output") for each in self.tensors("input") if each.logical]
         file = replace(self.files[0], tensors=tuple(taken))
         return replace(self, files=(file,), is_consumer=True)
 
     @cached_property
     def input_digests(self) -> list[str]:
-        """The SHA-256 of each input that has bytes. A kernel is known by its last input alone."""
+        """The SHA-256 of each input that has bytes, by which the call is paired.
+
+        A single kernel gives only its last input. A call with no L2 inputs gives those of its first
+        kernel.
+        """
         inputs = self.sides()[0]
         if not inputs and self.kernels and self.is_aclnn:
             # All of them: a matmul's last input is a yScale, which many layers may share.
@@ -89,6 +106,7 @@ class DumpedCall:
 
     @cached_property
     def output_digests(self) -> list[str]:
+        """The SHA-256 of each output that has bytes."""
         return _digests(self.sides()[1])
 
     @cached_property
@@ -106,10 +124,12 @@ class DumpedCall:
 
     @property
     def origin(self) -> Origin:
+        """What the first file with an origin says about who wrote it, and when."""
         return next((file.origin for file in self.files if file.origin), Origin())
 
     @property
     def paths(self) -> list[Path]:
+        """The paths of its files and its kernels' files, the unreadable ones included."""
         own = [each.path for each in self.files] + [each.path for each in self.unreadable]
         return own + [path for kernel in self.kernels for path in kernel.paths]
 
@@ -121,19 +141,24 @@ class DumpedCall:
 
 
 def _digests(tensors: Iterable[StoredTensor]) -> list[str]:
+    """Hash each tensor that has bytes, without an allocator's padding."""
     loaded = (each.payload()[: each.used_size] for each in tensors if each.load)
     return [hashlib.sha256(data.data).hexdigest() for data in loaded]
 
 
 def files_under(path: Path) -> Iterator[Path | Unreadable]:
-    """A file, or those in a folder at any depth, by name. No link is followed out of the folder."""
+    """Yield a file, or the files in a folder at any depth, in the order of their names.
+
+    Hidden files are passed over. A link that leads out of the folder is `Unreadable`.
+    """
     if not path.is_dir():
         yield path
         return
     pending = [path]
     while pending:
+        folder = pending.pop()
         try:
-            with os.scandir(folder := pending.pop()) as listing:
+            with os.scandir(folder) as listing:
                 entries = sorted(listing, key=lambda entry: natural_key(entry.name))
         except OSError as error:
             yield Unreadable(folder, f"{folder}: {error.strerror}")
@@ -153,7 +178,7 @@ def files_under(path: Path) -> Iterator[Path | Unreadable]:
 
 
 def dump_files_under(*paths: Path) -> Iterator[Path | Unreadable]:
-    """`files_under` each path, and each device's folder that has lost all of its files."""
+    """Yield the `files_under` each path, and an `Unreadable` for each empty device folder."""
     for path in paths:
         yield from files_under(path)
         for folder, inner, files in os.walk(path):
@@ -172,12 +197,13 @@ def try_open(found: Path | Unreadable) -> TensorFile | Unreadable:
 
 
 def group_by_call(found: Iterable[Path | Unreadable]) -> list[list[Path | Unreadable]]:
-    """Files that may belong to one call, told by their names alone."""
+    """Group the files that may belong to one call, by their names alone."""
     groups: dict[tuple[Path, str], dict[Path, Path | Unreadable]] = {}
     for each in found:
         path = each.path if isinstance(each, Unreadable) else each
         match = _ACLNN_TYPE.match(real_name(path))
-        groups.setdefault((path.parent, match["call"] if match else path.name), {})[path] = each
+        call = match["call"] if match else path.name
+        groups.setdefault((path.parent, call), {})[path] = each
     return [list(group.values()) for group in groups.values()]
 
 
@@ -191,18 +217,24 @@ class DumpTree(NamedTuple):
 
 
 def read_tree(path: Path, *more: Path) -> DumpTree:
-    """The headers of everything under some paths. Files named one by one may form one call."""
+    """Read the headers of all files under some paths, and sort the files into calls.
+
+    Files that are named one by one may form one call.
+    """
     tree = DumpTree([], [], [])
     for group in group_by_call(dump_files_under(path, *more)):
         files = [try_open(each) for each in group]
-        tree.calls.extend(calls := calls_in(files))
+        calls = calls_in(files)
+        tree.calls.extend(calls)
         used = {each for call in calls for each in call.paths}
         tree.others.extend(f for f in files if isinstance(f, TensorFile) and f.path not in used)
         tree.unreadable.extend(file for file in files if isinstance(file, Unreadable))
     return tree
 
 
-class _Entry(NamedTuple):
+class _DumpFile(NamedTuple):
+    """One file of a dump, with what is needed to find its call."""
+
     time: int
     has_outputs: bool
     has_inputs: bool
@@ -211,83 +243,112 @@ class _Entry(NamedTuple):
 
 
 def calls_in(files: Sequence[TensorFile | Unreadable]) -> list[DumpedCall]:
-    """The calls of one group, in the order of their time stamps. Other files are left out."""
-    entries = sorted(filter(None, map(_entry, files)), key=lambda entry: entry[:2])
-    names = {entry.name for entry in entries}
-    entries = [e for e in entries if not (e.name.endswith(".csv") and e.name[:-4] in names)]
-    alone: list[_Entry] = []
-    in_aclnn: list[_Entry] = []
+    """Return the calls of one group, in the order of their times. Other files are left out."""
+    entries = [entry for entry in map(_dump_file, files) if entry]
+    entries.sort(key=lambda entry: (entry.time, entry.has_outputs))
+    # A file of statistics adds nothing beside the file that has the tensors.
+    redundant = {f"{entry.name}.csv" for entry in entries}
+    of_aclnn, of_single_kernels = [], []
     for entry in entries:
+        if entry.name in redundant:
+            continue
         after_fault = names_a_fault(entry.name) or _origin(entry).after_fault
-        (in_aclnn if _level(entry) and not after_fault else alone).append(entry)
-    return [_aclnn_call(run) for run in _runs(in_aclnn)] + [_kernel([entry]) for entry in alone]
+        if _level(entry) and not after_fault:
+            of_aclnn.append(entry)
+        else:
+            of_single_kernels.append(entry)
+    calls = [_aclnn_call(run) for run in _split_runs(of_aclnn)]
+    return calls + [_kernel_call([entry]) for entry in of_single_kernels]
 
 
-def _entry(file: TensorFile | Unreadable) -> _Entry | None:
+def _dump_file(file: TensorFile | Unreadable) -> _DumpFile | None:
+    """Describe a file if it is part of a dump, or may be. Return None for any other."""
     name = real_name(file.path)
     if isinstance(file, Unreadable):
         if os.path.isdir(file.path):  # noqa: PTH112 (it may hold calls of any op)
-            return _Entry(0, False, False, "", file)
+            return _DumpFile(0, False, False, "", file)
         is_dump = is_dump_name(name) or name.endswith(".core")
-        return _Entry(time_in(name), False, False, name, file) if is_dump else None
+        return _DumpFile(time_in(name), False, False, name, file) if is_dump else None
     if file.origin is None or file.kind.startswith("kernel"):
         return None
     roles = {tensor.role for tensor in file.tensors}
-    return _Entry(file.origin.time, "output" in roles, "input" in roles, name, file)
+    return _DumpFile(file.origin.time, "output" in roles, "input" in roles, name, file)
 
 
-def _origin(entry: _Entry) -> Origin:
+def _origin(entry: _DumpFile) -> Origin:
+    """Return a file's origin, or an empty one if it has none or cannot be read."""
     known = entry.file.origin if isinstance(entry.file, TensorFile) else None
     return known or Origin()
 
 
-def _level(entry: _Entry) -> str | None:
-    return match["level"] if (match := _ACLNN_TYPE.match(entry.name)) else None
+def _level(entry: _DumpFile) -> str | None:
+    """Return "2" for an aclnn call's L2 file, "0" for an L0 file, and None for any other."""
+    match = _ACLNN_TYPE.match(entry.name)
+    return match["level"] if match else None
 
 
-def _runs(entries: list[_Entry]) -> list[list[_Entry]]:
-    """A call's number repeats when a graph is replayed, or when two processes share a folder."""
+def _split_runs(entries: list[_DumpFile]) -> list[list[_DumpFile]]:
+    """Split the files that have one call's number into the runs of that call.
+
+    A number repeats when a graph is replayed, or when two processes share a folder. A run has at
+    most two L2 files: one of inputs, and then one of outputs.
+    """
+    if not entries:
+        return []
     sides = [(e.has_inputs, e.has_outputs) for e in entries if _level(e) == "2"]
-    if len(set(sides)) == len(sides) <= 2:
-        return [entries] if entries else []
-    runs: list[list[_Entry]] = [[]]
+    if len(sides) <= 2 and len(set(sides)) == len(sides):
+        return [entries]
+    runs: list[list[_DumpFile]] = [[]]
     for entry in entries:
-        own = [each for each in runs[-1] if _level(each) == "2"]
-        opens = _level(entry) == "2" and entry.has_inputs
-        if len(own) == 2 or any(each.has_outputs for each in own) or (own and opens):
+        l2_files = [each for each in runs[-1] if _level(each) == "2"]
+        has_ended = len(l2_files) == 2 or any(each.has_outputs for each in l2_files)
+        starts_a_run = _level(entry) == "2" and entry.has_inputs
+        if has_ended or (l2_files and starts_a_run):
             runs.append([])
         runs[-1].append(entry)
     return runs
 
 
-def _aclnn_call(entries: list[_Entry]) -> DumpedCall:
-    launches: list[list[_Entry]] = []
-    for entry in (each for each in entries if _level(each) == "0"):
-        waiting = (
-            launch
-            for launch in reversed(launches)
-            if len(launch) == 1 and not launch[0].has_outputs and not entry.has_inputs
-            if _kernel_name(launch[0]) == _kernel_name(entry)
-        )
-        if launch := next(waiting, None):
-            launch.append(entry)
-        else:
-            launches.append([entry])
+def _aclnn_call(entries: list[_DumpFile]) -> DumpedCall:
+    """Make an aclnn call from the L2 and L0 files of one run."""
     match = _ACLNN_TYPE.match(entries[0].name)
     assert match is not None
-    kernels = tuple(map(_kernel, launches))
-    own = [each for each in entries if _level(each) == "2"]
-    call = _call(match["op"], entries[0].file.path.parent / match["call"], own, True)
+    launches = _group_by_launch([each for each in entries if _level(each) == "0"])
+    kernels = tuple(map(_kernel_call, launches))
+    l2_files = [each for each in entries if _level(each) == "2"]
+    label = entries[0].file.path.parent / match["call"]
+    call = _make_call(match["op"], label, l2_files, from_view_offset=True)
     return replace(call, kernels=kernels, is_aclnn=True)
 
 
-def _kernel(entries: list[_Entry]) -> DumpedCall:
+def _group_by_launch(entries: list[_DumpFile]) -> list[list[_DumpFile]]:
+    """Group L0 files by launch: a file of outputs joins the latest launch that waits for it."""
+    launches: list[list[_DumpFile]] = []
+    for entry in entries:
+        waiting = next((each for each in reversed(launches) if _waits_for(each, entry)), None)
+        if waiting:
+            waiting.append(entry)
+        else:
+            launches.append([entry])
+    return launches
+
+
+def _waits_for(launch: list[_DumpFile], entry: _DumpFile) -> bool:
+    """Whether a launch has only its file of inputs, and `entry` can be its file of outputs."""
+    if len(launch) != 1 or launch[0].has_outputs or entry.has_inputs:
+        return False
+    return _kernel_name(launch[0]) == _kernel_name(entry)
+
+
+def _kernel_call(entries: list[_DumpFile]) -> DumpedCall:
+    """Make the call of one kernel from its files."""
     first = entries[0]
     in_aclnn = bool(_level(first)) and not _origin(first).after_fault
-    return _call(_kernel_name(first), entries[-1].file.path, entries, in_aclnn)
+    return _make_call(_kernel_name(first), entries[-1].file.path, entries, in_aclnn)
 
 
-def _kernel_name(entry: _Entry) -> str | None:
+def _kernel_name(entry: _DumpFile) -> str | None:
+    """Return the kernel's name, from the file's name or its header."""
     origin = _origin(entry)
     if _level(entry):
         return op_name_in(entry.name)
@@ -296,9 +357,10 @@ def _kernel_name(entry: _Entry) -> str | None:
     return origin.kernel or op_type_in(entry.name) or origin.op_name
 
 
-def _call(
-    name: str | None, label: Path, entries: list[_Entry], from_view_offset: bool
+def _make_call(
+    name: str | None, label: Path, entries: list[_DumpFile], from_view_offset: bool
 ) -> DumpedCall:
+    """Make a call that has these files as its own."""
     files = [entry.file for entry in entries]
     return DumpedCall(
         name=name,

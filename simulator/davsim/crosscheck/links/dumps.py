@@ -1,4 +1,4 @@
-"""The calls of a dump as whole runs, one for each device."""
+"""Follows the links between the calls of a dump, device by device."""
 
 import zlib
 from collections import Counter, defaultdict
@@ -24,31 +24,34 @@ _SAMPLE_BYTES = 4096
 
 
 class Step(NamedTuple):
-    """One dumped call in its run. It can be pickled, and holds no file open."""
+    """One dumped call as a step of its device's run. It can be pickled, and holds no file open."""
 
     device: Path
     time: int
     label: str
     linked: LinkedCall
-    likeness: Hashable
-    """Equal for the calls of one op that were fed alike. None if the op is not modelled."""
+    fingerprint: Hashable
+    """Equal for calls of one op that have the same inputs. None if the op is not modelled."""
 
 
 def step_of(dumped: DumpedCall, rebuilt: RebuiltCall | None) -> Step:
-    likeness = None
+    """Make the step for a dumped call. `rebuilt` is its reading, if it has one."""
+    fingerprint = None
     if op_named(dumped.name):
         inputs = [each for part in (dumped, *dumped.kernels[:1]) for each in part.sides()[0]]
-        likeness = (op_of(dumped), *(_sample(each) for each in inputs if each.load))
-    return Step(dumped.device, dumped.time, dumped.label, _linked(dumped, rebuilt), likeness)
+        fingerprint = (op_of(dumped), *(_sample(each) for each in inputs if each.load))
+    return Step(
+        dumped.device, dumped.time, dumped.label, _linked_call(dumped, rebuilt), fingerprint
+    )
 
 
 def _sample(stored: StoredTensor) -> tuple[int, int]:
-    """Enough of a tensor to tell it from others, without reading all of it."""
+    """Return a tensor's size and a checksum of its first bytes, which is quicker than a digest."""
     return stored.size, zlib.crc32(stored.payload()[:_SAMPLE_BYTES].data)
 
 
-def _linked(dumped: DumpedCall, rebuilt: RebuiltCall | None) -> LinkedCall:
-    """A call that is not rebuilt only overwrites."""
+def _linked_call(dumped: DumpedCall, rebuilt: RebuiltCall | None) -> LinkedCall:
+    """Describe a dumped call for the links. Without a reading, only its writes are known."""
     label = Path(dumped.label).name
     written = [each for part in (dumped, *dumped.kernels) for each in part.sides()[1]]
     spans = [range(each.address, each.address + each.size) for each in written if each.address]
@@ -70,30 +73,34 @@ def _linked(dumped: DumpedCall, rebuilt: RebuiltCall | None) -> LinkedCall:
 
 
 def _placed(stored: StoredTensor, start: int) -> Placed:
-    address = stored.address and stored.address - start
-    return Placed(address, partial(_storage, stored.path, stored.name, start))
+    """Locate the storage of a payload that begins at its byte `start`."""
+    address = stored.address
+    if address:
+        address -= start
+    return Placed(address, partial(_load_storage, stored.path, stored.name, start))
 
 
-def _storage(path: Path, name: str, start: int) -> Bytes:
+def _load_storage(path: Path, name: str, start: int) -> Bytes:
+    """Read a payload from its file again, with zeros for the `start` bytes before it."""
     payload = open_file(path).tensor(name).payload()
     return np.pad(payload, (start, 0)) if start else payload
 
 
 def follow_steps(steps: Iterable[Step]) -> dict[tuple[str, int], list[Link]]:
-    """By each call's label and time, its links."""
-    writers: dict[Path, LinkFollower] = defaultdict(LinkFollower)
-    return {
-        (step.label, step.time): writers[step.device].follow(step.linked)
-        for step in sorted(steps, key=lambda step: step.time)
-    }
+    """Follow each device's steps in time. Returns each call's links, by its label and time."""
+    followers: dict[Path, LinkFollower] = defaultdict(LinkFollower)
+    links = {}
+    for step in sorted(steps, key=lambda step: step.time):
+        links[step.label, step.time] = followers[step.device].follow(step.linked)
+    return links
 
 
 def incomplete_devices(steps: Iterable[Step]) -> Iterator[tuple[Path, str]]:
-    """Each device that only repeats the calls of another, but not all of them, and why."""
+    """Yield each device that repeats some but not all calls of another, with the reason."""
     made: dict[Path, Counter[Hashable]] = defaultdict(Counter)
     for step in steps:
-        if step.likeness is not None:
-            made[step.device][step.likeness] += 1
+        if step.fingerprint is not None:
+            made[step.device][step.fingerprint] += 1
     found: dict[Path, str] = {}
     for device, other in permutations(made, 2):
         if device.parent == other.parent and made[device] < made[other]:

@@ -1,4 +1,4 @@
-"""The rules of links. A tensor of unknown origin breaks none of them."""
+"""Finds operands that are not what an earlier call wrote. One of unknown origin is no finding."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -21,17 +21,24 @@ _TRANSPOSITIONS = {"scale-transposed", "source-transposed"}
 _MOST_SUSPECTS = 4
 """How many writers of a sibling are tried. Many calls write one scale if it is constant."""
 _ABOVE_CHANCE = 0.25
+"""Two tensors are related if the share of equal elements is this much greater than by chance."""
 _SHIFT = 37
 """A side is moved by so many elements to see how far two unrelated tensors would agree."""
 
 
 class Written(NamedTuple):
+    """A part, and the call that wrote it or was given it."""
+
     part: PartBytes
     call: LinkedCall
 
 
 class LinkFollower:
-    """The parts that the calls on one device have written so far."""
+    """Remembers what the calls on one device wrote, and checks each later call's operands.
+
+    A part is an operand such as a weight or a scale. Its siblings are the parts that belong with
+    it.
+    """
 
     def __init__(self) -> None:
         self._by_digest: dict[tuple[str, str], dict[Hashable, Written]] = defaultdict(dict)
@@ -44,7 +51,9 @@ class LinkFollower:
         links = list(call.own)
         if call.reads and not call.writes:
             for item in dict.fromkeys(each.part.item for each in call.reads):
-                links += self._links([each for each in call.reads if each.part.item == item])
+                links += self._check_operands(
+                    [each for each in call.reads if each.part.item == item]
+                )
         for span in call.overwrites:
             self._forget(span)
         if call.writes:
@@ -52,7 +61,10 @@ class LinkFollower:
         return links
 
     def _remember(self, call: LinkedCall) -> None:
-        """A call's inputs count as its parts too: a reader may take a scale as it was given."""
+        """Record the parts of a call by their digests, and its outputs by their addresses.
+
+        Its inputs are recorded too, because a reader may take a scale as it was given.
+        """
         result = tuple((each.part, each.dtype, each.sha256) for each in call.writes)
         for each in (*call.reads, *call.writes):
             # A call that is made again with the same result takes the earlier one's place.
@@ -64,31 +76,40 @@ class LinkFollower:
                 insort(self._addresses, each.address)
 
     def _forget(self, span: range) -> None:
-        first, last = (bisect_left(self._addresses, edge) for edge in (span.start, span.stop))
-        if first:
-            before = self._by_address[self._addresses[first - 1]].part
-            first -= self._addresses[first - 1] + before.size > span.start
+        """Forget the addresses of all parts that overlap a range of addresses."""
+        first = bisect_left(self._addresses, span.start)
+        last = bisect_left(self._addresses, span.stop)
+        if first > 0:
+            previous = self._addresses[first - 1]
+            if previous + self._by_address[previous].part.size > span.start:
+                first -= 1
         for address in self._addresses[first:last]:
             del self._by_address[address]
         del self._addresses[first:last]
 
-    def _links(self, reads: Sequence[PartBytes]) -> Iterator[Link]:
+    def _check_operands(self, reads: Sequence[PartBytes]) -> Iterator[Link]:
+        """Check the parts that one call reads together: each alone, and then each two of them."""
         sources = {
             each.name: list(self._by_digest.get((each.part.kind, each.sha256), {}).values())
             for each in reads
         }
         for each in reads:
-            if written := sources[each.name]:
-                yield from _read_otherwise(each, written)
-                continue
-            siblings = [source for found in sources.values() for source in found]
-            yield from self._of_unknown(each, siblings)
+            if sources[each.name]:
+                yield from _read_otherwise(each, sources[each.name])
+            else:
+                siblings = [source for found in sources.values() for source in found]
+                yield from self._check_unknown_bytes(each, siblings)
         for one, other in combinations(reads, 2):
-            if (ours := sources[one.name]) and (theirs := sources[other.name]):
+            ours, theirs = sources[one.name], sources[other.name]
+            if ours and theirs:
                 yield from _of_different_calls(one, ours, other, theirs)
 
-    def _of_unknown(self, read: PartBytes, siblings: Sequence[Written]) -> Iterator[Link]:
-        """No call wrote these bytes. They may be a damaged form of some that a call did write."""
+    def _check_unknown_bytes(self, read: PartBytes, siblings: Sequence[Written]) -> Iterator[Link]:
+        """Give a link if bytes that no call wrote are a damaged form of some that a call did write.
+
+        They are compared with the part that was written at their address. If there is none, they
+        are compared with the parts that were written together with their `siblings`.
+        """
         in_place = self._by_address.get(read.address or 0)
         if in_place and not _can_be(read, in_place.part):
             in_place = None
@@ -98,7 +119,8 @@ class LinkFollower:
             for part in sibling.call.writes
             if _can_be(read, part)
         ]
-        for source in [in_place] if in_place else related[:_MOST_SUSPECTS]:
+        suspects = [in_place] if in_place else related[:_MOST_SUSPECTS]
+        for source in suspects:
             # A model reads the same weights at every step, and a diagnosis takes time.
             key = (read.part, read.sha256, source.part.sha256)
             if key not in self._diagnosed:
@@ -106,37 +128,46 @@ class LinkFollower:
             faults = self._diagnosed[key]
             # A loader may reorder the columns of a weight, if it does so with its sibling too.
             is_reordered = not related and any(each.id == "blocks-permuted" for each in faults)
-            if is_reordered or _mends_the_layout(read, source.part, faults):
+            if is_reordered or _is_transposed_on_purpose(read, source.part, faults):
                 return
             if faults:
-                yield _damaged(read, source, faults)
+                yield _damaged_link(read, source, faults)
                 return
         if in_place:
-            yield from _changed(read, in_place, any(e.call is in_place.call for e in related))
+            has_its_sibling = any(each.call is in_place.call for each in related)
+            yield from _changed_links(read, in_place, has_its_sibling)
 
 
 def _can_be(read: PartBytes, written: PartBytes) -> bool:
-    """Bytes of another dtype were converted on purpose."""
+    """Whether a part that is read can be one that was written: same kind, same size.
+
+    Bytes of another float type were converted on purpose, so they cannot.
+    """
     is_alike = (read.part.kind, read.size) == (written.part.kind, written.size)
-    return is_alike and not _is_other_number(read, written)
+    return is_alike and not _is_other_float_type(read, written)
 
 
 def _read_otherwise(read: PartBytes, sources: Sequence[Written]) -> Iterator[Link]:
-    """The bytes are a call's, and are taken for something else. Any one writer can clear them."""
+    """Give a link if a part is read in another layout or float type than it was written in.
+
+    Several calls may have written these bytes. There is no link if any one of them agrees.
+    """
     layouts = {each.part.part.layout for each in sources}
     written, call = sources[-1]
     if read.part.layout and not layouts & {None, read.part.layout}:
-        how, hint = (written.part.layout, read.part.layout), "prepare it for the call that reads it"
-    elif all(_is_other_number(read, each.part) for each in sources):
-        how, hint = (f"as {written.dtype}", f"as {read.dtype}"), "convert it, and do not relabel it"
+        as_written, as_read = written.part.layout, read.part.layout
+        hint = "prepare it for the call that reads it"
+    elif all(_is_other_float_type(read, each.part) for each in sources):
+        as_written, as_read = f"as {written.dtype}", f"as {read.dtype}"
+        hint = "convert it, and do not relabel it"
     else:
         return
-    message = f"{call.label} wrote {written.name} {how[0]}, and {read.name} reads it {how[1]}"
+    message = f"{call.label} wrote {written.name} {as_written}, and {read.name} reads it {as_read}"
     yield Link("part-read-otherwise", message, hint)
 
 
-def _is_other_number(read: PartBytes, written: PartBytes) -> bool:
-    """Whether two labels give the same bits other values. Integers may carry any type's bits."""
+def _is_other_float_type(read: PartBytes, written: PartBytes) -> bool:
+    """Whether two parts have different float types of one width. An integer may hold any bits."""
     both_floats = not any(each.dtype.name.startswith(("INT", "UINT")) for each in (read, written))
     return both_floats and read.dtype is not written.dtype and read.dtype.bits == written.dtype.bits
 
@@ -144,6 +175,8 @@ def _is_other_number(read: PartBytes, written: PartBytes) -> bool:
 def _of_different_calls(
     one: PartBytes, ours: Sequence[Written], other: PartBytes, theirs: Sequence[Written]
 ) -> Iterator[Link]:
+    """Give a link if two parts were each written with a sibling, but no call wrote both."""
+
     def each_wrote(sources: Sequence[Written], kind: str) -> bool:
         return all(any(p.part.kind == kind for p in each.call.writes) for each in sources)
 
@@ -158,7 +191,10 @@ def _of_different_calls(
 
 
 def _faults(read: PartBytes, written: PartBytes) -> list[Diagnosis]:
-    """The known faults that turn the written bytes into those read, if some account for all."""
+    """Return the known faults that turn the written bytes into those read.
+
+    The list is empty unless they explain the whole difference.
+    """
     view, before, now = read.part.view, written.load(), read.load()
     if view is None or before is None or now is None or view.nbytes != read.size:
         return []
@@ -171,14 +207,17 @@ def _faults(read: PartBytes, written: PartBytes) -> list[Diagnosis]:
     return list(findings) if is_explained else []
 
 
-def _mends_the_layout(read: PartBytes, written: PartBytes, faults: Sequence[Diagnosis]) -> bool:
-    """Whether it was transposed because it was written in the other order than it is read in."""
+def _is_transposed_on_purpose(
+    read: PartBytes, written: PartBytes, faults: Sequence[Diagnosis]
+) -> bool:
+    """Whether a part was transposed, and its writer and its reader do use different layouts."""
     layouts = {read.part.layout, written.part.layout}
     is_transposed = any(each.id in _TRANSPOSITIONS for each in faults)
     return is_transposed and len(layouts - {None}) == 2
 
 
-def _damaged(read: PartBytes, source: Written, faults: Sequence[Diagnosis]) -> Link:
+def _damaged_link(read: PartBytes, source: Written, faults: Sequence[Diagnosis]) -> Link:
+    """Make the link for a part with known faults. One that is named after its kind goes first."""
     first = min(faults, key=lambda each: not each.id.startswith(read.part.kind))
     others = [each.id for each in faults if each is not first]
     message = f"{read.name} is {source.part.name} of {source.call.label}, but {first.id}. "
@@ -188,11 +227,11 @@ def _damaged(read: PartBytes, source: Written, faults: Sequence[Diagnosis]) -> L
     return Link("part-damaged", message, f"pass {source.part.name} on as it was written")
 
 
-def _changed(read: PartBytes, source: Written, has_its_sibling: bool) -> Iterator[Link]:
-    """Other bytes lie where a call wrote. They are damaged if they still resemble the old ones.
+def _changed_links(read: PartBytes, source: Written, has_its_sibling: bool) -> Iterator[Link]:
+    """Give a link for other bytes that lie where a call wrote a part.
 
-    If they do not, the memory was reused or the part was replaced, and only a sibling that is
-    still the old one is worth a note.
+    It is a finding if they still resemble the old bytes. If they do not, the memory was reused or
+    the part was replaced. That gets a note, but only if the sibling is still the old one.
     """
     before, now = source.part.load(), read.load()
     message = f"{read.name} lies where {source.call.label} wrote {source.part.name}, and "
@@ -212,6 +251,7 @@ def _changed(read: PartBytes, source: Written, has_its_sibling: bool) -> Iterato
 
 
 def _agreement(before: Bytes, now: Bytes, width: int) -> tuple[float, float]:
-    """The share of elements that are the same, and the share that would be by chance."""
-    old, new = (each[: each.size // width * width].view(f"V{width}") for each in (before, now))
+    """Return the share of elements that are the same, and the share that would be by chance."""
+    old = before[: before.size // width * width].view(f"V{width}")
+    new = now[: now.size // width * width].view(f"V{width}")
     return float(np.mean(old == new)), float(np.mean(old == np.roll(new, _SHIFT)))

@@ -26,12 +26,13 @@ class LinkWatcher(Observer):
     """
 
     def __init__(self, report: Callable[[Link], None]) -> None:
-        self._report, self._writers = report, LinkFollower()
+        self._report, self._follower = report, LinkFollower()
         self._calls = 0
         self._kept: OrderedDict[str, Bytes] = OrderedDict()
         self._kept_bytes = 0
 
     def call_ended(self, outcome: Outcome) -> None:
+        """Check the operands of a call that ran, and remember what it wrote."""
         op, call, label = outcome.op, outcome.call, f"call {self._calls} ({outcome.op.name})"
         self._calls += 1
         if not outcome.plan.runs:
@@ -40,30 +41,37 @@ class LinkWatcher(Observer):
         spans = output_spans(outcome.outputs, call.tensors, placed)
         linked = linked_call(label, op, call, op.parts(call), placed, spans, _fingerprint)
         if linked.writes:
-            reads, writes = (
-                tuple(self._remembered(each, outcome.tensors[each.name]) for each in side)
-                for side in (linked.reads, linked.writes)
-            )
+            tensors = outcome.tensors
+            reads = tuple(self._remembered(each, tensors[each.name]) for each in linked.reads)
+            writes = tuple(self._remembered(each, tensors[each.name]) for each in linked.writes)
             linked = replace(linked, reads=reads, writes=writes)
-        for link in self._writers.follow(linked):
+        for link in self._follower.follow(linked):
             self._report(link)
 
     def _remembered(self, part: PartBytes, tensor: Tensor) -> PartBytes:
-        """The part with a way to its present bytes that keeps no GM alive."""
+        """Return the part with a loader of its present bytes that keeps no GM alive.
+
+        A small part is copied. A large one is read from GM for as long as it is unchanged.
+        """
         if part.size > SMALL_BYTES:
             start = (part.address or 0) - tensor.allocation.address
             memory = weakref.ref(tensor.allocation)
             return replace(part, load=partial(_if_unchanged, memory, start, part.size, part.sha256))
-        if part.sha256 not in self._kept and (data := part.load()) is not None:
+        data = None if part.sha256 in self._kept else part.load()
+        if data is not None:
             self._kept[part.sha256] = data.copy()
             self._kept_bytes += data.size
         while self._kept_bytes > MOST_KEPT_BYTES:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].size
+            _, oldest = self._kept.popitem(last=False)
+            self._kept_bytes -= oldest.size
         return replace(part, load=partial(self._kept.get, part.sha256))
 
 
 def _fingerprint(data: Bytes) -> str:
-    """Hashing all of a large weight would take several times as long as preprocessing it."""
+    """Return a digest of small data, or of evenly spread samples of large data.
+
+    Hashing all of a large weight would take several times as long as preprocessing it.
+    """
     if data.size <= SMALL_BYTES:
         return digest(data)
     runs = data[: data.size - data.size % _SAMPLE_RUNS].reshape(_SAMPLE_RUNS, -1)
@@ -73,6 +81,7 @@ def _fingerprint(data: Bytes) -> str:
 def _if_unchanged(
     memory: "weakref.ref[Allocation]", start: int, size: int, fingerprint: str
 ) -> Bytes | None:
+    """Read a part from GM, or return None if it was freed or has another fingerprint now."""
     allocation = memory()
     if allocation is None or allocation.freed:
         return None

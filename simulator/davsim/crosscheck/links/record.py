@@ -32,6 +32,8 @@ class PartBytes:
 
 @dataclass(frozen=True, kw_only=True)
 class LinkedCall:
+    """The parts that one call reads and writes, and the addresses that it overwrites."""
+
     label: str
     reads: tuple[PartBytes, ...] = ()
     writes: tuple[PartBytes, ...] = ()
@@ -50,7 +52,10 @@ def linked_call(
     overwrites: Iterable[range],
     identify: Callable[[Bytes], str] = digest,
 ) -> LinkedCall:
-    """`tensors` has the inputs as the call found them, and the outputs as it left them."""
+    """Describe a call for the links, with a digest of each of its `parts`.
+
+    `tensors` has the inputs as the call found them, and the outputs as it left them.
+    """
     found = [
         _part_bytes(name, part, call.tensors[name], tensors[name], identify)
         for name, part in parts.items()
@@ -70,15 +75,16 @@ def linked_call(
 def output_spans(
     outputs: Iterable[str], views: Mapping[str, Descriptor], placed: Mapping[str, Placed]
 ) -> Iterator[range]:
-    """The addresses that the views of some outputs reach."""
+    """Yield the addresses that each output's view reaches, where its address is known."""
     for name in outputs:
-        if name in placed and (address := placed[name].address) is not None:
+        address = placed[name].address if name in placed else None
+        if address is not None:
             span = extent(views[name])
             yield range(address + span.start, address + span.stop)
 
 
 def extent(tensor: Descriptor) -> range:
-    """The bytes of a storage that a view reaches. A tiled tensor has them all."""
+    """Return the bytes of a storage that a view reaches. A tiled view reaches to its end."""
     if tensor.format.private:
         return range(tensor.byte_offset, tensor.nbytes)
     reach = tensor.reach
@@ -87,7 +93,7 @@ def extent(tensor: Descriptor) -> range:
 
 @dataclass(frozen=True)
 class _Slice:
-    """A loader that can be pickled, unlike a closure."""
+    """Loads a range of a storage. Unlike a closure, it can be pickled."""
 
     load: Callable[[], Bytes]
     span: range
@@ -99,6 +105,7 @@ class _Slice:
 def _part_bytes(
     name: str, part: Part, tensor: Descriptor, placed: Placed, identify: Callable[[Bytes], str]
 ) -> PartBytes:
+    """Describe the bytes that a part's view reaches, with their digest."""
     span = extent(tensor)
     load = _Slice(placed.load, span)
     data = load()

@@ -1,1 +1,1 @@
-"""Rebuilds the calls of a log, and holds the model's verdict against the log's own."""
+"""Rebuilds the calls of a log, and compares the model's verdict with the log's own."""

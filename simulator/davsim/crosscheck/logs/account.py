@@ -26,10 +26,12 @@ ADVICE = f"run again with {' '.join(VARIABLES)}, and give the output to davsim c
 
 
 class NotLogged(InputError):
-    """The verdict turns on a value that no log has. Only the user can give it."""
+    """The verdict depends on a value that no log has. Only the user can give it."""
 
 
-class Verdict(Protocol):
+class ModelVerdict(Protocol):
+    """What the model says of a call: its status, and the rule that refuses it, if any."""
+
     @property
     def status(self) -> int | None: ...
 
@@ -38,12 +40,15 @@ class Verdict(Protocol):
 
 
 def is_refusal(call: LoggedCall) -> bool:
-    """Whether errors that name no op are a call's. The library also reports troubles of its own."""
+    """Whether errors that name no op are the refusal of a call.
+
+    The operator library also logs errors of its own, which belong to no call.
+    """
     return call.raised or call.errno in (PARAM_NULLPTR, PARAM_INVALID)
 
 
 class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
-    """A call as its log tells it."""
+    """What a log says about one call: where it is, how it ended, and its arguments."""
 
     where: str
     pid: int | None
@@ -66,6 +71,7 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, call: LoggedCall) -> "LogAccount":
+        """Make the account of a logged call, without its arguments."""
         has_ended = call.failed or call.returned or bool(call.added)
         return cls(
             where=call.where,
@@ -80,34 +86,37 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
 
     def with_arguments(
         self,
-        reading: LoggedArguments,
-        verdict: Verdict,
-        judge: Callable[[LoggedArguments], Verdict],
+        arguments: LoggedArguments,
+        verdict: ModelVerdict,
+        judge: Callable[[LoggedArguments], ModelVerdict],
     ) -> "LogAccount":
         """Add a call's arguments, and any disagreement with the model's `verdict`.
 
-        Raises `NotLogged` if the verdict turns on a value that the log lacks. `judge` tries others.
+        Raises `NotLogged` if the verdict depends on a value that the log lacks. `judge` gives the
+        model's verdict for other values.
         """
-        for name in reading.unnamed:
-            if any(judge(reading.having(name, e)).rule != verdict.rule for e in UNNAMED_DTYPES):
-                raise NotLogged(f"the log has no name for {name}; add --given {name}=DTYPE")
+        for name in arguments.unnamed:
+            for dtype in UNNAMED_DTYPES:
+                if judge(arguments.having(name, dtype)).rule != verdict.rule:
+                    raise NotLogged(f"the log has no name for {name}; add --given {name}=DTYPE")
         disagreement = self._disagreement(verdict)
         # The inferred value is the one that fits. The caller's own may be the fault.
-        if disagreement and reading.inferred and verdict.rule is None:
-            name = reading.inferred[0]
+        if disagreement and arguments.inferred and verdict.rule is None:
+            name = arguments.inferred[0]
             raise NotLogged(
                 f"{name} is not logged, and may be the fault: davsim accepts the call with "
-                f"{reading.attrs[name]}; add --given {name}=VALUE"
+                f"{arguments.attrs[name]}; add --given {name}=VALUE"
             )
-        for flag in reading.op.version_flags if disagreement else ():
-            if not self._disagreement(judge(reading.having(flag, True))):
-                disagreement = f"{disagreement}; --given {flag}=true follows this version of CANN"
+        if disagreement:
+            for flag in arguments.op.version_flags:
+                if not self._disagreement(judge(arguments.having(flag, True))):
+                    disagreement += f"; --given {flag}=true follows this version of CANN"
         return replace(
             self,
             disagreement=disagreement,
-            tensors=reading.tensors,
-            attrs=dict(reading.values),
-            possible_rules=self._possible_rules(reading.op) if verdict.status is None else (),
+            tensors=arguments.tensors,
+            attrs=dict(arguments.values),
+            possible_rules=self._possible_rules(arguments.op) if verdict.status is None else (),
         )
 
     def without_arguments(self, ops: Sequence[Op], reason: InputError) -> "LogAccount":
@@ -119,11 +128,13 @@ class LogAccount(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def _possible_rules(self, op: Op) -> tuple[PossibleRule, ...]:
+        """Rank the rules that the log's error may mean, if the log refuses the call."""
         if not self.refused or self.failed_at_launch:
             return ()
         return possible_rules(op, self.status, self.error or "")
 
-    def _disagreement(self, verdict: Verdict) -> str | None:
+    def _disagreement(self, verdict: ModelVerdict) -> str | None:
+        """Say how the log and the model disagree. None if they agree, or if one has no verdict."""
         status, rule = verdict.status, verdict.rule
         if status is None or self.refused is None:
             return None

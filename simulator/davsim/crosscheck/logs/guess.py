@@ -1,4 +1,4 @@
-"""Which rules an error sentence may mean. CANN's wording changes, so this only ranks them."""
+"""Ranks the rules that an error sentence may mean. CANN's wording changes, so it is a guess."""
 
 import re
 from collections import Counter
@@ -33,6 +33,7 @@ class PossibleRule(msgspec.Struct, frozen=True):
 
 
 def _words(text: str) -> set[str]:
+    """Split a text into lower-case words, with CANN's terms changed into those of the rules."""
     for pattern, ours in _OUR_WORDS:
         text = re.sub(pattern, f" {ours} ", text, flags=re.IGNORECASE)
     joined = re.findall(r"\w+", text)  # `x2Scale` is also `x2scale`, as in an id.
@@ -41,7 +42,7 @@ def _words(text: str) -> set[str]:
 
 @lru_cache(maxsize=256)
 def possible_rules(op: Op, status: int | None, sentence: str) -> tuple[PossibleRule, ...]:
-    """The op's rules that give this status, those most like the sentence first."""
+    """Return the op's rules that give this status, those most like the sentence first."""
     texts: dict[str, dict[str, None]] = {}
     for rule in op.rules():
         if status in (None, rule.status):
@@ -52,11 +53,18 @@ def possible_rules(op: Op, status: int | None, sentence: str) -> tuple[PossibleR
     said = _words(sentence)
 
     def score(id: str) -> float:
-        """Rare words count most, and so does an id whose words are all in the sentence."""
+        """Add up the words that a rule shares with the sentence. Rare words count most.
+
+        The words of its id count more, the more of them the sentence has.
+        """
         in_id = _words(id)
-        rarity = {word: log(1 + len(words) / uses[word]) for word in words[id] & said}
-        share = len(in_id & said) / len(in_id or said or " ")
-        return sum(r * (1 + _IN_THE_ID * share * (w in in_id)) for w, r in rarity.items())
+        share = len(in_id & said) / max(1, len(in_id))
+        total = 0.0
+        for word in words[id] & said:
+            rarity = log(1 + len(words) / uses[word])
+            weight = 1 + _IN_THE_ID * share if word in in_id else 1
+            total += rarity * weight
+        return total
 
     scores = {id: round(score(id), 6) for id in requires}
     best = max(scores.values(), default=0)

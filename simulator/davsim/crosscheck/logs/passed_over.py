@@ -1,4 +1,4 @@
-"""The tally of what a check leaves aside."""
+"""Counts the calls that a check does not judge, because their ops are not modelled."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ class PassedOver:
     """For each op that fails in a log: where it first does, and what the log says."""
 
     def add(self, call: LoggedCall) -> None:
+        """Count a logged call, and keep the first error of its op."""
         name = call.op or "the operator library"
         if name not in self.calls and len(self.calls) >= _MOST_NAMES:
             name = "other ops"

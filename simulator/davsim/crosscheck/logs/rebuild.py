@@ -1,4 +1,4 @@
-"""A logged call's arguments, from its op's parameters and its `LogForm`."""
+"""Reads a logged call's arguments, by its op's parameters and its `LogForm`."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -18,14 +18,14 @@ from davsim.files.logs.values import (
     tensors_in,
 )
 from davsim.model import Descriptor, InputError, item_name, listed, name_key
-from davsim.runtime import Call, KernelOp, MissingPlugin, Op, op_names
+from davsim.runtime import Call, KernelOp, MissingPlugin, Op
 
-from ..names import op_named
+from ..names import installed_ops, op_named
 
 
 @dataclass
 class LoggedArguments:
-    """A call as the log gives it, with what had to be assumed."""
+    """The arguments of a call as the log gives them, with what had to be assumed."""
 
     op: Op
     tensors: dict[str, Descriptor] = field(default_factory=dict)
@@ -39,10 +39,12 @@ class LoggedArguments:
     """The dtype attributes for which the log has no name."""
 
     def add(self, name: str, tensor: LoggedTensor | None) -> None:
+        """Add a tensor. None stands for a null pointer."""
         if tensor:
             self.tensors[name], self.pointers[name] = tensor
 
     def add_item(self, name: str, tensor: LoggedTensor | None) -> None:
+        """Add an item of a tensor list. A null item keeps its place."""
         if tensor is None:
             self.null_items.append(name)
         self.add(name, tensor)
@@ -58,10 +60,11 @@ class LoggedArguments:
         return _parsed(self.op, tuple(self.attrs.items()))
 
     def having(self, attribute: str, value: object) -> "LoggedArguments":
+        """Return a copy in which one attribute has another value."""
         return replace(self, attrs={**self.attrs, attribute: value})
 
     def addresses(self) -> dict[str, int]:
-        """Addresses for the tensors that begin at one byte, as in a copy onto itself."""
+        """Make up addresses for the tensors that begin at one byte, as in a copy onto itself."""
         if len(set(self.pointers.values())) == len(self.pointers):
             return {}
         counts = Counter(self.pointers.values())
@@ -75,30 +78,38 @@ class LoggedArguments:
 
 @lru_cache(maxsize=256)
 def _parsed(op: Op, attrs: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
+    """Parse printed attributes into values of their own types."""
     return op.bind({}, dict(attrs)).attrs
 
 
 @lru_cache(maxsize=4096)
 def ops_called(name: str) -> tuple[Op | MissingPlugin, ...]:
-    """The ops that a log may mean by a name: an entry's, or that of a generated entry's kernel."""
-    every = [op_named(each) for each in op_names()] if not name.startswith("aclnn") else []
-    if generated := [op for op in every if isinstance(op, Op) and op.log_form.kernel == name]:
-        return tuple(generated)
+    """Return the ops that a name in a log may mean.
+
+    It names an aclnn entry, or a kernel that several generated entries may share.
+    """
+    if not name.startswith("aclnn"):
+        generated = tuple(op for op in installed_ops() if op.log_form.kernel == name)
+        if generated:
+            return generated
     op = op_named(name) or op_named(f"aclnn{name}")
-    return () if op is None or isinstance(op, KernelOp) else (op,)
+    if op is None or isinstance(op, KernelOp):
+        return ()
+    return (op,)
 
 
 @lru_cache(maxsize=4096)
 def steps_of(name: str) -> Collection[str] | None:
-    """What the reader is to keep of a call: see `StepsOf`."""
+    """Return the inner steps of an op that the log reader must keep. None if not modelled."""
     ops = [op for op in ops_called(name) if isinstance(op, Op)]
     return [op.log_form.step for op in ops if op.log_form.step] if ops else None
 
 
 def check_given(given: Mapping[str, object]) -> None:
-    """Refuse a name that no log could lack."""
-    ops = [op for name in op_names() if isinstance(op := op_named(name), Op)] if given else []
-    lacking = {name for op in ops for name in _may_be_given(op)}
+    """Raise `InputError` for a `--given` name that is no attribute that a log may lack."""
+    if not given:
+        return
+    lacking = {name for op in installed_ops() for name in _may_be_given(op)}
     for name in given:
         if name_key(name) not in map(name_key, lacking):
             raise InputError(f"--given takes {listed(sorted(lacking), 20)}, not {name!r:.80}")
@@ -106,6 +117,7 @@ def check_given(given: Mapping[str, object]) -> None:
 
 @cache
 def _may_be_given(op: Op) -> list[str]:
+    """List the attributes that a log may lack: unlogged ones, dtypes, and davsim's own."""
     return [
         name
         for name, each in op.attributes.items()
@@ -120,14 +132,17 @@ def read_arguments(
     if logged.damage:
         raise InputError(logged.damage)
     if logged.added and not logged.pieces:
-        reading = _from_added(logged, ops)
+        arguments = _from_added(logged, ops)
     else:
-        reading = _from_lists(logged, ops[0])
-    _complete(reading, logged, {name_key(name): value for name, value in given.items()})
-    return reading
+        arguments = _from_lists(logged, ops[0])
+    _fill_missing_attributes(
+        arguments, logged, {name_key(name): value for name, value in given.items()}
+    )
+    return arguments
 
 
 def _from_lists(logged: LoggedCall, op: Op) -> LoggedArguments:
+    """Read the arguments from the lists that an aclnn entry logs when it is entered."""
     if not (logged.entered or logged.pieces or logged.lists_ended or logged.returned):
         raise InputError("the log has no arguments for it")
     if not logged.entered:
@@ -136,89 +151,102 @@ def _from_lists(logged: LoggedCall, op: Op) -> LoggedArguments:
         raise InputError("its arguments do not end in the log")
     values = named_values(logged.pieces)
     parameters = {each.name: each for each in op.parameters if each.in_aclnn}
-    if unknown := [name for name in values if name not in parameters]:
+    unknown = [name for name in values if name not in parameters]
+    if unknown:
         raise InputError(f"it lists {listed(unknown)}, which {op.name} does not take")
     present = values.keys() | op.log_form.unlogged.keys()
-    if missing := [name for name in parameters if name not in present]:
+    missing = [name for name in parameters if name not in present]
+    if missing:
         raise InputError(f"its arguments lack {listed(missing)}")
-    reading = LoggedArguments(op)
+    arguments = LoggedArguments(op)
     for name, text in values.items():
         if name in op.attributes:
-            reading.attrs[name] = None if text == NULL else text
-        if name in op.attributes or text == NULL:
+            arguments.attrs[name] = None if text == NULL else text
+            continue
+        if text == NULL:
             continue
         tensors = tensors_in(text)
         if parameters[name].kind.endswith("list"):
             for place, tensor in enumerate(tensors):
-                reading.add_item(item_name(name, place), tensor)
+                arguments.add_item(item_name(name, place), tensor)
         elif len(tensors) == 1:
-            reading.add(name, tensors[0])
+            arguments.add(name, tensors[0])
         else:
             raise InputError(f"{name} is {len(tensors)} tensors, and must be one")
-    return reading
+    return arguments
 
 
 def _from_added(logged: LoggedCall, ops: list[Op]) -> LoggedArguments:
-    """Several entries may share one kernel. Take the first that can pass these attributes."""
-    values = [added_attribute(text) for text in _added(logged, "Attr")]
+    """Read the arguments from the `AddInput`, `AddOutput` and `AddAttr` lines of a kernel.
+
+    Several entries may share one kernel. The first that can pass these attributes is taken.
+    """
+    values = [added_attribute(text) for text in _added_lines(logged, "Attr")]
     fitting = [op for op in ops if _can_pass(op.log_form.kernel_attributes, values)]
     if not fitting:
         raise InputError(f"no modelled entry passes its attributes [{listed(values, 10)}]")
     op = fitting[0]
     pairs = zip(op.log_form.kernel_attributes, values, strict=True)
-    reading = LoggedArguments(
+    arguments = LoggedArguments(
         op, attrs={name: text for name, text in pairs if isinstance(name, str)}
     )
     for kind, names in (("Input", op.inputs), ("Output", op.outputs)):
-        texts = _added(logged, kind)
+        texts = _added_lines(logged, kind)
         if len(texts) != len(names):
             raise InputError(f"it has {len(texts)} Add{kind} lines, and needs {len(names)}")
         for name, text in zip(names, texts, strict=True):
-            reading.add(name, added_tensor(text))
-    reading.assumptions.append("each storage holds its view: the log has no storage shapes")
+            arguments.add(name, added_tensor(text))
+    arguments.assumptions.append("each storage holds its view: the log has no storage shapes")
     if len(fitting) > 1:
         entries = " from ".join(each.name for each in fitting)
-        reading.assumptions.append(f"the entry is {op.name}: the log does not tell {entries}")
-    return reading
+        arguments.assumptions.append(f"the entry is {op.name}: the log does not tell {entries}")
+    return arguments
 
 
-def _added(logged: LoggedCall, kind: str) -> list[str]:
+def _added_lines(logged: LoggedCall, kind: str) -> list[str]:
+    """Return the texts of one kind of `Add` line, in order. Raises if some are lost."""
     numbers = sorted(number for each, number in logged.added if each == kind)
     if numbers != list(range(len(numbers))):
         raise InputError(f"some of its Add{kind} lines are lost")
     return [logged.added[kind, number] for number in numbers]
 
 
-def _can_pass(places: Sequence[str | int], values: Sequence[str]) -> bool:
-    pairs = zip(places, values, strict=False)
-    fixed_agree = all(isinstance(place, str) or str(place) == text for place, text in pairs)
-    return len(places) == len(values) and fixed_agree
+def _can_pass(attributes: Sequence[str | int], values: Sequence[str]) -> bool:
+    """Whether an entry can pass these values: their count is right, and its constants agree."""
+    if len(attributes) != len(values):
+        return False
+    pairs = zip(attributes, values, strict=True)
+    return all(str(each) == text for each, text in pairs if not isinstance(each, str))
 
 
-def _complete(reading: LoggedArguments, logged: LoggedCall, given: Mapping[str, object]) -> None:
+def _fill_missing_attributes(
+    arguments: LoggedArguments, logged: LoggedCall, given: Mapping[str, object]
+) -> None:
     """Fill in the attributes that the list lacks: from an inner step, the user, or the tensors."""
-    op, attrs = reading.op, reading.attrs
+    op, attrs = arguments.op, arguments.attrs
     for name in _may_be_given(op):
         if name in attrs and attrs[name] != UNNAMED_DTYPE:
             continue
-        if (shown := _in_step(logged, op, name)) is not None:
+        shown = _value_in_step(logged, op, name)
+        if shown is not None:
             attrs[name] = shown
         elif name_key(name) in given:
             attrs[name] = given[name_key(name)]
         elif name in attrs:
             attrs[name] = UNNAMED_DTYPES[0]
-            reading.unnamed.append(name)
-            reading.assumptions.append(f"{name} is {attrs[name]}: the log says {UNNAMED_DTYPE}")
+            arguments.unnamed.append(name)
+            arguments.assumptions.append(f"{name} is {attrs[name]}: the log says {UNNAMED_DTYPE}")
         elif name in op.log_form.unlogged:
-            reading.inferred.append(name)
-    for name in reading.inferred:
-        attrs[name] = op.log_form.unlogged[name](reading.call)
-        reading.assumptions.append(
+            arguments.inferred.append(name)
+    for name in arguments.inferred:
+        attrs[name] = op.log_form.unlogged[name](arguments.call)
+        arguments.assumptions.append(
             f"{name} is {attrs[name]}: it is not logged; --given {name}=VALUE sets it"
         )
 
 
-def _in_step(logged: LoggedCall, op: Op, name: str) -> str | None:
+def _value_in_step(logged: LoggedCall, op: Op, name: str) -> str | None:
+    """Return an unlogged attribute's value from the list of an inner step, if that has it."""
     if name not in op.log_form.unlogged:
         return None
     try:

@@ -1,4 +1,4 @@
-"""Finds the calls of a manifest that were fed faulty inputs. They have no order to go by."""
+"""Helps to pair the calls of a manifest. They have no order, so only inputs identify them."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -14,8 +14,8 @@ from ..expected import ExpectedCall
 from ..verdict import Gap
 
 
-class Mender:
-    """Gives the digests that a dumped call's inputs would have without their faults."""
+class InputRepair:
+    """Finds the digests that a dumped call's inputs would have if known faults were undone."""
 
     def __init__(self, calls: Iterable[ExpectedCall]) -> None:
         self._known: set[str] = set()
@@ -25,30 +25,35 @@ class Mender:
             self._known |= call.digests
             outputs = [each.descriptor for each in call.outputs.values()]
             formats = tuple((each.format.private, each.nbytes) for each in outputs)
-            for place, each in enumerate(call.inputs.values()):
-                self._inputs[formats, place, each.descriptor.nbytes][each.descriptor] = each
+            for position, each in enumerate(call.inputs.values()):
+                self._inputs[formats, position, each.descriptor.nbytes][each.descriptor] = each
 
-    def mended(self, dumped: DumpedCall) -> list[str]:
-        """The digest of each input, or none at all if some input stays unknown."""
+    def digests(self, dumped: DumpedCall) -> list[str]:
+        """Return the repaired digest of each input, or none at all if one stays unknown."""
         inputs, outputs = dumped.sides()
         if not self._known or len(inputs) != len(dumped.input_digests):
             return []
         formats = tuple((bool(e.format and e.format.private), e.used_size) for e in outputs)
         found = []
-        for place, (stored, own) in enumerate(zip(inputs, dumped.input_digests, strict=True)):
-            tensors = self._inputs.get((formats, place, stored.used_size), {}).values()
-            known = (each for each in _digests(stored, own, tensors) if each in self._known)
-            found.append(next(known, ""))
-            if not found[-1]:
+        for position, (stored, own) in enumerate(zip(inputs, dumped.input_digests, strict=True)):
+            tensors = self._inputs.get((formats, position, stored.used_size), {}).values()
+            possible = _possible_digests(stored, own, tensors)
+            known = next((each for each in possible if each in self._known), None)
+            if not known:
                 return []
+            found.append(known)
         return found
 
-    def first_alone(self, dumped: DumpedCall) -> list[str]:
-        """For inputs that are all known, but as those of different calls: the first one decides."""
-        return self.mended(dumped)[:1]
+    def first_digest(self, dumped: DumpedCall) -> list[str]:
+        """Return only the first of `digests`, for inputs that belong to different calls."""
+        return self.digests(dumped)[:1]
 
 
-def _digests(stored: StoredTensor, own: str, tensors: Iterable[Expected]) -> Iterator[str]:
+def _possible_digests(stored: StoredTensor, own: str, tensors: Iterable[Expected]) -> Iterator[str]:
+    """Yield an input's `own` digest, and its digest after each known fault is undone.
+
+    It is read as each of the expected `tensors` that its header does not contradict.
+    """
     for tensor in tensors:
         if contradiction(tensor.descriptor, stored) is None:
             yield own
@@ -59,7 +64,10 @@ def _digests(stored: StoredTensor, own: str, tensors: Iterable[Expected]) -> Ite
 def repeated_shards(
     pairs: Iterable[tuple[ExpectedCall, DumpedCall]], missing: Sequence[ExpectedCall]
 ) -> Iterator[Gap]:
-    """One shard twice and its sibling never. Two replicas look the same, so it is no finding."""
+    """Give a gap for each weight of which one shard is dumped twice, and another never.
+
+    Two replicas would look the same, so it is no finding.
+    """
     absent = {call.group: call for call in reversed(missing) if call.group}
     seen = set()
     for call, dumped in sorted(pairs, key=lambda pair: pair[1].time):

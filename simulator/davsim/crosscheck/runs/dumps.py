@@ -1,4 +1,4 @@
-"""Questions to a dump: which call has a number, how it runs, and which tensor has a name."""
+"""Finds a call of a dump by its number, and a tensor by its name."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,17 +16,19 @@ from davsim.model import (
     split_item,
     tensor_named,
 )
-from davsim.runtime import GIVEN_FIELDS, Op, find_op, op_names
+from davsim.runtime import GIVEN_FIELDS, Op, find_op
 
 from ..history import split_number
 from ..launches import ModelRun
-from ..names import CallId, modelled_calls, numbers_in, op_named
+from ..names import CallId, installed_ops, modelled_calls, numbers_in, op_named
 from ..own_inputs import check_by_own_inputs
 from ..rebuilt import Options, RebuiltCall, from_dump
 
+_LIST_KINDS = ("input_list", "output_list")
+
 
 def existing_paths(paths: Path | str | Iterable[Path | str]) -> list[Path]:
-    """One path or several, as a list. Raises if one is missing."""
+    """Return one path or several as a list. Raises `InputError` if one is missing."""
     named = [Path(paths)] if isinstance(paths, str | Path) else [Path(each) for each in paths]
     for path in named:
         if not path.exists():
@@ -35,7 +37,7 @@ def existing_paths(paths: Path | str | Iterable[Path | str]) -> list[Path]:
 
 
 def dump_options(soc: Soc | str | None, op: str | None, given: Mapping[str, str] | None) -> Options:
-    """What `--soc`, `--op` and `--given` say about a dump, with every name checked."""
+    """Make the options from `--soc`, `--op` and `--given`, with every name checked."""
     return Options(
         soc=None if soc is None else Soc.named(soc),
         op=None if op is None else find_op(op).name,
@@ -44,10 +46,10 @@ def dump_options(soc: Soc | str | None, op: str | None, given: Mapping[str, str]
 
 
 def _respelled(given: Mapping[str, str]) -> dict[str, str]:
-    """The values under the names that some op declares."""
-    ops = [op for op in map(op_named, op_names()) if isinstance(op, Op)]
+    """Return the `--given` values under the names that the ops declare. Raises for any other."""
+    ops = installed_ops()
     tensors = [name for op in ops for name in op.inputs + op.outputs]
-    lists = {each.name for op in ops for each in op.parameters if each.kind.endswith("put_list")}
+    lists = {each.name for op in ops for each in op.parameters if each.kind in _LIST_KINDS}
     places = {split_item(key.rpartition(".")[0])[1] for key in given}
     tensors += [item_name(name, at) for name in lists for at in places if at is not None]
     keys = [f"{name}.{field}" for name in tensors for field in GIVEN_FIELDS]
@@ -56,7 +58,7 @@ def _respelled(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def in_order(dump: Sequence[DumpedCall]) -> list[DumpedCall]:
-    """The modelled calls of a dump. Each one's place is its number."""
+    """Return the modelled calls of a dump. The index of each is its number."""
     by_id = {CallId.of(each): each for call in dump for each in modelled_calls(call)}
     return [by_id[id] for id in numbers_in(dump)]
 
@@ -68,20 +70,21 @@ class NumberedCall(NamedTuple):
     dumped: DumpedCall
 
     def rerun(self, options: Options) -> tuple[RebuiltCall, ModelRun]:
-        """The call as `verify` reads it, and the model's run of it. Raises if there is none.
+        """Return the call as `verify` reads it, and the model's run of it.
 
-        Of a call that cannot be rebuilt, `verify` still reports a wrong kernel. This gives that.
+        If the call cannot be rebuilt, `verify` still reports a kernel of it that is wrong, and this
+        returns that kernel. Raises `InputError` if there is neither.
         """
         judged = check_by_own_inputs(self.dumped, options)
-        for alone in judged:
-            if alone.rebuilt and alone.run:
-                return alone.rebuilt, alone.run
-        reasons = [reason for alone in judged for reason in alone.checked.obstacles]
+        for result in judged:
+            if result.rebuilt and result.run:
+                return result.rebuilt, result.run
+        reasons = [reason for result in judged for reason in result.checked.obstacles]
         reason = reasons[0] if reasons else f"{self.dumped.name} is not modelled; add --op NAME"
         raise InputError(f"call {self.number} cannot be rebuilt: {reason}")
 
     def tensor(self, name: str) -> StoredTensor:
-        """A tensor by its name in the files, such as `output.0`, or by the op's name for it."""
+        """Find a tensor by its name in the files, such as `output.0`, or by the op's name."""
         tensors = {each.name: each for file in self.dumped.files for each in file.tensors}
         op = op_named(self.dumped.name)
         if isinstance(op, Op):
@@ -91,13 +94,13 @@ class NumberedCall(NamedTuple):
 
 
 def by_parameter(call: RebuiltCall) -> dict[str, StoredTensor]:
-    """The dumped tensors under the op's names: inputs as it found them, outputs as it left them."""
+    """Return the dumped tensors by the op's names. One that is read and written is the output."""
     outputs = call.dumped.sides(len(call.op.outputs))[1]
     return call.sources | dict(zip(call.rebuilt.outputs, outputs, strict=False))
 
 
 def call_in(paths: Sequence[Path], number: int | None) -> NumberedCall:
-    """The modelled call with this number under some paths. A dump of one call needs no number."""
+    """Return the modelled call with this number. A dump of one call needs no number."""
     calls, where = in_order(read_tree(*paths).calls), listed(paths, 3)
     if not calls:
         raise InputError(f"{where} is not a trace, and holds no dumped call of a modelled op")
@@ -112,7 +115,7 @@ def call_in(paths: Sequence[Path], number: int | None) -> NumberedCall:
 
 
 def named_in(folder: Path, name: str | None) -> tuple[NumberedCall, str]:
-    """The call that `N:name` means in a dump, and the bare name."""
+    """Return the call that `N:name` means in a dump, and the bare name."""
     number, bare = split_number(name or "")
     try:
         return call_in([folder], number), bare

@@ -26,7 +26,7 @@ class CallFilter:
 
     @classmethod
     def of(cls, op: Choices, call: Choices, verdict: Choices) -> "CallFilter":
-        """From one value or several for each flag. A call is `N`, `N-M` or `N-`."""
+        """Make a filter from one value or several for each flag. A call is `N`, `N-M` or `N-`."""
         verdicts = tuple(each.lower().replace("_", "-") for each in _texts(verdict))
         for each in verdicts:
             if each not in TRACED_VERDICTS + DUMPED_VERDICTS:
@@ -37,7 +37,7 @@ class CallFilter:
         return bool(self.ops or self.numbers or self.verdicts)
 
     def keeps(self, row: Row) -> bool:
-        """Whether a call passes every filter."""
+        """Whether a call passes the filter. A part of an op's name is enough."""
         if self.ops and not any(part in name_key(row["op"]) for part in self.ops):
             return False
         if self.numbers and not any(row["call"] in numbers for numbers in self.numbers):
@@ -53,12 +53,16 @@ class CallFilter:
 
 
 def _texts(choices: Choices) -> list[str]:
+    """Return the values of a flag as a list of strings."""
     if choices is None:
         return []
-    return [str(choices)] if isinstance(choices, str | int) else [str(each) for each in choices]
+    if isinstance(choices, str | int):
+        return [str(choices)]
+    return [str(each) for each in choices]
 
 
 def _numbers(text: str) -> range:
+    """Parse `N`, `N-M` or `N-` into a range of call numbers. `M` is included."""
     first, dash, last = text.partition("-")
     try:
         start = whole_number(first)

@@ -26,7 +26,7 @@ class OneCall:
     tensors: Mapping[str, Descriptor | None]
     attrs: Mapping[str, object]
     expect: Mapping[str, object]
-    """What needs no data. It is empty where a case cannot expect how the call ended."""
+    """The expectations that need no data. Empty if a case cannot expect how the call ended."""
     verdict: str = "ok"
     exact: bool = True
     needs_strict: bool = False
@@ -39,11 +39,11 @@ class OneCall:
     """The outputs as a device left them."""
     notes: tuple[str, ...] = ()
     data_notes: tuple[str, ...] = ()
-    """Those that hold only for a case with the call's bytes."""
+    """The notes that hold only for a case with the call's bytes."""
 
 
 def cut_from_trace(history: History, number: int | None, data: bool) -> OneCall:
-    """A traced call. Raises if its `data` is wanted, and the trace has only digests."""
+    """Take one call out of a trace. Raises if `data` is wanted and the trace has only digests."""
     trace = history.trace
     if number is None and len(trace.calls) > 1:
         raise InputError(f"{trace.path} has {len(trace.calls)} calls: pick one with --call")
@@ -74,6 +74,7 @@ def cut_from_trace(history: History, number: int | None, data: bool) -> OneCall:
 
 
 def _with_bytes(found: OneCall, history: History, call: TracedCall) -> OneCall:
+    """Add the bytes of the inputs, and of the outputs before and after the call."""
     record = call.record
     states = call.result.outputs if call.result else {}
     results = {name: history.whole_storage(state) for name, state in states.items()}
@@ -100,6 +101,7 @@ def _is_strict_refusal(call: TracedCall) -> bool:
 
 
 def _expected_of(call: TracedCall) -> dict[str, object]:
+    """Return what a case of the call can expect: its status, flow, mode and rule."""
     if isinstance(call.ending, FaultRecord) or _is_strict_refusal(call):
         return {}
     expect: dict[str, object] = {"status": 0, "flow": call.record.flow, "mode": call.record.mode}
@@ -109,7 +111,7 @@ def _expected_of(call: TracedCall) -> dict[str, object]:
 
 
 def _shared_memory(call: TracedCall) -> list[str]:
-    """A note for each output that overlaps another tensor."""
+    """Return a note for each output that overlaps another tensor."""
     states = call.record.states
     return [
         f"{one} and {other} shared memory, and in a case each has its own"
@@ -119,6 +121,7 @@ def _shared_memory(call: TracedCall) -> list[str]:
 
 
 def _ending_notes(call: TracedCall) -> list[str]:
+    """Return a note on what the case expects, for a call that was refused or has no result."""
     if isinstance(call.ending, FaultRecord):
         return [f"the call has no result, so the case expects none: {call.ending.message}"]
     if _is_strict_refusal(call):
@@ -129,7 +132,7 @@ def _ending_notes(call: TracedCall) -> list[str]:
 
 
 def cut_from_dump(numbered: NumberedCall, options: Options) -> OneCall:
-    """A dumped call as `verify` reads it, with the results of the model."""
+    """Take one call out of a dump, as `verify` reads it, with the results of the model."""
     rebuilt, run = numbered.rerun(options)
     outcome, dumped = run.outcome, rebuilt.dumped
     before = {}

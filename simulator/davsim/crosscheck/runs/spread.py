@@ -21,7 +21,7 @@ class Stop(msgspec.Struct, frozen=True, kw_only=True):
     """The changed tensor."""
     reason: Reason
     step: int | None
-    """That of the host write or the call. For `not-read`, that of the next host write, if any."""
+    """The step of the host write or the call. For `not-read`, of the next host write, if any."""
     message: str
 
 
@@ -37,19 +37,24 @@ class _Changed:
 
 
 def stops(history: History, changed: Mapping[int, Collection[str]]) -> list[Stop]:
-    """Where a change ends, by step. `changed` names the tensors that differ, by call number."""
-    follower = _Follower(history)
+    """Return the places at which a change ends, in the order of their steps.
+
+    `changed` names the tensors that differ, by call number.
+    """
+    tracker = _ChangeTracker(history)
     calls = {call.record.step: call for call in history.trace.calls}
     for record in history.trace.records:
         if isinstance(record, HostWrite):
-            follower.host_write(record)
+            tracker.host_write(record)
         elif isinstance(record, CallRecord) and record.step in calls:
             call = calls[record.step]
-            follower.call(call, changed.get(call.index, ()))
-    return follower.finish()
+            tracker.call(call, changed.get(call.index, ()))
+    return tracker.finish()
 
 
-class _Follower:
+class _ChangeTracker:
+    """Keeps the changed tensors that are still in GM, as the records of a trace go by."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self.stops: list[Stop] = []
@@ -58,6 +63,7 @@ class _Follower:
         self.since_host_write: list[_Changed] = []
 
     def host_write(self, record: HostWrite) -> None:
+        """End the change in each tensor that a host write covers."""
         for tensor in self.since_host_write:
             tensor.next_host_write = record.step
         self.since_host_write.clear()
@@ -66,6 +72,7 @@ class _Follower:
             self._stop(tensor.label, "host-write", record.step, message)
 
     def call(self, call: TracedCall, changed: Collection[str]) -> None:
+        """Follow the change through a call, of which the `changed` tensors differ."""
         record, label = call.record, self.history.label
         inputs = [name for name in record.inputs if name in changed]
         for name in inputs:
@@ -83,6 +90,7 @@ class _Follower:
                 self._stop(tensor.label, "overwritten", record.step, message)
 
     def finish(self) -> list[Stop]:
+        """Add a stop for each changed tensor that nothing read, and return all stops."""
         unread = [each for tensors in self.live.values() for each in tensors if not each.is_read]
         for tensor in unread:
             message = "no later call reads it"
@@ -96,6 +104,7 @@ class _Follower:
         return sorted(self.stops, key=lambda stop: end if stop.step is None else stop.step)
 
     def _read(self, label: str, state: TensorState) -> None:
+        """Mark as read the changed tensors that overlap an input."""
         start, stop = state.offset, state.offset + state.size
         known = [t for t in self.live[state.allocation] if t.start < stop and start < t.stop]
         for tensor in known:

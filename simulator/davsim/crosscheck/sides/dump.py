@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from davsim.compare import not_compared
+from davsim.compare import Verdict, not_compared
 from davsim.files import DumpedCall, DumpTree, TensorFile
 from davsim.files.tools.calls import converted_calls
 from davsim.runtime import KernelOp
@@ -17,6 +17,7 @@ from ..own_inputs import check_by_own_inputs
 from ..pairing.calls import Pairing, pair_calls
 from ..pairing.manifest import repeated_shards
 from ..rebuilt import Options, lack_of
+from ..tensors import each_with_note
 from ..tiling import key_among
 from ..verdict import (
     CheckedCall,
@@ -38,7 +39,7 @@ _ON_ITS_OWN_INPUTS = {
 
 
 def calls_of(tree: DumpTree) -> list[DumpedCall]:
-    """The calls of a tree. Each launch of a kernel op is one, whatever its files are called."""
+    """Return the calls of a tree. Each launch of a kernel op is a call, whatever its files say."""
     calls: list[DumpedCall] = []
     for call in tree.calls:
         is_kernel_op = call.is_aclnn and isinstance(op_named(call.name), KernelOp)
@@ -47,41 +48,65 @@ def calls_of(tree: DumpTree) -> list[DumpedCall]:
 
 
 def holds_calls(tree: DumpTree, expected: Sequence[ExpectedCall]) -> bool:
-    """Whether some files have a partner for one of the calls, or the binary of one's kernel."""
-    return bool(_pairing(expected, tree).pairs or any(_by_tiling_keys(expected, tree.others)))
+    """Whether a tree has a partner for one of the calls, or the binary of one of their kernels."""
+    return bool(
+        _pair_with_tree(expected, tree).pairs or any(_check_tiling_keys(expected, tree.others))
+    )
 
 
-def _pairing(expected: Sequence[ExpectedCall], tree: DumpTree) -> Pairing:
-    leave_files = [call for call in expected if call.outputs or call.source]
-    return pair_calls(leave_files, calls_of(tree), converted_calls(tree.others))
+def _pair_with_tree(expected: Sequence[ExpectedCall], tree: DumpTree) -> Pairing:
+    """Pair a tree's calls with those expected calls that would leave files in a dump."""
+    dumpable = [call for call in expected if call.outputs or call.source]
+    return pair_calls(dumpable, calls_of(tree), converted_calls(tree.others))
 
 
 def against_dump(
     expected: Sequence[ExpectedCall], tree: DumpTree, options: Options, advice: str | None
 ) -> Iterator[CheckedCall]:
-    """Every pair, checked, and then all that is left over on either side."""
-    pairing = _pairing(expected, tree)
-    numbers = {call: number for number, call in enumerate(expected)}
+    """Pair and check the calls of a dump, and then report what is left over on either side.
+
+    `advice` says what the user should check when a dumped call has no partner.
+    """
+    pairing = _pair_with_tree(expected, tree)
     yield state_of_tree(tree)
     yield CheckedCall(gaps=(*repeated_shards(pairing.pairs, pairing.missing), *pairing.gaps))
-    causes = Causes(expected, options.pictures)
-    ours, theirs = numbers_in(e.source for e in expected if e.source), numbers_in(tree.calls)
-    for call, dumped in pairing.pairs:
-        checked = _checked(call, dumped, numbers[call], options, advice)
-        checked = with_causes(causes, call, dumped, checked, options)
-        checked = _with_numbers(checked, call, ours, theirs.get(CallId.of(dumped)))
-        if len(pairing.pairs) > 1 or dumped.is_converted:
-            checked = _noting(checked, f"from {dumped.label}")
-        yield checked
-    for call in pairing.missing if options.whole_calls else ():
-        reason = f"the dump has no call of {call.op} for it"
-        outputs = tuple(not_compared(each.name, reason) for each in call.outputs.values())
-        yield left_open(f"{call.label} is not in the dump").replace(outputs=outputs)
+    yield from _check_pairs(pairing, expected, tree, options, advice)
+    if options.whole_calls:
+        yield from map(_not_in_dump, pairing.missing)
     paired = {id(kernel) for _, dumped in pairing.pairs for kernel in dumped.kernels}
     for dumped in pairing.unpaired:
         rest = tuple(kernel for kernel in dumped.kernels if id(kernel) not in paired)
-        yield from _unpaired(replace(dumped, kernels=rest), expected, options, advice)
-    yield from _by_tiling_keys(expected, tree.others)
+        yield from _check_unpaired(replace(dumped, kernels=rest), expected, options, advice)
+    yield from _check_tiling_keys(expected, tree.others)
+
+
+def _check_pairs(
+    pairing: Pairing,
+    expected: Sequence[ExpectedCall],
+    tree: DumpTree,
+    options: Options,
+    advice: str | None,
+) -> Iterator[CheckedCall]:
+    """Check each pair in the expected order, and add the causes of inputs that differ."""
+    indices = {call: index for index, call in enumerate(expected)}
+    causes = Causes(expected, options.pictures)
+    expected_numbers = numbers_in(each.source for each in expected if each.source)
+    actual_numbers = numbers_in(tree.calls)
+    for call, dumped in pairing.pairs:
+        checked = _check_pair(call, dumped, indices[call], options, advice)
+        checked = with_causes(causes, call, dumped, checked, options)
+        actual_number = actual_numbers.get(CallId.of(dumped))
+        checked = _with_numbers(checked, call, expected_numbers, actual_number)
+        if len(pairing.pairs) > 1 or dumped.is_converted:
+            checked = _with_note(checked, f"from {dumped.label}")
+        yield checked
+
+
+def _not_in_dump(call: ExpectedCall) -> CheckedCall:
+    """Make the result for an expected call that the dump lacks. It blocks a match."""
+    reason = f"the dump has no call of {call.op} for it"
+    outputs = tuple(not_compared(each.name, reason) for each in call.outputs.values())
+    return left_open(f"{call.label} is not in the dump").replace(outputs=outputs)
 
 
 def _with_numbers(
@@ -97,109 +122,130 @@ def _with_numbers(
     return checked.replace(paired=paired)
 
 
-def _checked(
-    call: ExpectedCall, dumped: DumpedCall, number: int, options: Options, advice: str | None
+def _check_pair(
+    call: ExpectedCall, dumped: DumpedCall, index: int, options: Options, advice: str | None
 ) -> CheckedCall:
+    """Check a dumped call against its partner, which has this `index` among the expected calls."""
     if call.source:
         checked = check_two_dumps(call.source, dumped, call.title, options)
     else:
         checked = check_call(call, dumped, options)
-    other_data = [each.name for each in checked.inputs if each.verdict == "different"]
-    if call.group and not other_data and _asks_for_another_layout(checked, dumped, options):
+    differing = [each.name for each in checked.inputs if each.verdict == "different"]
+    if call.group and not differing and _asks_for_another_layout(checked, dumped, options):
         reason = f"{dumped.label} asks for other formats than {call.label}: {advice}"
         outputs = tuple(not_compared(each.name, reason) for each in checked.outputs)
         checked = checked.replace(outputs=outputs, kernels=())
     if call.group:  # Inputs that agree only served to find the call.
-        checked = checked.replace(inputs=tuple(e for e in checked.inputs if e.name in other_data))
+        checked = checked.replace(inputs=tuple(e for e in checked.inputs if e.name in differing))
     if dumped.is_consumer:
         note = remark(f"the outputs were compared with the inputs of {dumped.name}")
         checked = checked.replace(gaps=(note, *checked.gaps))
-    diverged = next((each.kernel for each in checked.kernels if each.verdict == "different"), None)
-    if not (dumped.is_aclnn or dumped.is_converted or dumped.kernels) and checked.findings:
-        diverged = call.op  # The call is itself a kernel.
-    message = diverged and f"{diverged} is the first kernel that diverged"
-    alone = verdict(_alone(dumped, options)) if other_data else None
-    if alone:
-        message = f"the device was fed other data: the input {', '.join(other_data)} differs"
-        message += _ON_ITS_OWN_INPUTS[alone]
+
+    diverged = message = on_own_inputs = None
+    if differing:
+        on_own_inputs = _verdict_on_own_inputs(dumped, options)
+        message = f"the device was fed other data: the input {', '.join(differing)} differs"
+        message += _ON_ITS_OWN_INPUTS[on_own_inputs]
+    else:
+        diverged = _first_divergent_kernel(call, dumped, checked)
+        message = diverged and f"{diverged} is the first kernel that diverged"
     paired = PairedCall(
-        call=number,
+        call=index,
         op=call.op,
         path=dumped.label,
-        inputs_differ=tuple(other_data),
-        first_divergent_kernel=None if other_data else diverged,
+        inputs_differ=tuple(differing),
+        first_divergent_kernel=diverged,
         kernels=checked.kernels,
         tiling=checked.every_tiling,
         message=message,
-        on_own_inputs=alone,
+        on_own_inputs=on_own_inputs,
     )
     return checked.replace(paired=paired)
 
 
-def _alone(dumped: DumpedCall, options: Options) -> list[CheckedCall]:
+def _first_divergent_kernel(
+    call: ExpectedCall, dumped: DumpedCall, checked: CheckedCall
+) -> str | None:
+    """Return the name of the first kernel that differs. The call may itself be that kernel."""
+    if dumped.is_kernel and checked.findings:
+        return call.op
+    return next((each.kernel for each in checked.kernels if each.verdict == "different"), None)
+
+
+def _verdict_on_own_inputs(dumped: DumpedCall, options: Options) -> Verdict:
+    """Judge a dumped call by its own inputs. One that another tool dumped cannot be judged so."""
     if dumped.is_converted:
-        return []
+        return "not_compared"
     parts = [dumped] if dumped.name else dumped.kernels
-    return [each.checked for part in parts for each in check_by_own_inputs(part, options.quick())]
+    results = [each for part in parts for each in check_by_own_inputs(part, options.quick())]
+    return verdict(each.checked for each in results)
 
 
 def _asks_for_another_layout(checked: CheckedCall, dumped: DumpedCall, options: Options) -> bool:
     """Whether the outputs have other formats than expected, and are right in those."""
     mislabelled = any("format-label-wrong" in each.faults for each in checked.outputs)
-    return mislabelled and verdict(_alone(dumped, options)) == "equal"
+    return mislabelled and _verdict_on_own_inputs(dumped, options) == "equal"
 
 
-def _noting(checked: CheckedCall, note: str) -> CheckedCall:
-    inputs, outputs = (
-        tuple(each.replace(notes=(*each.notes, note)) for each in side)
-        for side in (checked.inputs, checked.outputs)
+def _with_note(checked: CheckedCall, note: str) -> CheckedCall:
+    """Add a note to each input and output."""
+    return checked.replace(
+        inputs=each_with_note(checked.inputs, note), outputs=each_with_note(checked.outputs, note)
     )
-    return checked.replace(inputs=inputs, outputs=outputs)
 
 
-def _unpaired(
+def _check_unpaired(
     dumped: DumpedCall, expected: Sequence[ExpectedCall], options: Options, advice: str | None
 ) -> Iterator[CheckedCall]:
-    """A dumped call with no partner. What is modelled of it is judged by its own inputs."""
-    op, is_modelled = op_of(dumped), op_named(dumped.name) is not None
-    first = next(iter(expected), None)
-    if first and first.group:  # Groups cover one op, and say nothing of the rest of a program.
-        needs_partner = op == first.op
-    else:
-        needs_partner = is_modelled or bool(first and first.source)
-    if needs_partner and not dumped.input_digests:
-        yield left_open(f"{dumped.label} has no partner, and {lack_of('inputs', dumped)}")
-    elif needs_partner:
-        yield left_open(f"{dumped.label} has no partner" + (f": {advice}" if advice else ""))
-    elif dumped.name and not is_modelled:
-        yield CheckedCall(not_modelled=op)
-    for alone in check_by_own_inputs(dumped, options.quick()):
-        checked, label = alone.checked, alone.dumped.label
+    """Report a dumped call that has no partner, and judge it by its own inputs.
+
+    Only findings and obstacles are kept from that check, so it cannot make a match.
+    """
+    if _needs_partner(dumped, expected):
+        reason = f"{dumped.label} has no partner"
+        if not dumped.input_digests:
+            reason += f", and {lack_of('inputs', dumped)}"
+        elif advice:
+            reason += f": {advice}"
+        yield left_open(reason)
+    elif dumped.name and op_named(dumped.name) is None:
+        yield CheckedCall(not_modelled=op_of(dumped))
+    for result in check_by_own_inputs(dumped, options.quick()):
+        checked, label = result.checked, result.dumped.label
         wrong = [each for each in checked.tensors if each.verdict == "different"]
         note = f"from {label}, which has no partner and is judged by its own inputs"
         yield CheckedCall(
-            outputs=tuple(each.replace(notes=(*each.notes, note)) for each in wrong),
+            outputs=each_with_note(wrong, note),
             tiling=tuple(each for each in checked.every_tiling if each.equal is False),
             gaps=tuple(Gap(f"{label}: {reason}") for reason in checked.obstacles),
             synthetic=checked.synthetic,
         )
 
 
-def _by_tiling_keys(
+def _needs_partner(dumped: DumpedCall, expected: Sequence[ExpectedCall]) -> bool:
+    """Whether a dumped call is in scope, so that the lack of a partner blocks a match."""
+    if expected and expected[0].group:  # Groups cover one op, and say nothing of any other.
+        return op_of(dumped) == expected[0].op
+    if expected and expected[0].source:  # Two dumps must have the same calls, modelled or not.
+        return True
+    return op_named(dumped.name) is not None
+
+
+def _check_tiling_keys(
     expected: Sequence[ExpectedCall], files: Sequence[TensorFile]
 ) -> Iterator[CheckedCall]:
-    """Whether some kernel object, or its .json, has the variant that each launch asks for."""
+    """Check each launch's tiling key against the kernel binaries, or their .json, among `files`."""
     binaries = [(file, file.origin) for file in files if file.origin and file.origin.tiling_keys]
     if not binaries:
         return
-    for number, call in enumerate(expected):
+    for index, call in enumerate(expected):
         for launch in call.launches or ():
-            own = [
-                (f, origin) for f, origin in binaries if names_kernel(origin.kernel, launch.name)
-            ]
-            keys = {key for _, origin in own for key in origin.tiling_keys}
-            if tiling := key_among(launch.tiling, keys):
-                paired = PairedCall(
-                    call=number, op=call.op, path=str(own[0][0].path), tiling=tiling
-                )
+            paths, keys = [], set[int]()
+            for file, origin in binaries:
+                if names_kernel(origin.kernel, launch.name):
+                    paths.append(file.path)
+                    keys.update(origin.tiling_keys)
+            tiling = key_among(launch.tiling, keys)
+            if tiling:
+                paired = PairedCall(call=index, op=call.op, path=str(paths[0]), tiling=tiling)
                 yield CheckedCall(tiling=tiling, paired=paired)

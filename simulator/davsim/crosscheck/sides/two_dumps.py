@@ -1,4 +1,4 @@
-"""One dumped call against another. The model says which differences are no findings."""
+"""Compares one dumped call with another. The model says which differences are no findings."""
 
 from davsim.files import DumpedCall
 
@@ -6,6 +6,7 @@ from ..call import check_call
 from ..expected import from_files
 from ..own_inputs import OwnInputsCheck, check_by_own_inputs
 from ..rebuilt import Options
+from ..tensors import each_with_note
 from ..verdict import CheckedCall, Gap, verdict
 
 _BOTH_RIGHT = "the two dumps differ, but both agree with the model, whose figures these are"
@@ -15,10 +16,14 @@ _LABEL_FAULTS = {"format-label-wrong", "dtype-mislabelled"}
 def check_two_dumps(
     ours: DumpedCall, theirs: DumpedCall, title: str, options: Options
 ) -> CheckedCall:
-    """Check one dumped call against another. Either may be damaged, so both ways round."""
+    """Check one dumped call against another, with `ours` as the expected side.
+
+    Either may be damaged, so they are also checked the other way round. What only that second
+    check finds blocks a match, but is no finding.
+    """
     checked = _one_way(ours, theirs, title, options)
-    has_more_kernels = _kernel_outputs(theirs) > _kernel_outputs(ours)
-    if (checked.findings and not has_more_kernels) or not options.whole_calls:
+    has_more_kernels = _count_kernel_outputs(theirs) > _count_kernel_outputs(ours)
+    if not options.whole_calls or (checked.findings and not has_more_kernels):
         return checked
     back = _one_way(theirs, ours, title, options.quick())
     if has_more_kernels and not back.findings:  # A kernel that differs then only lacks a partner.
@@ -27,27 +32,34 @@ def check_two_dumps(
     return checked.replace(gaps=(*checked.gaps, *map(Gap, reasons)))
 
 
-def _kernel_outputs(dumped: DumpedCall) -> int:
+def _count_kernel_outputs(dumped: DumpedCall) -> int:
+    """Count the outputs in a call's L0 files."""
     return sum(len(kernel.sides()[1]) for kernel in dumped.kernels)
 
 
 def _one_way(ours: DumpedCall, theirs: DumpedCall, title: str, options: Options) -> CheckedCall:
-    """Compare byte for byte, and then excuse never-written bytes and another order of summation."""
+    """Compare two dumped calls byte for byte.
+
+    Outputs may differ in never-written bytes, or by the order of summation. So they pass if the
+    model finds both calls right, for the same arguments.
+    """
     checked = check_call(from_files(ours, title, theirs), theirs, options)
     if not checked.findings or not _only_output_bytes_differ(checked):
         return checked
-    one, other = (_if_right(each, options) for each in (ours, theirs))
+    one, other = _if_right(ours, options), _if_right(theirs, options)
     if one is None or other is None or _arguments(one) != _arguments(other):
         return checked
     shown = one.checked if verdict([one.checked]) == "close" else other.checked
-    outputs = tuple(each.replace(notes=(*each.notes, _BOTH_RIGHT)) for each in shown.outputs)
+    outputs = each_with_note(shown.outputs, _BOTH_RIGHT)
     return checked.replace(outputs=outputs, kernels=shown.kernels)
 
 
 def _only_output_bytes_differ(checked: CheckedCall) -> bool:
-    written = checked.outputs + tuple(each for kernel in checked.kernels for each in kernel.outputs)
-    has_other_inputs = any(each.verdict == "different" for each in checked.inputs)
-    return not has_other_inputs and not any(_LABEL_FAULTS & {*each.faults} for each in written)
+    """Whether no input of the call differs, and no output has a wrong label."""
+    if any(each.verdict == "different" for each in checked.inputs):
+        return False
+    outputs = checked.outputs + tuple(each for kernel in checked.kernels for each in kernel.outputs)
+    return all(_LABEL_FAULTS.isdisjoint(each.faults) for each in outputs)
 
 
 def _if_right(dumped: DumpedCall, options: Options) -> OwnInputsCheck | None:
@@ -58,9 +70,12 @@ def _if_right(dumped: DumpedCall, options: Options) -> OwnInputsCheck | None:
     return None
 
 
-def _arguments(alone: OwnInputsCheck) -> object:
-    """Return the call as it was read. Two dumps may each be right only for another reading."""
-    assert alone.rebuilt is not None and alone.run is not None
-    sources, op = alone.rebuilt.sources, alone.rebuilt.op
+def _arguments(result: OwnInputsCheck) -> object:
+    """Return the rebuilt call and the digests of its inputs.
+
+    Two dumps may each be right, but for different readings. Then these differ.
+    """
+    assert result.rebuilt is not None and result.run is not None
+    sources, op = result.rebuilt.sources, result.rebuilt.op
     digests = {name: each.sha256() for name, each in sources.items() if not op.writes(name)}
-    return alone.run.outcome.call, digests
+    return result.run.outcome.call, digests
