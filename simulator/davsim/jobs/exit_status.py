@@ -20,15 +20,20 @@ class ExitStatus(IntEnum):
     def of_all(cls, statuses: Iterable["ExitStatus"]) -> "ExitStatus":
         """Return 1 if any status is 1, else 2 if any is 2 or there is none, else 0."""
         seen = set(statuses)
-        return cls.FINDING if cls.FINDING in seen else max(seen, default=cls.UNJUDGED)
+        if cls.FINDING in seen:
+            return cls.FINDING
+        if cls.UNJUDGED in seen or not seen:
+            return cls.UNJUDGED
+        return cls.FINE
 
     @classmethod
     def of_verdict(cls, verdict: str) -> "ExitStatus":
-        """For the verdict on a tensor, or on a dumped call."""
+        """Return the status for the verdict on a tensor, or on a dumped call."""
         return _BY_VERDICT[verdict]
 
     @classmethod
     def of_comparison(cls, equal: bool | None) -> "ExitStatus":
+        """Return 0 for True, 1 for False, and 2 for None."""
         return {True: cls.FINE, False: cls.FINDING, None: cls.UNJUDGED}[equal]
 
 

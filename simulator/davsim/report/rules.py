@@ -2,12 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 from davsim.crosscheck.links.meanings import LINKS
-from davsim.crosscheck.names import op_named
+from davsim.crosscheck.names import installed_ops
 from davsim.files import Case, read_cases
 from davsim.jobs import check_case
 from davsim.jobs.check import ASSUMED
@@ -72,10 +72,11 @@ def explain(query: str) -> Lines:
     Raises `InputError` if `query` is none of them.
     """
     text = query.strip().strip("`'\"")
-    ops = [op for name in op_names() if isinstance(op := op_named(name), Op)]
+    ops = installed_ops()
     if re.fullmatch(r"-?\d{1,10}", text):
         return _status_lines(int(text), ops)
-    ids = {name_key(id): id for id in (*_OF_THE_CORE, *(id for op in ops for id in _ids(op)))}
+    of_ops = [id for op in ops for id in _ids(op)]
+    ids = {name_key(id): id for id in (*_OF_THE_CORE, *of_ops)}
     if name_key(text) in ids:
         return _id_lines(ids[name_key(text)], ops)
     try:
@@ -87,10 +88,12 @@ def explain(query: str) -> Lines:
 
 
 def _ids(op: Op) -> list[str]:
+    """List the ids of an op's rules and warnings, and those that earlier releases gave."""
     return list(dict.fromkeys([*(r.id for r in op.rules()), *op.warnings(), *op.successors()]))
 
 
 def _status_lines(status: int, ops: list[Op]) -> Lines:
+    """Explain a status, and list the rules that give it."""
     meaning = (_STATUSES | _OTHER_CODES).get(status)
     giving = {op.name: [rule for rule in op.rules() if rule.status == status] for op in ops}
     if meaning is None and not any(giving.values()):
@@ -104,13 +107,15 @@ def _status_lines(status: int, ops: list[Op]) -> Lines:
 
 
 def _id_lines(id: str, ops: list[Op]) -> Lines:
+    """Explain one id for each op that has it, and follow an old id to its new one."""
     if id in _OF_THE_CORE:
         meaning, fix = _OF_THE_CORE[id]
         yield from (id, *wrap(f"means: {meaning}", 2), *wrap(f"fix: {fix}", 2))
     # Entries that share their rules are told together.
     sharing: dict[tuple[str, ...], list[str]] = {}
     for op in ops:
-        if lines := tuple(_meaning_lines(id, op)):
+        lines = tuple(_meaning_lines(id, op))
+        if lines:
             sharing.setdefault((*lines, *_fix_lines(id, op)), []).append(op.name)
     for lines, names in sharing.items():
         yield from wrap(f"{id}, of {', '.join(names)}")
@@ -121,6 +126,7 @@ def _id_lines(id: str, ops: list[Op]) -> Lines:
 
 
 def _meaning_lines(id: str, op: Op) -> Lines:
+    """Say what an op's rule needs, or what its warning means."""
     for requires, status in dict.fromkeys((r.requires, r.status) for r in op.rules() if r.id == id):
         yield from wrap(f"needs: {requires} (else status {status})", 2)
     if id in op.warnings():
@@ -128,49 +134,62 @@ def _meaning_lines(id: str, op: Op) -> Lines:
 
 
 def _fix_lines(id: str, op: Op) -> Lines:
+    """Give the fix for an id: the one that the op states, or else the one of an example."""
     if id in op.fixes():
         yield from wrap(f"fix: {op.fixes()[id]}", 2)
-    elif example := _example(id, op):
-        case, finding = example
-        yield from wrap(f"example: {finding.message}", 2)
-        yield from wrap(f"fix: {Hint.parse(finding.hint).fix or _NO_SINGLE_FIX}", 2)
-        call = find_op(case.op).bind(case.descriptors, case.attrs)
-        yield from call_lines(f"in that call of {case.op}", call.tensors, call.attrs)
-    else:
+        return
+    example = _example(id, op)
+    if example is None:
         yield f"  fix: {_NO_SINGLE_FIX}"
+        return
+    case, finding = example
+    yield from wrap(f"example: {finding.message}", 2)
+    yield from wrap(f"fix: {Hint.parse(finding.hint).fix or _NO_SINGLE_FIX}", 2)
+    call = find_op(case.op).bind(case.descriptors, case.attrs)
+    yield from call_lines(f"in that call of {case.op}", call.tensors, call.attrs)
 
 
 def _op_lines(op: Op) -> Lines:
+    """Show an op's rule reference, and a table of the fixes that are known."""
     yield from rule_reference([op])
     rows = []
     for id in _ids(op):
         if id in op.fixes():
             rows.append((id, "", op.fixes()[id]))
-        elif (example := _example(id, op)) and (fix := Hint.parse(example[1].hint).fix):
-            rows.append((id, example[1].message, fix))
+            continue
+        example = _example(id, op)
+        if example is None:
+            continue
+        _, finding = example
+        fix = Hint.parse(finding.hint).fix
+        if fix:
+            rows.append((id, finding.message, fix))
     yield from _table(("Id", "Example", "Fix"), rows)
 
 
 def _example(id: str, op: Op) -> tuple[Case, Finding] | None:
-    """A call that shows an id. It is checked now, so its words are the op's own."""
-    return next(_findings_in(_examples(Path(inspect.getfile(type(op))).parent), id), None)
+    """Find an example that shows an id. It is checked now, so its words are the op's own."""
+    folder = Path(inspect.getfile(type(op))).parent
+    for case in _examples(folder):
+        if id not in case.id.split():
+            continue
+        result = check_case(case)
+        for finding in result.violations + result.warnings:
+            if finding.rule == id:
+                return case, finding
+    return None
 
 
 @cache
 def _examples(folder: Path) -> list[Case]:
+    """Read the example cases in an op's folder, if it has any."""
     return read_cases(folder / _EXAMPLES) if (folder / _EXAMPLES).is_file() else []
 
 
-def _findings_in(cases: Iterable[Case], id: str) -> Iterator[tuple[Case, Finding]]:
-    for case in cases:
-        if id in case.id.split():
-            result = check_case(case)
-            findings = result.violations + result.warnings
-            yield from ((case, finding) for finding in findings if finding.rule == id)
-
-
 def _table(headers: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> Lines:
-    if lines := [_row(f"`{id}`", *cells) for id, *cells in rows]:
+    """Give a Markdown table whose first column is code, or nothing if there are no rows."""
+    lines = [_row(f"`{id}`", *cells) for id, *cells in rows]
+    if lines:
         yield from ("", _row(*headers), "|---" * len(headers) + "|", *lines)
 
 

@@ -42,23 +42,30 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, operand: Operand, tensors: Mapping[str, Tensor]) -> "Window":
+        """Return the window on a kernel's operand."""
         return cls(tensors[operand.tensor], operand.descriptor, operand.start)
 
     def read(self) -> Bytes:
-        """Past the end of the tensor a device finds unrelated bytes, and we the fresh pattern."""
+        """Return the bytes of the window.
+
+        Past the end of the tensor a device would find unrelated bytes. Here they have the pattern
+        of memory that was never written.
+        """
         inside = self.tensor.raw()[max(0, self.start) :][: self.descriptor.nbytes]
         tail = self.descriptor.nbytes - inside.size
         return np.pad(inside, (0, tail), constant_values=NEVER_WRITTEN) if tail else inside
 
     @property
     def unwritten(self) -> Ranges:
-        size, inside = self.descriptor.nbytes, self.tensor.stop - self.tensor.start - self.start
+        """The bytes of the window that were never written, or lie past the end of the tensor."""
+        size = self.descriptor.nbytes
+        inside = self.tensor.stop - self.tensor.start - self.start
         holes = self.tensor.unwritten.within(self.start, self.start + size)
         return holes.adding(max(0, inside), size) if inside < size else holes
 
 
 def dumped_inputs(kernel: Kernel) -> tuple[Operand, ...]:
-    """The inputs of a kernel as an L0 dump shows them."""
+    """Return the inputs of a kernel as an L0 dump shows them."""
     return kernel.dumped_inputs
 
 
@@ -87,28 +94,33 @@ class DumpWriter(Observer):
         self._call = ""
 
     def configure(self, mode: str, statistics: bool = False) -> None:
-        """What to write from now on. With `statistics`, CSV files stand in for the tensors."""
+        """Set what is written from now on. With `statistics`, CSV files replace the tensors."""
         if mode not in DUMP_MODES:
             raise unknown("dump mode", mode, DUMP_MODES)
         self._sides, self._statistics = DUMP_MODES[mode], statistics
 
     def call_started(self, outcome: Outcome) -> None:
+        """Write the L2 file of the call's inputs."""
         self._call = f"{outcome.op.name}_{self._calls}"
         self._calls += 1
         self._write_arguments(outcome, "input")
 
     def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        """Write the L0 file of the kernel's inputs."""
         self._write_operands(kernel, "input", kernel.dumped_inputs, tensors)
 
     def launched(
         self, kernel: Kernel, tensors: Mapping[str, Tensor], warnings: Sequence[Finding]
     ) -> None:
+        """Write the L0 file of the kernel's output."""
         self._write_operands(kernel, "output", [kernel.dumped_output], tensors)
 
     def call_ended(self, outcome: Outcome) -> None:
+        """Write the L2 file of the call's outputs."""
         self._write_arguments(outcome, "output")
 
     def _write_arguments(self, outcome: Outcome, side: str) -> None:
+        """Write one L2 file. A kernel op has none, and neither has a call that does not run."""
         if not outcome.plan.runs or isinstance(outcome.op, KernelOp):
             return
         described = {**outcome.call.tensors, **outcome.plan.rewrites}
@@ -123,7 +135,9 @@ class DumpWriter(Observer):
     def _write_operands(
         self, kernel: Kernel, side: str, operands: Iterable[Operand], tensors: Mapping[str, Tensor]
     ) -> None:
-        if name := kernel.dump_name:
+        """Write one L0 file, unless the kernel leaves no dump."""
+        name = kernel.dump_name
+        if name:
             entries = [(Window.of(each, tensors), _original_shape(each)) for each in operands]
             self._write("L0", name, side, entries)
 
@@ -145,7 +159,9 @@ class DumpWriter(Observer):
             f"{self._call}_{level}", name, task, _STREAM, self._time
         )
         payloads = [_payload(*each) for each in present]
-        with atomic_file(path := Path(f"{path}.csv") if self._statistics else path) as file:
+        if self._statistics:
+            path = Path(f"{path}.csv")
+        with atomic_file(path) as file:
             if self._statistics:
                 write_statistics(file, side, payloads)
             else:
@@ -154,7 +170,7 @@ class DumpWriter(Observer):
 
 
 def _original_shape(operand: Operand) -> Shape:
-    """In an L0 file, a fractal tensor has the shape of the matrix that it stores."""
+    """Return an operand's `original_shape` in an L0 file. For NZ, it is that of the matrix."""
     tensor = operand.descriptor
     if not tensor.format.is_nz:
         return tensor.storage_shape

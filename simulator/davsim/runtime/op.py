@@ -97,73 +97,83 @@ class Op(ABC):
 
     @abstractmethod
     def plan(self, call: Call, soc: Soc) -> Plan:
-        """A pure function. It may also raise `NotModelled` or `Fault`."""
+        """Decide what a call does, from its descriptors alone: a refusal, or a list of launches.
+
+        It must be a pure function. It may also raise `NotModelled` or `Fault`.
+        """
 
     def auto_outputs(self, call: Call) -> Mapping[str, Descriptor]:
-        """The descriptors that the outputs missing from `call` should have."""
+        """Return the descriptors that the outputs missing from `call` should have."""
         return {}
 
     def steer(self, call: Call, plan: Plan, storages: Mapping[str, Bytes]) -> Plan:
-        """A plan that runs, once the bytes of the `steering` inputs are known. It may fault."""
+        """Complete a plan that runs, given the bytes of the `steering` inputs. It may fault."""
         return plan
 
     def rebuild(self, evidence: Evidence) -> Rebuilt:
-        """The call that a dump shows. `verify` passes over the ops that do not override this."""
+        """Work out the call that a dump shows. `verify` skips an op that does not override this."""
         raise CannotRebuild(f"{self.name} cannot be rebuilt from a dump")
 
     def rules(self) -> Iterable[Rule[Any]]:
-        """The op's contract, for the rule reference."""
+        """List the op's rules, for the rule reference."""
         return ()
 
     def warnings(self) -> Mapping[str, str]:
-        """The id and the meaning of each warning that the op can give, for the rule reference."""
+        """Return the meaning of each warning that the op can give, by id."""
         return {}
 
     def fixes(self) -> Mapping[str, str]:
-        """By id, the fixes that no example in the package's `examples.jsonl` shows."""
+        """Return, by id, the fixes that no example in the package's `examples.jsonl` shows."""
         return {}
 
     def successors(self) -> Mapping[str, tuple[str, str]]:
-        """For each id that only an earlier release gave: the op that has it now, and its new id."""
+        """Map each id that only an earlier release gave to its op and its id today."""
         return {}
 
     def violations(self, call: Call, plan: Plan, soc: Soc) -> tuple[Finding, ...]:
-        """Every rule that a refused call breaks, the refusal first, each with its fix.
+        """Return every rule that a refused call breaks, the refusal first, each with its fix.
 
         Override it to add what would make planning slow.
         """
         return (plan.refusal.finding, *plan.also_broken) if plan.refusal else ()
 
     def chain(self, call: Call, plan: Plan, soc: Soc, choices: Mapping[str, Any]) -> Chain | None:
-        """Hold the outputs against the call that would consume them, if the op knows of one.
+        """Check the outputs against the call that would consume them, if the op knows of one.
 
         `choices` has what the user says of that call; the op defines its keys.
         """
         return None
 
     def parts(self, call: Call) -> Mapping[str, Part]:
-        """The operands of an accepted call that other calls prepare or read, by parameter.
+        """Return, by parameter, the operands that other calls prepare or read.
 
-        They are followed from writer to reader, in dumps, traces and running programs.
+        It is asked only of an accepted call. These parts are followed from writer to reader, in
+        dumps, traces and running programs.
         """
         return {}
 
     def misread(self, call: Call, data: Mapping[str, Bytes]) -> Iterable[Link]:
-        """What the bytes of the input `parts` alone show to be wrong, by parameter."""
+        """Return what is wrong with the input `parts`, judged by their bytes alone.
+
+        `data` has those bytes, by parameter.
+        """
         return ()
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
+        """The names of the tensors and tensor lists that the op reads."""
         return tuple(each.name for each in self.parameters if each.kind in ("input", "input_list"))
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
+        """The names of the tensors and tensor lists that the op writes."""
         return tuple(
             each.name for each in self.parameters if each.kind in ("output", "output_list")
         )
 
     @cached_property
     def attributes(self) -> Mapping[str, Parameter]:
+        """The parameters that are no tensors, by name."""
         return {each.name: each for each in self.parameters if each.kind in _PARSERS}
 
     @cached_property
@@ -182,7 +192,7 @@ class Op(ABC):
         return split_item(name)[0] in self.outputs
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Some value for each tensor, under its proper name and in the order of a dump.
+        """Return the values `given` for tensors under their proper names, in a dump's order.
 
         A list is spread out into its items. One value in its place is a list of one.
         """
@@ -194,7 +204,7 @@ class Op(ABC):
         named: dict[str, Any] = {}
         for name, kind in self._kinds.items():
             if name in grouped:
-                named |= _named(name, kind.endswith("list"), grouped[name])
+                named |= _name_items(name, kind.endswith("list"), grouped[name])
         return named
 
     def bind(
@@ -202,16 +212,23 @@ class Op(ABC):
         tensors: Mapping[str, _Described | Sequence[_Described]],
         attrs: Mapping[str, object] | None = None,
     ) -> Call:
-        """A call with its names checked, its defaults filled in and its `"auto"` resolved."""
+        """Make a call: check the names, fill in the defaults and resolve each `"auto"` output.
+
+        Raises `InputError` for an unknown name, or for an attribute that is missing or malformed.
+        """
         given = self.arguments(tensors)
         values = respell(attrs or {}, self.attributes, f"{self.name} attribute")
-        settled = {name: _value(each, values.get(name)) for name, each in self.attributes.items()}
+        settled = {
+            name: _parse_attribute(each, values.get(name)) for name, each in self.attributes.items()
+        }
         known = {name: each for name, each in given.items() if isinstance(each, Descriptor)}
         nulls = [name for name, each in given.items() if each is None and name not in self._kinds]
         call = Call(self.name, known, settled, tuple(nulls))
-        if not (auto := [name for name, each in given.items() if each == AUTO]):
+        auto = [name for name, each in given.items() if each == AUTO]
+        if not auto:
             return call
-        if inputs := [name for name in auto if not self.writes(name)]:
+        inputs = [name for name in auto if not self.writes(name)]
+        if inputs:
             raise InputError(f'{min(inputs)} is an input, and only outputs can be "auto"')
         if type(self).auto_outputs is Op.auto_outputs:
             raise InputError(f'{self.name} cannot work out "auto" outputs: describe {auto[0]}')
@@ -221,9 +238,10 @@ class Op(ABC):
     def prepare(
         self, call: Call, soc: Soc, strict: bool = False, addresses: Mapping[str, int] | None = None
     ) -> Plan:
-        """`plan`, with what holds for every op: bounds, strict mode, and errors as values.
+        """Call `plan`, and add what holds for every op: the bounds check, and strict mode.
 
-        Where `addresses` show a copy onto itself, it is left out as the host leaves it out.
+        `NotModelled` and `Fault` are returned in the plan, and not raised. Where `addresses` show a
+        copy onto itself, it is left out as the host leaves it out.
         """
         try:
             plan = self.plan(call, soc).at(addresses or {}).bounded(call)
@@ -240,10 +258,13 @@ class KernelOp(Op):
     parameters = (Parameter("src", "input"), Parameter("dst", "output"))
 
     @abstractmethod
-    def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan: ...
+    def plan_launch(self, src: Descriptor, dst: Descriptor, soc: Soc) -> Plan:
+        """Plan the launch for two tensors that are not null."""
 
     def plan(self, call: Call, soc: Soc) -> Plan:
-        if refusal := first_violation(self.name, [BOTH_PRESENT], call):
+        """Refuse a null tensor, and leave the rest to `plan_launch`."""
+        refusal = first_violation(self.name, [BOTH_PRESENT], call)
+        if refusal:
             return Plan(refusal=refusal)
         return self.plan_launch(call.tensors["src"], call.tensors["dst"], soc)
 
@@ -257,11 +278,15 @@ BOTH_PRESENT = Rule[Call](
 )
 
 
-def _named(parameter: str, is_list: bool, values: Mapping[int | None, Any]) -> dict[str, Any]:
-    """What is given for one parameter, by place, under the names of its tensors."""
+def _name_items(parameter: str, is_list: bool, values: Mapping[int | None, Any]) -> dict[str, Any]:
+    """Return the values of one parameter by tensor name, such as `weight[0]`.
+
+    `values` has them by their place in the list. The key None stands for the parameter as a whole.
+    """
     if values.keys() == {None}:
-        is_item = is_list and values[None] is not None
-        return {item_name(parameter, 0) if is_item else parameter: values[None]}
+        if is_list and values[None] is not None:
+            return {item_name(parameter, 0): values[None]}
+        return {parameter: values[None]}
     if not is_list:
         raise InputError(f"{parameter} is one tensor, and not a list")
     if None in values:
@@ -272,43 +297,45 @@ def _named(parameter: str, is_list: bool, values: Mapping[int | None, Any]) -> d
     return {item_name(parameter, place): values[place] for place in range(len(values))}
 
 
-def _whole(value: Any) -> int:
-    if not -(2**63) <= (number := whole_number(value)) < 2**63:
+def _parse_int(value: Any) -> int:
+    number = whole_number(value)
+    if not -(2**63) <= number < 2**63:
         raise ValueError(value)
     return number
 
 
-def _truth(value: Any) -> bool:
+def _parse_bool(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
 
 
-def _text(value: Any) -> str:
+def _parse_str(value: Any) -> str:
     if not isinstance(value, str) or not value.isprintable():
         raise ValueError(value)
     return value
 
 
-def _real(value: Any) -> float:
+def _parse_float(value: Any) -> float:
     if isinstance(value, bool) or not isfinite(float(value)):
         raise ValueError(value)
     return float(value)
 
 
-def _wholes(value: Any) -> tuple[int, ...]:
-    return tuple(map(_whole, parse_shape(value)))
+def _parse_int_list(value: Any) -> tuple[int, ...]:
+    return tuple(map(_parse_int, parse_shape(value)))
 
 
 _PARSERS: dict[str, tuple[Callable[[Any], AttributeValue], str]] = {
-    "int": (_whole, "a whole number of at most 64 bits"),
-    "bool": (_truth, "true or false"),
+    "int": (_parse_int, "a whole number of at most 64 bits"),
+    "bool": (_parse_bool, "true or false"),
     "dtype": (DType.parse, "a dtype"),
-    "str": (_text, "printable text"),
-    "float": (_real, "a finite number"),
-    "int_list": (_wholes, "a list of whole numbers"),
+    "str": (_parse_str, "printable text"),
+    "float": (_parse_float, "a finite number"),
+    "int_list": (_parse_int_list, "a list of whole numbers"),
 }
 
 
-def _value(parameter: Parameter, value: object) -> AttributeValue:
+def _parse_attribute(parameter: Parameter, value: object) -> AttributeValue:
+    """Return an attribute's value in its own type, or its default for None."""
     parse, wanted = _PARSERS[parameter.kind]
     if value is None:
         if parameter.default is None:

@@ -18,13 +18,13 @@ class Part(NamedTuple):
     layout: str | None = None
     """The order of its bytes, in words, as it is written or as it is read. None if unknown."""
     view: Descriptor | None = None
-    """For a reader: the dense tensor that it takes the bytes for. Faults are named by that."""
+    """For a reader: the dense tensor that it reads the bytes as. The diagnosis uses this view."""
     item: int | None = None
     """For a reader of lists: its place in them. Only the parts at one place belong together."""
 
 
 class Link(msgspec.Struct, frozen=True):
-    """Something wrong with where a call's operand came from, or with what it holds."""
+    """A problem with a call's operand: with the call that it came from, or with its bytes."""
 
     rule: str
     message: str

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import count, takewhile
 from typing import Any
 
 import msgspec
@@ -33,10 +32,13 @@ class Call:
         return {**self.tensors, **dict.fromkeys(self.null_items)}
 
     def items(self, parameter: str) -> list[Descriptor | None]:
-        """The tensors of a list. A null list has none."""
-        names = (item_name(parameter, place) for place in count())
-        present = takewhile(lambda name: name in self.tensors or name in self.null_items, names)
-        return [self.tensors.get(name) for name in present]
+        """Return the tensors of a list, with None for a null item. A null list has none."""
+        items: list[Descriptor | None] = []
+        while True:
+            name = item_name(parameter, len(items))
+            if name not in self.tensors and name not in self.null_items:
+                return items
+            items.append(self.tensors.get(name))
 
 
 class Chain(msgspec.Struct, frozen=True):
@@ -44,7 +46,7 @@ class Chain(msgspec.Struct, frozen=True):
 
     consumer: str
     call: Call | None = None
-    """As derived; None for a consumer that davsim knows only from documents."""
+    """The consumer's call, as derived. None if davsim knows that op only from documents."""
     violations: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     notes: tuple[Finding, ...] = ()
@@ -54,11 +56,11 @@ class Chain(msgspec.Struct, frozen=True):
 
     @property
     def hazards(self) -> tuple[Finding, ...]:
-        """The warnings that the consumer accepts the call and computes the wrong thing."""
+        """The warnings that mean: the consumer accepts the call, but its result is wrong."""
         return tuple(each for each in self.warnings if each.hazard)
 
     def strictly(self) -> "Chain":
-        """The same chain, with each hazard as a violation."""
+        """Return the chain with each hazard as a violation."""
         return msgspec.structs.replace(
             self,
             violations=self.violations + self.hazards,
@@ -67,7 +69,10 @@ class Chain(msgspec.Struct, frozen=True):
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """The launches of a call, or one of three reasons why there are none."""
+    """What a call would do: its launches, or why it does not run.
+
+    There are three such reasons: a `refusal`, a `fault`, and `not_modelled`.
+    """
 
     flow: str | None = None
     mode: str | None = None
@@ -102,27 +107,38 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def rule(self) -> str | None:
+        """The id of the rule that refuses the call, if one does."""
         return self.refusal.finding.rule if self.refusal else None
 
     @property
     def runs(self) -> bool:
+        """Whether the call is accepted, modelled and free of faults."""
         return not (self.refusal or self.fault or self.not_modelled)
 
     @property
     def ending(self) -> str:
-        """How a run ends that makes just this call."""
-        reasons = {"refused": self.refusal, "fault": self.fault, "not-modelled": self.not_modelled}
-        return next((ending for ending, reason in reasons.items() if reason), "completed")
+        """How a run of only this call ends: refused, fault, not-modelled or completed."""
+        if self.refusal:
+            return "refused"
+        if self.fault:
+            return "fault"
+        if self.not_modelled:
+            return "not-modelled"
+        return "completed"
 
     @property
     def why_not(self) -> str | None:
         """Why the call does not run."""
-        return self.refusal.finding.message if self.refusal else self.fault or self.not_modelled
+        if self.refusal:
+            return self.refusal.finding.message
+        return self.fault or self.not_modelled
 
     @property
     def launched(self) -> bool | None:
-        """For a call with status 0, whether upstream schedules its work."""
-        return not (self.refusal or self.idle) if self.status == SUCCESS else None
+        """Whether upstream schedules the call's work. None unless its status is 0."""
+        if self.status != SUCCESS:
+            return None
+        return not (self.refusal or self.idle)
 
     @property
     def defects(self) -> tuple[Finding, ...]:
@@ -130,10 +146,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         return self.quirks + tuple(warning for warning in self.warnings if warning.hazard)
 
     def replace(self, **fields: Any) -> "Plan":
+        """Return a copy with some fields changed."""
         return msgspec.structs.replace(self, **fields)
 
     def then(self, step: "Plan") -> "Plan":
-        """This plan followed by another. The first refusal ends the call."""
+        """Return this plan followed by another. The first refusal ends the call."""
         if self.refusal:
             return self
         flow, mode = self.flow or step.flow, self.mode or step.mode
@@ -155,32 +172,37 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def strictly(self) -> "Plan":
-        """The same plan, but refused if it meets an upstream defect."""
+        """Return the plan for strict mode, which refuses a call that meets an upstream defect."""
         if not self.defects or self.refusal:
             return self
         refusal = Violation(PARAM_INVALID, self.defects[0])
         return self.replace(refusal=refusal, fault=None, not_modelled=None, launches=())
 
     def at(self, addresses: Mapping[str, int]) -> "Plan":
-        """The same plan for tensors at these addresses: without the flat copies in place."""
+        """Return the plan for tensors at these addresses: a flat copy onto itself is left out."""
 
         def in_place(kernel: Kernel) -> bool:
-            source, target = (addresses.get(o.tensor) for o in (kernel.inputs[0], kernel.output))
-            if source is None or target is None:
+            source, target = kernel.inputs[0], kernel.output
+            source_at, target_at = addresses.get(source.tensor), addresses.get(target.tensor)
+            if source_at is None or target_at is None:
                 return False
-            return source + kernel.inputs[0].start == target + kernel.output.start
+            return source_at + source.start == target_at + target.start
 
-        if not (skipped := [k for k in self.launches if k.skips_in_place and in_place(k)]):
+        skipped = [kernel for kernel in self.launches if kernel.skips_in_place and in_place(kernel)]
+        if not skipped:
             return self
+        skipped_quirks = [quirk for kernel in skipped for quirk in kernel.quirks]
         return self.replace(
             launches=tuple(kernel for kernel in self.launches if kernel not in skipped),
-            quirks=tuple(q for q in self.quirks if not any(q in k.quirks for k in skipped)),
+            quirks=tuple(quirk for quirk in self.quirks if quirk not in skipped_quirks),
         )
 
     def bounded(self, call: Call) -> "Plan":
-        """The same plan, but faulted if a launch leaves a tensor's storage."""
+        """Return the plan, with a fault if a launch reads or writes outside a tensor's storage."""
+        if not self.runs:
+            return self
         storages = {**call.tensors, **self.workspace}
-        for kernel in self.launches if self.runs else ():
+        for kernel in self.launches:
             for operand in (*kernel.inputs, kernel.output):
                 size = storages[operand.tensor].nbytes
                 if operand.size and (operand.start < 0 or operand.stop > size):

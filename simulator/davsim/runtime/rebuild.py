@@ -27,7 +27,7 @@ from .plan import Call
 
 GIVEN_FIELDS = ("dtype", "format", "shape", "strides", "offset")
 """What a user can say of a tensor, as `--given src.strides=1,64`."""
-_OF_WIDTH = (DType.FLOAT4_E2M1, DType.UINT8, DType.FLOAT16, DType.FLOAT, DType.INT64)
+_ONE_DTYPE_PER_WIDTH = (DType.FLOAT4_E2M1, DType.UINT8, DType.FLOAT16, DType.FLOAT, DType.INT64)
 
 
 class CannotRebuild(DavsimError):
@@ -48,23 +48,25 @@ class Doubt(NamedTuple):
     difference. Without it, the output must look moved about, or as if it was never written."""
 
     def explains(self, expected: Bytes, stored: StoredTensor) -> bool:
-        """Whether a correct device could have left what is stored."""
+        """Whether a correct device could have left the stored bytes in place of the expected."""
         actual, before = stored.payload(), self.before
         if actual.size != expected.size:
             return False
         if self.explanation:
             return self.explanation(expected, actual)
         if before is None or before.load is None or before.size != actual.size:
-            # Memory that nobody wrote has no reason to resemble the input.
+            # Memory that nobody wrote does not resemble the input, so most bytes must differ.
             return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
         dtype = stored.dtype or DType.UINT8
-        wanted, now, then = (unpack(each, dtype) for each in (expected, actual, before.load()))
-        # Other strides move elements about but make none up, and a lone stray is likelier a fault.
-        strays = now[(now != wanted) & (now != then)]
-        return strays.size != 1 and bool(np.isin(strays, wanted).all())
+        wanted, found, old = (unpack(each, dtype) for each in (expected, actual, before.load()))
+        # Other strides move elements, but make no new values. A single one is likelier a fault.
+        moved = found[(found != wanted) & (found != old)]
+        return moved.size != 1 and bool(np.isin(moved, wanted).all())
 
 
 class DumpedKernel(NamedTuple):
+    """One dumped kernel of a call, as a rebuild hook sees it. Its outputs have no bytes."""
+
     name: str
     inputs: tuple[StoredTensor, ...]
     outputs: tuple[StoredTensor, ...]
@@ -72,7 +74,10 @@ class DumpedKernel(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Rebuilt:
-    """A call, and where the dump's entries go in it."""
+    """One reading of a dump: a call's arguments, and which dumped tensor belongs to each.
+
+    `Op.rebuild` returns it, and `verify` runs it on the model.
+    """
 
     tensors: Mapping[str, Descriptor]
     attrs: Mapping[str, object] = field(default_factory=dict)
@@ -93,18 +98,18 @@ class Rebuilt:
     unchecked: Sequence[str] = ()
     """What this reading cannot check, with the flag that settles it. The call then cannot pass."""
     reservation: Doubt | None = None
-    """For an alternative that leaves a part of the first reading's reference result unwritten.
-    It counts only if the `explanation` holds of that result. If the two differ in nothing else, the
-    call is left open for the `reason`."""
+    """Set it on an alternative that writes only a part of the first reading's reference result.
+    The alternative is then tried only if the `explanation` accounts for the difference. If the two
+    readings agree on all that both write, the call is left open with the `reason`."""
     parts: Mapping[str, Part] | None = None
-    """In place of `Op.parts`, where that would go by views that are made up."""
+    """The parts to use in place of `Op.parts`, where that would rely on made-up views."""
     has_true_views: bool = True
     """False if the views only give the same bytes. `check` then derives no consumer from them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """What a dump says about one call. Outputs have no bytes here, so no hook can fit to them.
+    """What a dump says about one call. Its outputs have no bytes, so that no hook can use them.
 
     Null and empty tensors are not listed, so a place in a list is not a parameter's position.
     """
@@ -127,15 +132,23 @@ class Evidence:
         soc: Soc,
         given: Mapping[str, str],
     ) -> "Evidence":
+        """Collect the evidence on a dumped call, and remove the bytes of all outputs."""
         launched = tuple(
-            DumpedKernel(each.name or "", each.tensors("input"), _blind(each.tensors("output")))
+            DumpedKernel(
+                each.name or "", each.tensors("input"), _without_bytes(each.tensors("output"))
+            )
             for each in kernels
         )
         return cls(
-            inputs=tuple(inputs), outputs=_blind(outputs), kernels=launched, soc=soc, given=given
+            inputs=tuple(inputs),
+            outputs=_without_bytes(outputs),
+            kernels=launched,
+            soc=soc,
+            given=given,
         )
 
     def require(self, inputs: int, outputs: int) -> None:
+        """Raise `CannotRebuild` unless the dump lists this many inputs and outputs."""
         if (len(self.inputs), len(self.outputs)) != (inputs, outputs):
             raise CannotRebuild(
                 f"the dump lists {len(self.inputs)} inputs and {len(self.outputs)} outputs, "
@@ -143,9 +156,10 @@ class Evidence:
             )
 
     def describe(self, stored: StoredTensor, name: str, *, moves_bytes: bool = False) -> Descriptor:
-        """Parameter `name` as a dense view of a dumped storage, unless the user gave its view.
+        """Return the descriptor of parameter `name`: a dense view of a dumped storage.
 
-        An op that only `moves_bytes` can do without a dtype, as the size tells the width.
+        What the user gave with `--given` overrides the dump. An op that only `moves_bytes` needs no
+        dtype, as the size tells the width. Raises `CannotRebuild` if something is missing.
         """
         said = {key: self.given.get(f"{name}.{key}") for key in GIVEN_FIELDS}
         if stored.format is Format.UNDEFINED and not said["format"]:
@@ -159,7 +173,8 @@ class Evidence:
         storage = view if stored.shape is None else stored.shape
         dtype = DType.parse(said["dtype"]) if said["dtype"] else stored.dtype
         if dtype is None and moves_bytes:
-            dtype = next((d for d in _OF_WIDTH if d.nbytes(prod(storage)) == stored.size), None)
+            fitting = (d for d in _ONE_DTYPE_PER_WIDTH if d.nbytes(prod(storage)) == stored.size)
+            dtype = next(fitting, None)
             self.assumptions.append(f"{name} has no dtype in the dump; {dtype} has its width")
         if dtype is None:
             raise CannotRebuild(f"the dump has no dtype for {name}; add --given {name}.dtype=DTYPE")
@@ -179,14 +194,15 @@ class Evidence:
     def in_order(
         self, inputs: Sequence[str], outputs: Sequence[str], *, moves_bytes: bool = False
     ) -> Rebuilt:
-        """The plain case: every parameter is dumped, and its view is its storage."""
+        """Rebuild a call whose parameters are all dumped, in this order, as dense tensors."""
         self.require(len(inputs), len(outputs))
         pairs = zip((*inputs, *outputs), (*self.inputs, *self.outputs), strict=True)
         tensors = {name: self.describe(each, name, moves_bytes=moves_bytes) for name, each in pairs}
         return Rebuilt(tensors=tensors, inputs=inputs, outputs=outputs)
 
 
-def _blind(outputs: Sequence[StoredTensor]) -> tuple[StoredTensor, ...]:
+def _without_bytes(outputs: Sequence[StoredTensor]) -> tuple[StoredTensor, ...]:
+    """Return the tensors with only their descriptions."""
     return tuple(replace(each, load=None, placeholder=None) for each in outputs)
 
 

@@ -27,6 +27,7 @@ class Violation(NamedTuple):
     finding: Finding
 
     def error(self) -> Refused:
+        """Return the exception that reports this refusal."""
         found = self.finding
         hint = f"; {found.hint}" if found.hint else ""
         return Refused(self.status, found.rule, f"{found.op}: {found.message}{hint}")
@@ -46,6 +47,7 @@ class Rule(Generic[_Subject]):
     hint: Callable[[_Subject], str | None] = lambda _: None
 
     def violation(self, op: str, subject: _Subject) -> Violation:
+        """Return the violation of this rule by a `subject` that breaks it."""
         return Violation(
             self.status, Finding(op, self.id, self.message(subject), self.hint(subject))
         )
@@ -54,7 +56,7 @@ class Rule(Generic[_Subject]):
 def first_violation(
     op: str, rules: Iterable[Rule[_Subject]], subject: _Subject
 ) -> Violation | None:
-    """The first rule that fails. Each rule may rely on those before it."""
+    """Return the violation of the first rule that fails. A rule may rely on those before it."""
     for rule in rules:
         if not rule.holds(subject):
             return rule.violation(op, subject)
