@@ -125,7 +125,7 @@ MODELS = {
     "gpt2": (
         bf16("h.0.", attn__c_attn=(768, 2304), attn__c_proj=(768, 768), mlp__c_fc=(768, 3072))
         | bf16("", lm_head=(50257, 768)),
-        {"n_head": 12},
+        {"n_head": 12.0},
     ),
     "phi3": (
         bf16(ATTN, qkv_proj=(7680, 5120)) | bf16(MLP, gate_up_proj=(35840, 5120)),

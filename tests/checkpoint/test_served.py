@@ -206,6 +206,31 @@ def test_a_dump_of_the_forward_pass_alone_shows_the_weights(compare, tmp_path):
     assert list(wrong(result)) == ["0.attn.o_proj.weight/rank0/dstTensor"]
 
 
+def test_another_layers_weight_is_named_by_the_scale_that_goes_with_it(compare):
+    ranks = [loaded(0), loaded(1)]
+    put(ranks[0]["o"][0], ranks[0]["down"][0])
+    assert wrong(compare(ranks)) == {"0.attn.o_proj.weight/rank0/dstTensor": ("another-tensor",)}
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_a_w4a4_weight_is_seen_in_its_matmul(tmp_path, spoilt):
+    codes, scales = mx_weight(64, 128)
+    path = save(tmp_path / "m/model.safetensors", made.msmodelslim("o_proj", codes, scales))
+    (path.parent / "quant_model_description.json").write_text('{"model_quant_type": "W4A4_MXFP4"}')
+    checkpoint(path, tmp_path / "out", server="vllm-ascend")
+    if spoilt:
+        swap_nibbles(codes)
+    with Device(observers=[DumpWriter(tmp_path / "dump")]) as device:
+        weight = device.tensor(made.packed(codes), "fp4", codes.shape)
+        scale = device.tensor(scales, "e8m0", (2, 64, 2), strides=(2, 4, 1))
+        x = device.tensor(np.full(128, 0x22, np.uint8), "fp4", (2, 128))
+        x_scale = device.tensor(np.full((2, 2, 2), 127, np.uint8), "e8m0")
+        quant_matmul(x, weight.T, scale, x1_scale=x_scale)
+    result = compare_files(tmp_path / "out", tmp_path / "dump")
+    expected = {"o_proj.weight/weight": ("nibbles-swapped",)} if spoilt else {}
+    assert (result.exit_status, wrong(result)) == (int(spoilt), expected)
+
+
 def test_ranks_that_exchanged_a_layer_are_no_match(compare):
     ranks = [loaded(0), loaded(1)]
     ranks[0]["o"], ranks[1]["o"] = ranks[1]["o"], ranks[0]["o"]
@@ -253,3 +278,10 @@ def test_a_layer_that_is_stored_fused_is_cut_part_by_part(tmp_path, layer, serve
     (weight,) = checkpoint(path, tmp_path / "out", tp=4, server=server).weights
     digests = made.digests({"rank3": made.fractal(codes[expected])})
     assert weight.sha256["rank3/dstTensor" if server else "rank3/outWeight"] == digests["rank3"]
+
+
+def test_a_manifest_of_the_preprocessor_asks_for_the_flag(model, tmp_path):
+    checkpoint(model, tmp_path / "out", tp=RANKS)
+    serve(tmp_path / "dump", [loaded(0)], forward=False)
+    ran = davsim("compare", tmp_path / "out", tmp_path / "dump")
+    assert ran.status == 2 and "--as vllm-ascend" in ran.out.splitlines()[0]

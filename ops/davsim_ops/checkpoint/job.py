@@ -1,6 +1,6 @@
 """Checks every weight of a checkpoint and, on request, prepares them all."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from importlib.metadata import version
@@ -23,6 +23,7 @@ from .results import CheckpointResult, WeightResult, results_of
 from .settings import Settings
 from .stored.families import FLOAT
 from .stored.headers import Headers, changed_files, read_headers
+from .stored.weights import LeftOut
 
 Progress = Callable[[Iterable[Any], Sequence[int]], Iterable[Any]]
 """Wraps the results as they come. It is told how many bytes each stands for."""
@@ -61,12 +62,9 @@ def checkpoint(
         weights=tuple(weight for calls in every for weight in results_of(calls)),
         left_out=tuple(left_out),
         damaged=damaged,
-        warnings=(*headers.warnings, *settings.idle_globs(headers.tensors)),
+        warnings=(*headers.warnings, *_surprises(headers, settings, every, left_out)),
         advice=advice,
     )
-    if is_whole and _is_float_but_declared(headers, result):
-        warning = f"config.json says {headers.schemes.name}, and the weights here are all float"
-        result = replace(result, warnings=(*result.warnings, warning))
     if output is None or not every:
         return result
 
@@ -78,9 +76,22 @@ def checkpoint(
     return replace(result, manifest=Path(output) / store.manifest.name)
 
 
-def _is_float_but_declared(headers: Headers, result: CheckpointResult) -> bool:
-    families = {weight.family for weight in result.weights}
-    return bool(headers.schemes.method) and families == {FLOAT}
+def _surprises(
+    headers: Headers, settings: Settings, every: Sequence[Calls], left_out: Sequence[LeftOut]
+) -> Iterator[str]:
+    """Warn of flags that have no effect on this model, and of a scheme that no weight is in."""
+    yield from settings.idle_globs(headers.tensors)
+    forms = [calls.form for calls in every if calls.form]
+    is_all = not (settings.only or settings.skip or any(each.scheme for each in left_out))
+    if is_all and settings.ep and not any(form.parts[0].experts for form in forms):
+        yield "--ep has no effect: no weight here is an expert"
+    if settings.fit_fp8 and all(form.route.mx for form in forms):
+        yield "--fit-fp8 has no effect: no weight here goes to T-CG"
+    if settings.server and not every:
+        yield f"{settings.server} quantises no float weight: --scale-dtype E8M0 does that first"
+    families = {weight.family for calls in every for weight in calls.weights}
+    if is_all and headers.schemes.method and families == {FLOAT}:
+        yield f"config.json says {headers.schemes.name}, and the weights here are all float"
 
 
 def _header(settings: Settings) -> Header:

@@ -121,7 +121,8 @@ def shard(form: Form, ranks: Ranks) -> Sharded:
     verdicts = [verdict_on(shape) for shape in dict.fromkeys(shapes)]
     own = [each for shards in parts for each in shards.violations]
     violations = own + [each for verdict in verdicts for each in verdict.violations]
-    warnings = [each for found in (*parts, *verdicts) for each in found.warnings]
+    warnings = [each for shards in parts for each in shards.warnings]
+    warnings += [each for verdict in verdicts for each in verdict.warnings]
     first, n = form.parts[0], sum(part.n for part in form.parts)
     whole = CallShape(form.route, first.k, n, first.experts if form.stacked else None)
     verdict = Verdict(

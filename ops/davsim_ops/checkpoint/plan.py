@@ -39,6 +39,8 @@ class Planner:
         self._weights, self._left_out = find_weights(headers, settings)
         self._expert_counts = self._count_experts()
         self._heads_bind_all = self._attention_is_left_out()
+        self._routes = {weight.name: self._route(weight) for weight in self._weights}
+        self._matrices = {weight.name: self._matrix(weight) for weight in self._weights}
 
     def plan(self) -> tuple[list[Calls], list[LeftOut]]:
         """The calls of the chosen weights, and every other tensor, each in the order of names."""
@@ -53,19 +55,22 @@ class Planner:
                 every.append(self._served(name, grid))  # A server joins all parts, or none.
                 continue
             for row in grid:
+                joined = self._form(row) if self._can_join(row) else None
                 for weight in row:
                     reason = reasons[weight.name]
                     if reason:
                         left_out += [LeftOut(tensor.name, reason) for tensor in weight.tensors]
                     else:
-                        every.append(self._alone(weight, row))
+                        every.append(self._alone(weight, joined))
         every.sort(key=lambda calls: natural_key(calls.name))
         return every, sorted(left_out, key=lambda each: natural_key(each.name))
 
     def sharded(self, form: Form, ranks: Ranks) -> Sharded:
-        if (form, ranks) not in self._sharded:
-            self._sharded[form, ranks] = shard(form, ranks)
-        return self._sharded[form, ranks]
+        """A form over some ranks. Each is judged once."""
+        found = self._sharded.get((form, ranks))
+        if found is None:
+            found = self._sharded[form, ranks] = shard(form, ranks)
+        return found
 
     def _why_not_named(self, name: str) -> str | None:
         if self.settings.only and not matches(name, self.settings.only):
@@ -105,14 +110,14 @@ class Planner:
 
         if any(has_heads(e.name) and not self._why_unwanted(e) for e in self._weights):
             return False
-        names = [each.name for each in (*self._weights, *self._left_out) if has_heads(each.name)]
+        names = filter(has_heads, self.headers.tensors)
         return {chosen_split(name, self.settings.splits) for name in names} != {"none"}
 
     def _grids(self) -> dict[str, list[list[Weight]]]:
         """By the name of what a server makes of them: the weights, by expert and by part."""
         found: dict[str, dict[int, list[Weight]]] = defaultdict(lambda: defaultdict(list))
         for weight in self._weights:
-            layer = layer_named(weight.name, self.headers.config.model_type) or ASSUMED
+            layer = self._matrices[weight.name].layer
             expert = expert_named(weight.name) if weight.experts is None else None
             parent, _, own = path_of(weight.name).rpartition(".")
             if expert:
@@ -127,8 +132,8 @@ class Planner:
             for name, rows in found.items()
         }
 
-    def _place(self, weight: Weight) -> int:
-        return (layer_named(weight.name, self.headers.config.model_type) or ASSUMED).place
+    def _place(self, weight: Weight) -> tuple[int, str]:
+        return self._matrices[weight.name].layer.place, weight.name
 
     def _route(self, weight: Weight) -> Route:
         settings, stored, mode = self.settings, weight.scale_dtype, weight.mode
@@ -162,27 +167,32 @@ class Planner:
         )
 
     def _form(self, row: Sequence[Weight]) -> Form:
-        route, parts = self._route(row[0]), tuple(map(self._matrix, row))
+        route, parts = self._routes[row[0].name], tuple(self._matrices[each.name] for each in row)
         return Form(route, parts, stacked=route.mx and parts[0].experts is not None)
 
     def _can_join(self, row: Sequence[Weight]) -> bool:
         """Whether the parts differ only in N."""
-        kinds = {(self._route(e), e.k, e.experts, self._matrix(e).split(self.ranks)) for e in row}
+        kinds = {
+            (self._routes[e.name], e.k, e.experts, self._matrices[e.name].split(self.ranks))
+            for e in row
+        }
         return len(kinds) == 1
 
-    def _alone(self, weight: Weight, row: Sequence[Weight]) -> Calls:
-        """A weight that is prepared by itself. An MX expert still answers for its whole stack."""
+    def _alone(self, weight: Weight, joined: Form | None) -> Calls:
+        """A weight that is prepared by itself. An MX expert is still judged in its stack.
+
+        `joined` is the form that it has with its fellow parts.
+        """
         form = self._form([weight])
         own = form._replace(stacked=form.stacked and weight.experts is not None)
-        if form.stacked and len(row) > 1 and self._can_join(row):
-            form = self._form(row)
+        if form.stacked and joined:
+            form = joined
         sharded = self.sharded(own, self.ranks)
         verdict = self.sharded(form, self.ranks).verdict
-        runs = verdict.runs and sharded.verdict.runs
-        verdict = verdict._replace(flow=sharded.verdict.flow, runs=runs)
-        if not verdict.violations:  # The preprocessor may refuse a part where it takes the whole.
-            refusals = () if runs else sharded.verdict.violations
-            verdict = verdict._replace(violations=refusals)
+        violations, runs = verdict.violations, verdict.runs and sharded.verdict.runs
+        if not (runs or violations):  # The preprocessor may refuse a part, and take the whole.
+            violations = sharded.verdict.violations
+        verdict = verdict._replace(flow=sharded.verdict.flow, violations=violations, runs=runs)
         return self._calls(weight.name, [[weight]], sharded, verdict, form)
 
     def _served(self, name: str, grid: list[list[Weight]]) -> Calls:
@@ -207,7 +217,7 @@ class Planner:
 
     def _has_unlike_sibling(self, weight: Weight) -> bool:
         """Whether a part that would be joined with this one is stored, and is left out."""
-        layer, parent = self._matrix(weight).layer, path_of(weight.name).rpartition(".")[0]
+        layer, parent = self._matrices[weight.name].layer, path_of(weight.name).rpartition(".")[0]
         return layer.fused is not None and (parent, layer.fused) in self._left_out_parts
 
     @cached_property
@@ -252,23 +262,21 @@ class Planner:
 
     def _warnings(self, weight: Weight, route: Route) -> Iterator[Finding]:
         yield from weight.warnings
-        path, config = path_of(weight.name), self.headers.config
-        layer, expert = layer_named(weight.name, config.model_type), expert_named(weight.name)
-        is_expert = expert is not None or weight.experts is not None
-        follows_table = self.ranks.tp > 1 and not chosen_split(weight.name, self.settings.splits)
-        if follows_table and layer is None and not (is_expert and self.ranks.ep):
-            own = path.rpartition(".")[2]
+        matrix = self._matrices[weight.name]
+        follows_table = matrix.chosen is None and matrix.split(self.ranks) in ("k", "n")
+        if follows_table and matrix.layer is ASSUMED:
+            own = path_of(weight.name).rpartition(".")[2]
             message = f"the table of layers lacks {own}, so a split along N is assumed"
             yield finding(SPLIT_ASSUMED, message, "say how it is split, with --split")
-        has_heads = layer is not None and layer.content in ATTENTION
-        if follows_table and has_heads and config.heads_of(weight.name) is None:
+        if follows_table and matrix.layer.content in ATTENTION and matrix.heads is None:
             message = "no config.json gives the heads, so it is assumed that the ranks divide them"
             yield finding("heads-assumed", message, "put the model's config.json beside it")
         if route.mx:
             return
+        path = path_of(weight.name)
         if any(f"{path}{suffix}" in self.headers.tensors for suffix in (".bias", "_bias")):
             message = "the layer has a bias, and the T-CG matmul takes none"
             yield finding("tcg-bias", message, "add the bias after the matmul")
-        if is_expert:
+        if matrix.experts:
             message = "the grouped matmul has no T-CG mode, so each expert is a call of its own"
             yield finding("experts-one-by-one", message, "make them MX, to judge them as a stack")

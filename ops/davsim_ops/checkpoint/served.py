@@ -71,9 +71,7 @@ def study_dump(
     found = [*study.spoilt_casts(), *study.operands()]
     study.note_scope()
     calls = [
-        replace(shard.call, digests=shard.call.digests | study.spoilt[shard])
-        for shard in shards
-        if shard.call.outputs
+        replace(shard.call, digests=shard.call.digests | study.spoilt[shard]) for shard in shards
     ]
     return calls, found
 
@@ -140,21 +138,23 @@ class _Study:
             if seen is None or seen.sha256 in self.having:
                 continue
             fitting = self._by_shape.get(seen.stored.element_shape or (), [])
-            votes = self._votes_by_rows(seen, fitting)
-            for output in call.output_digests:
-                if not votes and output in scale_with:
-                    by_scale = self.having.get(scale_with[output].sha256, [])
-                    votes.update(shard for shard in by_scale if shard in fitting)
-            # One that the dump lacks is likelier than one that it has already.
-            ranked = sorted(votes, key=lambda e: (votes[e], e not in present), reverse=True)
-            absent = [shard for shard in ranked if shard not in present]
-            if not ranked or (len(absent) > 1 and not self._votes_by_rows(seen, fitting)):
-                self._guess(call, [shard for shard in fitting if shard not in present])
+            absent = [shard for shard in fitting if shard not in present]
+            scales = [scale_with[each] for each in call.output_digests if each in scale_with]
+            votes = self._votes_by_rows(seen, fitting) or self._vote_by_scale(scales, absent)
+            if not votes:
+                self._guess(call, absent)
                 continue
-            shard = ranked[0]
+            # One that the dump lacks is likelier than one that it has already.
+            shard = max(votes, key=lambda each: (votes[each], each not in present))
             self.spoilt[shard].add(seen.sha256)
             self._note_cast(call, [shard])
             yield from self._parts(shard, shard.call.inputs[CAST_INPUT], seen)
+
+    def _vote_by_scale(self, scales: Sequence[_Seen], absent: Sequence[Shard]) -> Counter[Shard]:
+        """A vote for the one shard whose scale a matmul reads with the cast's output."""
+        digests = {scale.sha256 for scale in scales}
+        owners = [shard for shard in absent if shard.beside[SCALE].sha256 in digests]
+        return Counter(owners if len(owners) == 1 else ())
 
     def _guess(self, call: DumpedCall, absent: Sequence[Shard]) -> None:
         if len(absent) == 1:
@@ -186,25 +186,51 @@ class _Study:
     def operands(self) -> Iterator[Found]:
         """Hold each matmul's weight and scale against those of its shard, once for each pair."""
         done = set()
-        for call, weight, scale in self.matmuls:
-            by_weight = self.cast_to.get(weight.sha256) or self.having.get(weight.sha256, [])
-            by_scale = self.having.get(scale.sha256, [])
-            alike = [shard for shard in by_weight if shard in by_scale] or by_weight or by_scale
-            alike = [e for e in alike if _weight_of(e).descriptor.nbytes == weight.stored.used_size]
+        for matmul in self.matmuls:
+            call, weight, scale = matmul
             if (call.device, weight.sha256, scale.sha256) in done:
                 continue
             done.add((call.device, weight.sha256, scale.sha256))
-            if not alike or (len(alike) > 1 and not by_weight):
+            alike = self._meant_by(matmul)
+            if not alike:
                 self.remarks.leave_open(f"{call.label} reads a weight that the manifest lacks")
                 continue
             self.held[call.device].append(alike)
             shard, notes = alike[0], (f"from {call.label}",)
-            if weight.sha256 not in self.cast_to:
+            if shard not in self.cast_to.get(weight.sha256, ()):
                 yield self._compared(_weight_of(shard), weight, notes)
-                if WEIGHT in shard.beside:
-                    yield from self._parts(shard, shard.beside[WEIGHT], weight)
+            if WEIGHT in shard.beside:
+                yield from self._parts(shard, shard.beside[WEIGHT], weight)
             yield self._compared(shard.beside[SCALE], scale, notes)
             yield from self._parts(shard, shard.beside[SCALE], scale)
+
+    def _meant_by(self, matmul: _Matmul) -> list[Shard]:
+        """The shard that a matmul should have read, with any others of the same bytes."""
+        _, weight, scale = matmul
+        by_weight, by_scale = (
+            [
+                each
+                for each in found
+                if _weight_of(each).descriptor.nbytes == weight.stored.used_size
+            ]
+            for found in (
+                self.cast_to.get(weight.sha256) or self.having.get(weight.sha256, []),
+                self.having.get(scale.sha256, []),
+            )
+        )
+        by_both = [shard for shard in by_weight if shard in by_scale]
+        if by_both or len(by_scale) != 1:
+            return by_both or by_weight
+        # The two disagree. The weight is the wrong one if its own scale is read by another call,
+        # and no call reads the weight that belongs to this scale.
+        has_own_reader = all(shard.beside[SCALE].sha256 in self._read for shard in by_weight)
+        is_unread = _weight_of(by_scale[0]).sha256 not in self._read
+        return by_scale if not by_weight or (has_own_reader and is_unread) else by_weight
+
+    @cached_property
+    def _read(self) -> set[str]:
+        """The digests of the weights and scales that the matmuls read."""
+        return {seen.sha256 for each in self.matmuls for seen in (each.weight, each.scale)}
 
     def _compared(self, expected: Expected, seen: _Seen, notes: tuple[str, ...]) -> Found:
         others = self.having.get(seen.sha256)

@@ -75,7 +75,7 @@ class Recipe:
         return y
 
     def undecided(self, x: Array, scales: Array) -> Array:
-        """The flat places where a device may give -0, and `values` the first negative value."""
+        """Find the elements that a device may round to -0, and `values` rounds below 0."""
         if self.round_mode != "floor" or self.source is DType.FLOAT16:
             return np.empty(0, np.int64)
 
@@ -96,7 +96,7 @@ class Recipe:
 
     def _largest(self, x: Array) -> Array:
         """Each block's largest magnitude. Codes order as magnitudes do, with NaN at the top."""
-        magnitudes = x & x.dtype.type((1 << self.source.bits - 1) - 1)
+        magnitudes = x & x.dtype.type(_sign_bit(self.source) - 1)
         return self._floats(np.maximum.reduceat(magnitudes, np.arange(0, x.shape[1], BLOCK), 1))
 
     def _scales_of(self, largest: Array) -> Array:
@@ -108,20 +108,22 @@ class Recipe:
             with np.errstate(invalid="ignore", under="ignore"):
                 ratios = largest * np.float32(1 / top)
             exponents, fractions = np.divmod(ratios.view(np.int32), 1 << _FRACTION_BITS)
-            codes = exponents + (fractions > np.where(exponents, 0, 1 << _FRACTION_BITS - 1))
+            # The ratio is rounded up to a power of two. The least one is half the least normal.
+            at_a_power = np.where(exponents == 0, 1 << (_FRACTION_BITS - 1), 0)
+            codes = exponents + (fractions > at_a_power)
         return np.where(np.isfinite(largest), codes, NAN_SCALE)
 
     def _factors(self, scales: Array, k: int) -> Array:
         return np.asarray(_factor_table(self.scale_alg).take(scales).repeat(BLOCK, 1)[:, :k])
 
     def _scaled(self, x: Array, scales: Array) -> Array:
-        """Exact, but for results far below any target's smallest value."""
+        """Divide x by its scales. That is exact, but far below any target's smallest value."""
         with np.errstate(all="ignore"):
             return np.asarray(self._floats(x) * self._factors(scales, x.shape[1]))
 
     def _underflows(self, x: Array, scales: Array) -> tuple[Array, ...]:
         """The rows and columns of the negative values that scale to less than a normal number."""
-        sign = 1 << self.source.bits - 1
+        sign = _sign_bit(self.source)
         # The subtraction wraps round, so that the least result is the negative value nearest to 0.
         nearest = min(int((x - x.dtype.type(sign + 1)).min()) + 1, sign - 1)
         magnitude = self._floats(np.array([nearest], x.dtype)).item()
@@ -144,6 +146,10 @@ class Recipe:
         return bits
 
 
+def _sign_bit(dtype: DType) -> int:
+    return 1 << (dtype.bits - 1)
+
+
 def _for_each_tile(
     x: Array, work: Callable[[tuple[slice, slice], tuple[slice, slice]], _Result]
 ) -> list[_Result]:
@@ -164,7 +170,7 @@ def _for_each_tile(
 
 @cache
 def _float16_table() -> Array:
-    """A look-up is quicker than NumPy's own cast."""
+    """The value of each FLOAT16 code. A look-up is quicker than NumPy's own cast."""
     return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
@@ -180,7 +186,7 @@ def _factor_table(scale_alg: int) -> Array:
 @cache
 def _magnitudes(dtype: DType) -> Array:
     """The finite values of the codes without a sign, which rise with the code."""
-    values = value_table(dtype)[: 1 << dtype.bits - 1]
+    values = value_table(dtype)[: _sign_bit(dtype)]
     return np.asarray(values[np.isfinite(values)])
 
 
@@ -197,5 +203,5 @@ def _rounding_table(target: DType, round_mode: str) -> Array:
         "round": magnitudes >= ties,
         "floor": is_negative & (magnitudes > grid[below]),
     }
-    codes = np.where(grows[round_mode], above, below) | is_negative << target.bits - 1
+    codes = np.where(grows[round_mode], above, below) | np.where(is_negative, _sign_bit(target), 0)
     return np.where(np.isnan(values), 0, codes).astype(np.uint8)

@@ -2,15 +2,26 @@
 
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 
 import numpy as np
 from msgspec.structs import replace
 
-from davsim import Bytes, Descriptor, Device, InputError, digest, find_op, map_blocks
+from davsim import (
+    NEVER_WRITTEN,
+    Bytes,
+    Call,
+    Descriptor,
+    InputError,
+    Plan,
+    digest,
+    find_op,
+    map_blocks,
+)
 from davsim_ops.trans_quant_param import quant_words
 
-from ..calls import case_of, operands_of
+from ..calls import CAST_INPUT, CallShape, case_of, operands_of
 from ..pieces import Calls, Piece
 from ..stored.headers import changed_files
 from .inputs import Loader, Operands, Unconvertible
@@ -47,20 +58,18 @@ class Converter:
         stamp, saved = self._stamp(calls), dict[str, Bytes]()
         earlier = self.store.finished(entry.name, stamp)
         if earlier:
-            # The advice in a violation depends on the rest of the model.
-            own = () if earlier.weight.calls else earlier.weight.violations[-1:]
-            weight = replace(earlier.weight, violations=(*entry.violations, *own))
+            # The advice in a violation depends on the rest of the model, so it is not reused.
+            weight = replace(earlier.weight, violations=entry.violations)
             return replace(earlier, weight=weight), True
         try:
             _require_unchanged(calls)
             prepared = self._prepared(entry, calls, saved)
+            _require_unchanged(calls)  # Otherwise the bytes may have come from either file.
         except Unconvertible as refusal:
-            prepared = Prepared(replace(entry, violations=(*entry.violations, refusal.violation)))
+            violations = (*entry.violations, refusal.violation)
+            return Prepared(replace(entry, violations=violations)), False
         except InputError as error:
             return _failed(entry, calls, str(error)), False
-        changed = changed_files(calls.states)
-        if changed:  # The bytes may have come from either file.
-            return _failed(entry, calls, next(iter(changed.values()))), False
         self.store.keep(prepared, stamp, saved)
         return prepared, False
 
@@ -117,8 +126,9 @@ class Converter:
 
 
 def _require_unchanged(calls: Calls) -> None:
-    for message in changed_files(calls.states).values():
-        raise InputError(message)
+    changed = changed_files(calls.states)
+    if changed:
+        raise InputError("; ".join(changed.values()))
 
 
 def _failed(entry: ManifestWeight, calls: Calls, error: str) -> Prepared:
@@ -146,21 +156,45 @@ def _entry(calls: Calls) -> ManifestWeight:
     )
 
 
-def _run(piece: Piece, operands: Operands) -> tuple[_Tensors, _Tensors]:
-    """Run the call that prepares a shard, if it has one. Gives its inputs and its outputs."""
-    case = case_of(piece.shape)
+@lru_cache(maxsize=4096)
+def _planned(shape: CallShape) -> tuple[Call, Plan] | None:
+    """The call that prepares a shard, if it has one, with its kernels."""
+    case = case_of(shape)
     if case is None:
+        return None
+    op = find_op(case.op)
+    call = op.bind(case.descriptors, case.attrs)
+    return call, op.prepare(call, shape.route.soc)
+
+
+def _run(piece: Piece, operands: Operands) -> tuple[_Tensors, _Tensors]:
+    """Run the kernels of a shard's call. Gives the call's inputs and its outputs.
+
+    The call has been checked, so they work on the mapped file. A `Device` would copy it first.
+    """
+    planned = _planned(piece.shape)
+    if planned is None:
         return {}, {}
-    given = [
-        (name, each) for name, each in case.descriptors.items() if isinstance(each, Descriptor)
-    ]
-    storages = (operands.weight, operands.scale)  # The cast takes only the first.
-    inputs = {name: (each, data) for (name, each), data in zip(given, storages, strict=False)}
-    with Device(piece.shape.route.soc) as device:
-        tensors = {name: device.upload(*each) for name, each in inputs.items()}
-        outcome = device.attempt(find_op(case.op), {**case.descriptors, **tensors}, case.attrs)
-        outcome.raise_unless_run()
-    return inputs, {name: (e.descriptor, e.raw()) for name, e in outcome.outputs.items()}
+    call, plan = planned
+    given = {WEIGHT: operands.weight, CAST_INPUT: operands.weight, SCALE: operands.scale}
+    storages = {name: given[name] for name in call.tensors if name in given}
+    filled = {e.output.tensor: e.output.size for e in plan.launches if e.fills_output}
+    for name, tensor in {**call.tensors, **plan.workspace}.items():
+        if name not in given:
+            storages[name] = np.empty(tensor.nbytes, np.uint8)
+            if filled.get(name) != tensor.nbytes:
+                storages[name].fill(NEVER_WRITTEN)
+    for kernel in plan.launches:
+        ranges = [storages[e.tensor][e.start : e.stop] for e in (*kernel.inputs, kernel.output)]
+        kernel.run(ranges[:-1], ranges[-1])
+    inputs, outputs = {}, {}
+    for name, tensor in call.tensors.items():
+        if name in given:
+            inputs[name] = tensor, storages[name]
+        else:
+            axis = plan.c0_axes.get(name, tensor.c0_axis)
+            outputs[name] = tensor.replace(c0_axis=axis), storages[name]
+    return inputs, outputs
 
 
 def _parts(piece: Piece, operands: Operands) -> tuple[ManifestPart, ...]:

@@ -69,7 +69,7 @@ class Loader:
 
     def operands(self, piece: Piece) -> Operands:
         route, k, n, experts = piece.shape
-        grid = [[self._shard(source) for source in row] for row in piece.sources]
+        grid = [self._row(row, is_one_of_many=len(piece.sources) > 1) for row in piece.sources]
         codes = _joined([[shard.codes for shard in row] for row in grid])
         scales = _joined([[shard.scales for shard in row] for row in grid])
         weight = pack(codes, FP4) if route.dtype is FP4 and k % 2 else codes.ravel()
@@ -82,6 +82,12 @@ class Loader:
             # A pair of MX scales moves as one, like a 16-bit scale.
             scale = transpose(scale, (experts or 1, n, scales[0, 0].nbytes // 2), DType.UINT16)
         return Operands(weight, scale, grid[0][0].factors)
+
+    def _row(self, sources: Sequence[Source], is_one_of_many: bool) -> list[_Shard]:
+        shards = [self._shard(source) for source in sources]
+        if is_one_of_many:  # Each mapping holds a file open, and a layer has hundreds of experts.
+            return [_Shard(shard.codes.copy(), shard.scales.copy()) for shard in shards]
+        return shards
 
     def _shard(self, source: Source) -> _Shard:
         weight, dtype, floats = source.weight, self.route.scale_dtype, None
@@ -189,7 +195,7 @@ def _widened(scales: Array, dtype: DType) -> Array:
     codes, first, last = _widening(dtype)
     low, high = int(scales.min()), int(scales.max())
     if first <= low and high <= last:
-        return np.asarray(codes.take(scales))
+        return np.asarray(codes[scales])
     code = high if high > last else low
     if np.isnan(value_table(E8M0)[code]):
         value, hint = "NaN", "quantise this weight again"

@@ -14,7 +14,7 @@ from davsim_ops.weight_quant_preprocess.tools.quantize import exact_floats
 
 OVERFLOW, FLUSHED = "fp8-overflow", "weights-flushed"
 _GROUP_BYTES = GROUP // 2
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 18
 _NIBBLES = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)
 """The two codes of each byte."""
 _SAFE_TO_SQUARE = (2.0**-40, 2.0**40)
@@ -54,8 +54,9 @@ class Floats(NamedTuple):
 class _Tables:
     """What each FP4 code stands for under each scale of a weight. They are [scale, code]."""
 
-    rows: Array
-    """[N, groups]: the row of the tables that each group takes."""
+    keys: Array
+    """[N, groups]: each group's scale code, and above it the number of its column's factor."""
+    row_of_key: Array
     exact: Array
     rounded: Array
     """As the matmul multiplies by it. An overflow counts as the largest FP8 value."""
@@ -64,20 +65,30 @@ class _Tables:
 
     @classmethod
     def of(cls, scales: Array, dtype: DType, factors: Array | None) -> "_Tables":
-        keys, distinct = scales.astype(np.intp), np.ones(1)
+        keys, distinct = scales, np.ones(1)
         if factors is not None:
             distinct, which = np.unique(factors, return_inverse=True)
-            keys += which.reshape(-1, 1) << dtype.bits
-        is_used = np.bincount(keys.ravel()) > 0
+            keys = scales + (which.reshape(-1, 1) << dtype.bits)
+        is_used = np.zeros(int(keys.max()) + 1, bool)
+        is_used[keys] = True
         which_factor, codes = np.divmod(np.flatnonzero(is_used), 1 << dtype.bits)
         table, by = weight_table(codes, dtype), distinct[which_factor, None]
         return cls(
-            rows=(np.cumsum(is_used) - 1).take(keys),
+            keys=keys,
+            row_of_key=np.cumsum(is_used) - 1,
             exact=unrounded_weights(codes, dtype) * by,
             rounded=saturated(table, codes, dtype) * by,
             overflows=table.overflows,
             flushed=table.flushed,
         )
+
+    def byte_index(self, packed: Array, keys: Array) -> Array:
+        """For each byte of some groups, its place in a table of 256 entries for each scale."""
+        kind = np.min_scalar_type(len(self.exact) << 8)  # Narrow numbers are quicker to make.
+        starts = self.row_of_key.take(keys.ravel()) << 8
+        index = starts.astype(kind).repeat(_GROUP_BYTES)
+        index += packed.ravel()
+        return np.asarray(index, np.intp)
 
 
 def losses_of(
@@ -88,36 +99,30 @@ def losses_of(
     `factors` are the N values of yScale, unless they are 1. `source` is what was quantised.
     """
     tables = _Tables.of(scales, dtype, factors)
-    groups, rows = packed.reshape(-1, _GROUP_BYTES), tables.rows.ravel()
+    groups, keys = packed.reshape(-1, _GROUP_BYTES), tables.keys.ravel()
     if source is None:
         if np.array_equal(tables.exact, tables.rounded):
             return Losses()
-        counts = _code_counts(groups, rows, len(tables.exact))
+        counts = _code_counts(groups, keys, tables)
         with np.errstate(invalid="ignore"):
             squares = float((counts * tables.exact**2).sum())
-            errors = 0.0, float((counts * (tables.rounded - tables.exact) ** 2).sum())
+            errors = [0.0, float((counts * (tables.rounded - tables.exact) ** 2).sum())]
     else:
-        at_risk = np.flatnonzero((tables.overflows | tables.flushed).any(axis=1).take(rows))
-        counts = _code_counts(groups.take(at_risk, 0), rows[at_risk], len(tables.exact))
-        squares, *found = _squared_errors(packed, tables, source)
-        errors = found[0], found[1]
+        loses = np.asarray((tables.overflows | tables.flushed).any(axis=1))
+        at_risk = np.flatnonzero(loses[tables.row_of_key][keys])
+        counts = _code_counts(groups.take(at_risk, 0), keys[at_risk], tables)
+        squares, *errors = _squared_errors(packed, tables, source)
     overflow, flushed = counts[tables.overflows].sum(), counts[tables.flushed].sum()
     return Losses(int(overflow), int(flushed), squares, *errors)
 
 
-def _byte_index(packed: Array, rows: Array) -> Array:
-    """For each byte, its place in a table of 256 entries for each scale."""
-    index = (rows << 8).repeat(_GROUP_BYTES)
-    index += packed.ravel()
-    return np.asarray(index)
-
-
-def _code_counts(groups: Array, rows: Array, scales: int) -> Array:
+def _code_counts(groups: Array, keys: Array, tables: _Tables) -> Array:
     """How often each code occurs under each scale."""
+    scales = len(tables.exact)
     step = max(_BLOCK_ELEMENTS // GROUP, scales * _GROUP_BYTES)  # No smaller than its result.
     by_byte = np.zeros(scales << 8, np.int64)
     for at in range(0, len(groups), step):
-        index = _byte_index(groups[at : at + step], rows[at : at + step])
+        index = tables.byte_index(groups[at : at + step], keys[at : at + step])
         by_byte += np.bincount(index, minlength=by_byte.size)
     by_nibbles = by_byte.reshape(scales, 16, 16)
     return np.asarray(by_nibbles.sum(axis=1) + by_nibbles.sum(axis=2))
@@ -136,15 +141,16 @@ def _squared_errors(packed: Array, tables: _Tables, source: Floats) -> list[floa
 
     def block(at: int) -> list[float]:
         band = slice(at, at + step)
-        values = exact_floats(source.codes[band], source.dtype).astype(kind, copy=False)
+        values: Array = exact_floats(source.codes[band], source.dtype).astype(kind, copy=False)
         if k % GROUP:
             values = np.pad(values, ((0, 0), (0, -k % GROUP)))
-        values, index = values.ravel(), _byte_index(packed[band], tables.rows[band].ravel())
-        sums = [float(values @ values)]
+        values = values.reshape(-1)
+        index = tables.byte_index(packed[band], tables.keys[band])
+        sums = [float(np.dot(values, values))]
         for table in by_byte:
-            errors = table.take(index, 0, mode="wrap").ravel()
+            errors: Array = table.take(index, 0, mode="wrap").ravel()
             errors -= values
-            sums.append(float(errors @ errors))
+            sums.append(float(np.dot(errors, errors)))
         return sums
 
     totals = np.sum(map_blocks(block, range(0, n, step), source.codes.nbytes), axis=0).tolist()

@@ -1,4 +1,4 @@
-"""The lines of `manifest.jsonl`, format version 1. docs/checkpoint.md explains them.
+"""The lines of `manifest.jsonl`, format version 1. docs/prepared-weights.md explains them.
 
 A release may add keys and kinds of line, which readers pass over. It must keep reading this.
 """

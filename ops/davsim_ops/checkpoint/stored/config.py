@@ -14,6 +14,7 @@ _TOWERS = {
     "vision_config": re.compile(r"(^|\.)(visual|vision|vit)[._]"),
     "audio_config": re.compile(r"(^|\.)audio[._]"),
 }
+_WHOLE_NUMBER = re.compile(r"([1-9][0-9]{0,8})(\.0)?")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_head_kv", "kv_n_heads")
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "dim")
@@ -58,10 +59,11 @@ class Config:
 
 
 def _count(config: Json, *keys: str) -> int | None:
+    """The first positive whole number under one of the keys. 28.0 and "28" count too."""
     for key in keys:
-        value = config.get(key)
-        if type(value) is int and value > 0:
-            return value
+        digits = _WHOLE_NUMBER.fullmatch(str(config.get(key)))
+        if digits:
+            return int(digits[1])
     return None
 
 

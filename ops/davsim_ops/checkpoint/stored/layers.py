@@ -49,7 +49,7 @@ _ROWS: dict[str, Layer] = {
     "v_proj": Layer("n", Content.KV_HEADS, "qkv_proj", 2),
     "wq query q q_attn q_b_proj kv_b_proj wq_b wkv_b wo_a": Layer("n", Content.HEADS),
     "wk wv key value k v": Layer("n", Content.KV_HEADS),
-    "qkv_proj qkv c_attn W_pack Wqkv in_proj_qkv": Layer("n", Content.QKV),
+    "qkv_proj qkv c_attn W_pack Wqkv": Layer("n", Content.QKV),
     "query_key_value wqkv": Layer("n", Content.QKV_BY_GROUP),
     "o_proj wo_b": Layer("k", Content.HEADS),
     "out_proj wo o dense attn.proj attn.out c_proj": Layer("k"),

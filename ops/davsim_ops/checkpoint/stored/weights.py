@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from davsim import DType, Finding, Shape, StoredTensor, ceil_div, natural_key
+from davsim import DType, Finding, Shape, StoredTensor, ceil_div
 from davsim_ops.quant.operands import CONTAINERS, GROUP, HALVES
 from davsim_ops.quant_batch_matmul_v4.modes import MX_A4W4, MX_A8W8
 
@@ -109,15 +109,14 @@ class LeftOut(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def find_weights(headers: Headers, settings: Settings) -> tuple[list[Weight], list[LeftOut]]:
-    """Sort the tensors into weights with their scales, and the rest. Layer 2 comes before 10."""
+    """Sort the tensors into weights with their scales, and the rest."""
     finder = _Finder(headers, settings)
     found = {name: finder.classify(tensor) for name, tensor in headers.tensors.items()}
     for weight in list(found.values()):
         if isinstance(weight, Weight) and weight.scale:
             found.pop(weight.scale.name, None)
-    every = [found[name] for name in sorted(found, key=natural_key)]
-    weights = [each for each in every if isinstance(each, Weight)]
-    return weights, [each for each in every if isinstance(each, LeftOut)]
+    weights = [each for each in found.values() if isinstance(each, Weight)]
+    return weights, [each for each in found.values() if isinstance(each, LeftOut)]
 
 
 class _Finder:
@@ -131,7 +130,8 @@ class _Finder:
 
     def classify(self, tensor: StoredTensor) -> Weight | LeftOut:
         name, shape = tensor.name, tensor.shape or ()
-        is_float, label = tensor.dtype in _FLOATS, self.schemes.label_of(name)
+        is_float = tensor.dtype in _FLOATS
+        label = self.schemes.label_of(name) if is_float else self.schemes.quantised_label(name)
         if len(shape) < 2 and (is_float or not name.endswith("weight")):
             return LeftOut(name, f"of rank {len(shape)}")
         if 0 in shape:
@@ -204,7 +204,7 @@ class _Finder:
         own = self._with_scale(tensor, self.patterns, label)
         if own:
             if integers:
-                return _contradiction(PATTERN, tensor, integers, "FP4, as --pattern has it")
+                return _contradiction(PATTERN, tensor, integers, "as FP4, if --pattern is right")
             return self._packed(tensor, *own, _MODES.get(label or ""))
         if label and label not in _MODES:
             return self._not_modelled(tensor)
@@ -306,7 +306,7 @@ class _Finder:
     def _scheme_of(self, tensor: StoredTensor) -> str:
         """What the model calls a tensor's scheme, or else what its storage suggests."""
         name, declared = tensor.name, self.schemes.name
-        said = self.schemes.integer_scheme(name) or self.schemes.label_of(name)
+        said = self.schemes.integer_scheme(name) or self.schemes.quantised_label(name)
         if said:
             return said
         if name.endswith("qweight"):
@@ -334,10 +334,10 @@ def _has_conv1d(headers: Headers) -> bool:
 def _contradiction(family: str, tensor: StoredTensor, declared: str, how: str = "") -> Weight:
     """A weight that is not stored as it is declared. Its extents are those of its storage."""
     *outer, n, k = tensor.shape or ()
+    how = how or f"as {tensor.dtype}, in a form that this scheme does not have"
     violation = finding(
         "storage-contradicts-description",
-        f"the weight is declared as {declared}, and is stored {how or f'as {tensor.dtype}'}"
-        + ("" if how else " in a way that this scheme does not have"),
+        f"the weight is declared as {declared}, and is stored {how}",
         "take the weights and their description from one run of the quantiser",
     )
     experts = outer[0] if outer else None

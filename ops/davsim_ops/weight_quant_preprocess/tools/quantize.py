@@ -1,6 +1,7 @@
 """From a float weight to the inputs of MM_A8F4_TCG or MM_MX_A8W4."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from davsim_ops.dynamic_mx_quant.numerics import BLOCK, E8M0, NAN_SCALE, ROUND_M
 from davsim_ops.quant.operands import HALVES, exchange_mx
 
 FP4_MAX = 6.0
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 18
 _FP4 = DType.FLOAT4_E2M1
 
 
@@ -76,7 +77,7 @@ def quantize(
         values = exact_floats(channels[at : at + step], codes_of)
         if dtype is E8M0:
             return _mx_channels(values, round_mode)
-        return _tcg_channels(values, min(group_size, k), dtype)
+        return _tcg_channels(values, min(group_size, k), dtype, codes_of)
 
     blocks = map_blocks(block, range(0, n, step), weight.nbytes)
     packed, scales = (np.concatenate(part) for part in zip(*blocks, strict=True))
@@ -125,23 +126,29 @@ def _mx_channels(channels: Array, round_mode: str) -> tuple[Bytes, Array]:
 def exact_floats(block: Array, codes_of: DType | None) -> Array:
     """Give the exact values of a block, as float32 where that holds them."""
     if codes_of is DType.BF16:
-        return np.asarray(np.left_shift(block, 16, dtype=np.uint32, order="C").view(np.float32))
+        bits = block.astype(np.uint32, order="C")
+        bits <<= np.uint32(16)
+        return bits.view(np.float32)
     values = block if codes_of is None else decode(block, codes_of)
     narrow = np.can_cast(values.dtype, np.float32)
     return np.ascontiguousarray(values, np.float32 if narrow else np.float64)
 
 
-def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
+def _tcg_channels(
+    channels: Array, group_size: int, dtype: DType, source: DType | None
+) -> tuple[Bytes, Array]:
     """Turn [n, K] floats into packed [n, K] codes and [n, G] scale codes."""
     n, k = channels.shape
     if k % group_size:
         channels = np.pad(channels, ((0, 0), (0, -k % group_size)))
     groups = channels.reshape(-1, group_size)
     magnitudes = np.abs(groups)
-    with np.errstate(invalid="ignore"):
-        largest = _row_maxima(magnitudes).astype(np.float64)
-    scale_codes = encode(largest / FP4_MAX, dtype)
-    scales = decode(scale_codes, dtype).astype(groups.dtype)
+    largest = _row_maxima(magnitudes)
+    if source is DType.BF16:
+        places = (largest.view(np.uint32) >> 16).astype(np.intp)
+        scale_codes, scales = (table.take(places) for table in _bf16_scales(dtype))
+    else:
+        scale_codes, scales = _scales_for(largest, dtype)
     if not np.isfinite(scales).all():
         raise InputError(f"the weight holds {largest.max()}, for which there is no {dtype} scale")
     # A scale times a tie of FP4 is a float32, so no other float32 divides to that tie.
@@ -149,8 +156,22 @@ def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes
     magnitudes /= np.where(vanished, 1, scales)[:, None]
     codes = _magnitude_codes(magnitudes)
     codes += np.signbit(groups).view(np.uint8) * np.uint8(8)
-    codes[vanished] = 0
+    if vanished.any():
+        codes[vanished] = 0
     return pack(codes.reshape(n, -1)[:, :k], _FP4), scale_codes.reshape(n, -1)
+
+
+def _scales_for(largest: Array, dtype: DType) -> tuple[Array, Array]:
+    """The codes and the values of the scales, for groups with these largest magnitudes."""
+    with np.errstate(invalid="ignore"):
+        codes = encode(largest.astype(np.float64) / FP4_MAX, dtype)
+        return codes, decode(codes, dtype).astype(largest.dtype)
+
+
+@cache
+def _bf16_scales(dtype: DType) -> tuple[Array, Array]:
+    """The same for every BF16 magnitude. Most models are BF16, and a look-up is quicker."""
+    return _scales_for(exact_floats(np.arange(1 << 15, dtype=np.uint16), DType.BF16), dtype)
 
 
 def _row_maxima(magnitudes: Array) -> Array:

@@ -72,6 +72,10 @@ class Schemes:
         label = self.labels.get(name)
         return label.upper()[:40] if isinstance(label, str) else None
 
+    def quantised_label(self, name: str) -> str | None:
+        """The label of a quantised tensor: its own, or else that of the whole model."""
+        return self.label_of(name) or self.label_of("model_quant_type")
+
     @property
     def method(self) -> str:
         return self._word("quant_method")
@@ -94,7 +98,7 @@ class Schemes:
 
     def integer_scheme(self, name: str) -> str | None:
         """The declared scheme of a quantised tensor, if its codes are integers."""
-        label = self.label_of(name)
+        label = self.quantised_label(name)
         if label:
             match = _INTEGER_LABEL.match(label)
             return f"{label} (INT{match[1]})" if match else None
