@@ -187,7 +187,8 @@ def test_a_tolerance_holds_for_every_element_and_is_no_wider_than_given(make):
         wrong = ones.copy()
         wrong[index] = value
         assert compare(make(ones), wrong, rtol=10, atol=10).verdict == "different"
-    assert not compare(np.int32([1, 2]), np.int32([1, 3]), atol=5)
+    with pytest.raises(AssertionError, match="rtol and atol were not used"):
+        assert_matches(make(np.int32([1, 2])), np.int32([1, 3]), atol=5)
 
 
 def test_a_trace_gives_a_matmuls_output_its_error_bound(tmp_path):

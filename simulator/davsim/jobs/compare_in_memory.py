@@ -38,6 +38,10 @@ from davsim.runtime import Tensor
 from .compare import Comparison, as_comparison, described_with_view
 
 _NAME = "tensor"
+_TOLERANCE_UNUSED = (
+    "rtol and atol were not used: they are for the elements of an FP8, 16-bit or 32-bit float "
+    "tensor, and not for an output that a trace knows exactly"
+)
 _BYTE_SIZED = (DType.UINT8, DType.INT8, DType.BOOL)
 _WIDER_THAN_BF16 = (DType.FLOAT, DType.DOUBLE)
 
@@ -77,13 +81,15 @@ def compare_in_memory(
                 "offset are only for bytes, an array or a raw file"
             )
         described = described_with_view(_NAME, ours.tensor, said, view)
-        ours = ours._replace(tensor=described, in_memory=True)
+        ours = ours._replace(tensor=described, in_memory=True)  # No longer read as a file.
 
     differences = _never_written(ours.tensor, theirs.tensor)
     if isinstance(theirs.tensor, Expected) and not theirs.in_memory:
         result = _compare(theirs, ours, options)  # A trace knows more, such as an error bound.
     else:
         result = _compare(ours, theirs, options)
+    if (options.rtol or options.atol) and result.differing_bytes and result.basis != "tolerance":
+        result = result.replace(notes=(*result.notes, _TOLERANCE_UNUSED))
     checked = [*ours.state, *theirs.state, CheckedCall(outputs=(result,), differences=differences)]
     return as_comparison(checked, Path(ours.label), (), ours.label, (theirs.label,))
 
