@@ -1,4 +1,4 @@
-"""Predicted bytes, which can be read at a few offsets to screen a guess or built to prove it."""
+"""Predicted bytes, which can be read at a few offsets to try a guess, or built to prove it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -119,7 +119,7 @@ def _origins(moves: tuple[tuple[Layout, Layout], ...], bits: int, at: bytes) -> 
     return origins, real
 
 
-# Every layout is screened at the same few bytes once for each packing fault.
+# Every layout is tried at the same few bytes once for each packing fault.
 _remembered_origins = lru_cache(maxsize=1024)(_origins)
 
 

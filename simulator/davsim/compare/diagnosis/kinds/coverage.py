@@ -69,7 +69,7 @@ def _blank_tail(left: Remainder, fill: Bytes | int, dim: int) -> int | None:
     if not _blank(left, fill, first + steps[-1])[0].all():
         return None
     blank, differs = _blank(left, fill, steps[:, None] + first)
-    blank_to_the_end = np.logical_and.accumulate(blank.all(axis=1)[::-1])[::-1]
+    blank_to_the_end = np.logical_and.accumulate(np.flip(blank.all(axis=1)))[::-1]
     wrong_in_tail = np.flatnonzero(blank_to_the_end & differs.any(axis=1))
     return int(wrong_in_tail[0]) if wrong_in_tail.size else None
 

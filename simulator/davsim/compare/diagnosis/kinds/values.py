@@ -168,7 +168,7 @@ def scale_groups_wrong(subject: Subject) -> Iterator[Guess]:
     groups = wanted.shape[1]
     origins = np.array([_origins(*matrices) for matrices in zip(wanted, found, strict=True)])
     # Groups that were never reached may follow, if they hold one repeated byte.
-    used = leading_true((origins >= 0).all(axis=0))
+    used = leading_true(origins.min(axis=0) >= 0)
     rest = pack(found[:, used:], dtype)
     if not used or (rest != rest[:1]).any():
         return
