@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from davsim import Bytes, Device, InputError, Soc
 
-from . import session
+from . import session, version
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,11 @@ STAND_IN = Path(__file__).with_name("stand_in")
 
 Only `install` and `davsim python` put it on the path, so it never hides a real `torch_npu`.
 """
+
+
+def stand_in_paths() -> list[str]:
+    """Return the folders to put on the path: the stand-in, and metadata with torch's version."""
+    return [str(STAND_IN), str(STAND_IN / f"for-torch-{version.installed_series()}")]
 
 
 def require_torch() -> None:
@@ -43,7 +48,7 @@ def install(
             "or start the script with `davsim python`"
         )
     if str(STAND_IN) not in sys.path:
-        sys.path.insert(0, str(STAND_IN))
+        sys.path[:0] = stand_in_paths()
     import_module("torch_npu")
     if soc is None and trace is None and not options:
         return session.device()

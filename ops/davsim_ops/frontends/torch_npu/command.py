@@ -11,7 +11,7 @@ import click
 from davsim import Device
 from davsim.cli import device_options
 
-from .api import STAND_IN, require_torch
+from .api import require_torch, stand_in_paths
 from .session import LAUNCH_VARIABLE
 
 
@@ -58,7 +58,7 @@ def command(output: Path | None, args: tuple[str, ...], **options: Any) -> None:
         "trace": str(output.absolute()) if output else None,
         "pid": os.getpid(),
     }
-    paths = filter(None, (str(STAND_IN), os.environ.get("PYTHONPATH")))
+    paths = filter(None, (*stand_in_paths(), os.environ.get("PYTHONPATH")))
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         LAUNCH_VARIABLE: json.dumps(launch),

@@ -1,6 +1,7 @@
 """Checks the version of torch. The backend uses private parts, which any release may change."""
 
 from functools import reduce
+from importlib.metadata import distributions
 from types import ModuleType
 
 from davsim import InputError
@@ -25,6 +26,21 @@ def release_of(torch: ModuleType) -> str:
     return str(torch.__version__).partition("+")[0]
 
 
+def _series(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def installed_series() -> str:
+    """Return `2.13` for an installed torch 2.13.x, without importing it.
+
+    A torch that is not supported counts as the newest that is.
+    """
+    versions = [each.version for each in distributions(name="torch")]
+    if versions and _series(versions[0]) in SUPPORTED:
+        return _series(versions[0])
+    return SUPPORTED[-1]
+
+
 def check(torch: ModuleType) -> None:
     """Refuse a torch that lacks one of the private parts, and warn of an untested one."""
     found = release_of(torch)
@@ -34,5 +50,5 @@ def check(torch: ModuleType) -> None:
             reduce(getattr, part.split("."), torch)
         except AttributeError:
             raise InputError(f"torch {found} has no torch.{part}. {advice}") from None
-    if ".".join(found.split(".")[:2]) not in SUPPORTED:
+    if _series(found) not in SUPPORTED:
         warn(f"torch {found} is untested. {advice}", RuntimeWarning)
