@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ def python(*args, cwd):
 @needs_torch
 def test_the_checks_on_the_npu_pass_and_their_trace_replays(tmp_path, monkeypatch):
     monkeypatch.setenv("DAVSIM_PYTHON", "/the/users/python")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # On small tensors, more threads only spin.
     checks = sorted(Path(__file__).with_name("on_npu").glob("check_*.py"))
     options = ("-q", "-W", "error", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'tmp'}")
     ran = python(*LAUNCHER, "-o", "all.trace", "-m", "pytest", *options, *checks, cwd=tmp_path)
@@ -48,10 +50,10 @@ subprocess.run([sys.executable, "-c", "import torch_npu, torch; {CALL}"], check=
 os.chdir("..")
 torch.ops.npu.npu_trans_quant_param(torch.ones(4).half().npu())
 """)
-    args = ("-o", "t", "--soc=9579", "-Wignore", "script.py", "-o", "--help")
+    args = ("-o", "t", "--soc=Ascend950DT", "-Wignore", "script.py", "-o", "--help")
     ran = python(*LAUNCHER, *args, cwd=tmp_path)
-    assert (ran.returncode, ran.stdout) == (1, "['-o', '--help'] Ascend950PR_9579\n")
-    assert ran.stderr.endswith("ERR00100\n")
+    assert (ran.returncode, ran.stdout) == (1, "['-o', '--help'] Ascend950DT_9591\n")
+    assert ran.stderr.endswith("ERR00100\n") and ran.stderr.count("is a family") == 1
     trace, (of_child,) = davsim.read_trace(tmp_path / "t"), tmp_path.glob("t.*")
     assert (len(trace.calls), trace.outcome) == (2, "refused")
     assert davsim.replay(trace).result.equal
@@ -83,38 +85,6 @@ except RuntimeError as error:
 
 
 @needs_torch
-def test_a_cuda_script_runs_after_transfer_to_npu(tmp_path):
-    (tmp_path / "script.py").write_text("""
-import torch
-from torch_npu.contrib import transfer_to_npu
-torch.cuda.set_device("cuda:0")
-torch.save(torch.ones(2), "cuda")
-with torch.device("cpu"):
-    on_cpu = torch.zeros(2)
-tensors = [
-    on_cpu.cuda(),
-    on_cpu.cuda("cuda:0"),
-    torch.nn.LazyLinear(1).to("cuda").weight,
-    on_cpu.to("cuda:0"),
-    on_cpu.new_ones(1, device=torch.device("cuda")),
-    torch.zeros_like(on_cpu, device="cuda"),
-    torch.arange(2, device=torch.cuda.current_device()),
-    torch.load("cuda", map_location={"cpu": "cuda:0"}),
-    torch.nn.Linear(1, 1).cuda().weight,
-    torch.nn.Linear(1, 1).to("cuda").weight,
-]
-with torch.device("cuda"):
-    tensors.append(torch.empty(1))
-assert all(each.is_npu and each.is_cuda for each in tensors) and not on_cpu.is_cuda
-torch.cuda.is_available = lambda: False
-print(torch.cuda.get_device_name(), torch.npu.is_available())
-""")
-    ran = python(*LAUNCHER, "--soc", "Ascend950DT", "script.py", cwd=tmp_path)
-    assert ran.stdout == "Ascend950DT_9591 True\n", ran.stderr
-    assert ran.stderr.count("\n") == ran.stderr.count("is a family") == 1
-
-
-@needs_torch
 def test_bad_options_are_refused_before_python_starts(tmp_path):
     (tmp_path / "notes.txt").touch()
     assert "is not a trace" in error_of("python", "-o", tmp_path, "script.py")
@@ -143,6 +113,23 @@ def test_a_missing_torch_names_the_extra(monkeypatch):
 @pytest.mark.parametrize("supported", ["2.10.0", "2.11.0a0+git1", "2.12.1", "2.14.1+cu130"])
 def test_a_supported_torch_gets_no_warning(supported):
     version.check(MagicMock(__version__=supported))
+
+
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        *((f"{series}.1+cpu", series) for series in version.SUPPORTED),
+        ("2.11.0a0+git1", "2.11"),
+        ("2.15.0", "2.14"),
+    ],
+)
+def test_the_package_metadata_follows_torch(installed, expected, tmp_path, monkeypatch):
+    info = tmp_path / f"torch-{installed}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: torch\nVersion: {installed}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = distributions(name="torch-npu", path=api.stand_in_paths())
+    assert [each.version for each in found] == [f"{expected}.0+davsim"]
 
 
 @pytest.mark.parametrize("untested", ["2.15.0", "2.1.0", "3.10.0"])

@@ -48,10 +48,13 @@ _DTYPE_ARGUMENTS = {
     "weight": f"weight_dtype={_FP4} or torch_npu.int4",
     "weight[0]": f"weight_dtype={_FP4}",
     "perTokenScaleOptional[0]": f"per_token_scale_dtype={_E8M0}",
+    "srcTensor": f"input_dtype={_FP4}",
 }
-"""For each operand of the matmuls, the argument that says what its bytes hold."""
+"""For each operand of the matmuls and the cast, the argument that says what its bytes hold."""
 _WEIGHTS = ("x2", "weight", "weight[0]")
 _CONTAINER = "container-dtype"
+_FOLLOW_THE_INPUT = ("out-rank", "out-format", "y-rank")
+"""Rules that only the input can mend: `torch_npu` makes the output, with the input's rank."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +186,12 @@ def _worded(found: Finding, lead: str = "") -> str:
     return f"{found.rule}: {lead}{found.message}{hint}"
 
 
+def _also_broken(outcome: Outcome) -> list[str]:
+    """Word the rules that would refuse the call next, so that one edit can mend them all."""
+    found = outcome.plan.also_broken
+    return [f"Also {_worded(each)}" for each in found if each.rule not in _FOLLOW_THE_INPUT]
+
+
 def _dtype_advice(outcome: Outcome) -> list[str]:
     """For a call that did not run, name the dtype arguments that the script probably left out."""
     if outcome.plan.runs:
@@ -222,7 +231,7 @@ def call(
     with session.labelled_device() as device:
         outcome = device.attempt(op, tensors, bound.attrs)
         links = session.take_links()
-    with as_torch_errors(op.name, _dtype_advice(outcome)):
+    with as_torch_errors(op.name, _also_broken(outcome) + _dtype_advice(outcome)):
         outcome.raise_unless_run()
     for message in _warnings(outcome, device.soc):
         warn(message, QuirkWarning)

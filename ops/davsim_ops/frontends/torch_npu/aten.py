@@ -139,6 +139,27 @@ def _are_alike_nz(source: torch.Tensor, target: torch.Tensor) -> bool:
     return source.dtype == target.dtype and block_of(source).tiles == block_of(target).tiles
 
 
+def _require_copyable(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Refuse a copy to the npu with NZ on either side, as `torch_npu` does on the Ascend 950."""
+    to = block_of(target)
+    require(
+        to.tiles is None,
+        f"copy_ is not supported into a tensor in the internal format {to.tag}, except between "
+        "whole, contiguous tensors of one dtype, shape and format; cast the source with "
+        "npu_format_cast as the target was cast, or cast the target to ND",
+        Code.UNSUPPORTED,
+    )
+    if _on_npu(source):
+        of = block_of(source)
+        require(
+            of.tiles is None,
+            f"copy_ is not supported from a tensor in the internal format {of.tag}; cast it to ND "
+            "with npu_format_cast(tensor, 2), or take its logical values with .cpu(). If it comes "
+            'from torch.load, which keeps the format, pass map_location="cpu" there',
+            Code.UNSUPPORTED,
+        )
+
+
 def _copy_from(
     source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
@@ -148,8 +169,7 @@ def _copy_from(
         block_of(target).write_copy(block_of(source))
         return target
     if _on_npu(target):
-        for tensor in filter(_on_npu, (source, target)):
-            _require_base_format("copy_", tensor)
+        _require_copyable(source, target)
     read = on_host(source) if _on_npu(source) else source.detach()
     read = read.expand(target.shape)  # A wrong shape fails before any byte counts as written.
     written = on_host(target, write=True) if _on_npu(target) else target.detach()

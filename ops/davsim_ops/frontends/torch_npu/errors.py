@@ -56,7 +56,7 @@ def not_modelled(what: str, kind: type[NotModelledError] = NotModelledError) -> 
     return kind(Code.UNSUPPORTED.ending(f"not modelled by davsim: {what}"))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class UnmodelledOp:
     """An op that davsim lacks. It can be imported and stored, and it raises when it is called."""
 
@@ -68,6 +68,10 @@ class UnmodelledOp:
         if name.startswith("_") and not name.startswith("_npu_"):
             raise not_modelled(f"{owner}.{name}", MissingAttribute)
         return cls(f"{owner}.{name}")
+
+    @property
+    def __name__(self) -> str:
+        return self.qualified_name.rpartition(".")[2]
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise not_modelled(self.qualified_name)

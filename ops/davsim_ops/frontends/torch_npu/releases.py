@@ -19,6 +19,12 @@ TORCH_FP4_DTYPE = (
     "that torch_npu 2.10.0.post2 refuses it, at least in npu_dynamic_mx_quant; pass the constant "
     "torch_npu.float4_e2m1fn_x2"
 )
+CAST_OF_SLICE = (
+    "cast-of-slice: the input has a storage offset. vllm-ascend reports that on a card "
+    "npu_format_cast fails for such a slice, with an out-of-bounds storage error; cast a .clone() "
+    "of the slice"
+)
+"""Each line that does this needs its own change, so Python shows this one once for each line."""
 
 given: set[str] = set()
 """The warnings that this process has given."""

@@ -78,3 +78,13 @@ def test_scale_bytes_without_their_dtype_argument():
     options = {"x2_dtype": FP4, "pertoken_scale_dtype": E8M0, "output_dtype": HALF}
     with pytest.raises(RuntimeError, match=r"pass scale_dtype=torch_npu\.float8_e8m0fnu\n"):
         torch_npu.npu_quant_matmul(*operands, pertoken_scale=x_scale, **options)
+
+
+def test_a_cast_of_packed_bytes_without_their_dtype_argument():
+    with fails("ERR00100", "cast-no-kernel.*pass input_dtype=torch_npu.float4_e2m1fn_x2\n"):
+        torch_npu.npu_format_cast(noise(16, 32), 29, customize_dtype=E4M3)
+
+
+def test_a_call_that_fits_no_flow_fails_in_upstreams_words():
+    with fails("ERR01001", "Unsupported data flow combination.*x_dtype is INT8"):
+        preprocess(noise(64, 16), ones(2, 32), torch.int8, FP4, HALF)

@@ -180,6 +180,7 @@ def test_the_rest_is_not_modelled(work):
 )
 def test_an_op_that_is_not_modelled_raises_only_when_called(name):
     stored = copy.deepcopy(eval(name))
+    assert stored == eval(name) and name.endswith(f".{stored.__name__}")
     with fails("ERR01007", f"not modelled by davsim: {name}\n"):
         stored(ones(2))
 

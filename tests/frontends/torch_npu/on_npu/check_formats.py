@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -125,10 +126,34 @@ def test_the_cast_in_place(nz):
 
 def test_the_cast_of_a_slice_is_right_here_and_warned_of():
     experts = noise(3, 16, 32)
-    with pytest.warns(davsim.QuirkWarning, match="cast-of-slice.*offset 1024"):
+    with pytest.warns(davsim.QuirkWarning, match="cast-of-slice"):
         assert raw_bytes(npu_format_cast(experts[2], 29)).tobytes() == tiled(experts[2], 32)
     npu_format_cast(experts[0], 29)
     npu_format_cast(experts[2].clone(), 29)
+    npu_format_cast(experts[2], 2)
+    npu_format_cast(experts[2, :, 1:], 29)
+    assert raw_bytes(npu_format_cast_(experts[2], 29)).tobytes() == tiled(experts[2], 32)
+
+
+def test_a_loop_over_slices_is_warned_once():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for expert in noise(4, 16, 32):
+            npu_format_cast(expert, 29)
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_saved_nz_model_loads_into_an_nz_model_or_through_the_cpu():
+    saved, nz, nd = (torch.nn.Linear(40, 19).half().npu() for _ in range(3))
+    for model in (saved, nz):
+        model.weight.data = npu_format_cast(model.weight.data, 29)
+    nz.load_state_dict(torch.load(file_of(saved.state_dict())))
+    with pytest.raises(RuntimeError, match='pass map_location="cpu"'):
+        nd.load_state_dict(torch.load(file_of(saved.state_dict())))
+    nd.load_state_dict(torch.load(file_of(saved.state_dict()), map_location="cpu"))
+    for model, tag in ((nz, 29), (nd, 2)):
+        assert get_npu_format(model.weight) == tag
+        assert torch.equal(model.weight.cpu(), saved.weight.cpu())
 
 
 def test_nz_is_copied_only_whole_and_into_its_like():

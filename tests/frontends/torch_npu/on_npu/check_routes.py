@@ -121,8 +121,15 @@ def test_a_dense_mx_layer(route, spelling):
 def test_a_w4a8_layer_refuses_the_bias_that_frameworks_pass():
     weight, scale = from_checkpoint(random(N, K), FP4)
     operands = (random(M, K), fp4_nz(weight).t(), scale.transpose(0, 1), E4M3, FP4)
-    with fails("ERR00100", "bias-rank"):
+    with fails("ERR00100", "rule bias-rank.*Also mx-bias-dtype"):
         mx_linear(*operands, bias=random(N).float().npu())
+
+
+def test_a_w4a8_layer_says_which_inputs_of_rank_3_to_flatten():
+    weight, scale = from_checkpoint(random(N, K), FP4)
+    with fails("ERR00100", r"view x1 as \[6, 128\].*Also x1scale-rank") as error:
+        mx_linear(random(2, 3, K), fp4_nz(weight).t(), scale.transpose(0, 1), E4M3, FP4)
+    assert "Also out-" not in str(error.value)
 
 
 def test_a_dense_w8a16_layer():

@@ -12,6 +12,7 @@ from ..aclnn import acl_input, acl_tensor, as_torch_errors, call
 from ..dtypes import VALUES_PER_WORD, named_dtype
 from ..errors import Code, PackingWarning, not_modelled, require, warn
 from ..memory import BASE_TAGS, bind, block_of, empty, empty_nz, on_host
+from ..releases import CAST_OF_SLICE
 
 _FORMATS = {format.number: format for format in Format}
 _TAG_ONCE_PACKED = {
@@ -39,6 +40,19 @@ def format_cast(
     input_dtype: int | None = None,
 ) -> torch.Tensor:
     """Return the tensor in another format. Between base formats, only the tag changes."""
+    cast = _cast(tensor, acl_format, customize_dtype, input_dtype)
+    # A slice that is not contiguous is copied first, and the copy has no offset.
+    if cast is not tensor and tensor.is_contiguous() and tensor.storage_offset():
+        warn(CAST_OF_SLICE, QuirkWarning)
+    return cast
+
+
+def _cast(
+    tensor: torch.Tensor,
+    acl_format: int,
+    customize_dtype: int | None = None,
+    input_dtype: int | None = None,
+) -> torch.Tensor:
     require(acl_format in _FORMATS, f"acl_format is {acl_format}, which names no format")
     block, wanted = block_of(tensor), _FORMATS[acl_format]
     if block.tag is wanted or (block.tag in BASE_TAGS and wanted in BASE_TAGS):
@@ -52,13 +66,6 @@ def format_cast(
     )
     named = named_dtype("input_dtype", input_dtype)
     tensor = tensor.contiguous()
-    if tensor.storage_offset():
-        warn(
-            f"cast-of-slice: the input has the storage offset {tensor.storage_offset()}. "
-            "vllm-ascend reports that on a card npu_format_cast fails for such a slice, with an "
-            "out-of-bounds storage error; cast a .clone() of the slice",
-            QuirkWarning,
-        )
     source = acl_input("the input", tensor, named)
     if customize_dtype is not None:
         additional = named_dtype("customize_dtype", customize_dtype)
@@ -100,7 +107,7 @@ def format_cast_in_place(
     tensor: torch.Tensor, acl_format: int, **dtypes: int | None
 ) -> torch.Tensor:
     """Point the tensor at its cast. Other views keep the old storage."""
-    cast = format_cast(tensor, acl_format, **dtypes)
+    cast = _cast(tensor, acl_format, **dtypes)
     offset = int(cast.storage_offset())
     return bind(tensor, cast.untyped_storage(), offset, tuple(cast.shape), cast.stride())
 

@@ -105,8 +105,8 @@ def _flow_for(dtypes: tuple[DType, ...], weight: torch.Tensor, scale: torch.Tens
     missed = flow.misses(dtypes, weight, scale)
     require(
         not missed,
-        "npu_weight_quant_preprocess: unsupported data flow; no data flow matches. The nearest is "
-        f"{flow.name}, for which {'; '.join(missed)}",
+        "npu_weight_quant_preprocess: Unsupported data flow combination: no data flow matches. "
+        f"The nearest is {flow.name}, for which {'; '.join(missed)}",
     )
     return flow
 

@@ -23,6 +23,7 @@ from davsim_ops.frontends.torch_npu import errors as _errors
 from davsim_ops.frontends.torch_npu import session as _session
 
 from . import _C as _C
+from . import contrib as contrib
 from . import npu
 
 _backend.register(npu)

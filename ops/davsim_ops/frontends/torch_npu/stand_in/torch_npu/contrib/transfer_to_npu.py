@@ -1,6 +1,7 @@
 """Importing this module sends a script that was written for CUDA to the npu.
 
 It redirects `torch.cuda`, `.cuda()`, `.is_cuda`, and the device "cuda" in torch's functions.
+As upstream's does, it turns `torch.jit.script` off.
 """
 
 from collections.abc import Callable
@@ -62,7 +63,14 @@ def _redirected(function: Callable[..., Any], first: int = 1) -> Callable[..., A
     return on_npu
 
 
+def _unscripted(obj: object, *args: object, **kwargs: object) -> object:
+    """Return the function or module as it is. TorchScript cannot compile a redirected factory."""
+    return obj
+
+
 def _transfer() -> None:
+    for name in ("script", "script_method"):
+        setattr(torch.jit, name, _unscripted)
     for owner, names in _TAKE_A_DEVICE.items():
         for name in names:
             setattr(owner, name, _redirected(getattr(owner, name)))
