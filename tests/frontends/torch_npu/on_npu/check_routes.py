@@ -132,6 +132,17 @@ def test_a_w4a8_layer_says_which_inputs_of_rank_3_to_flatten():
     assert "Also out-" not in str(error.value)
 
 
+def test_a_scale_of_one_pair_of_groups_stays_transposed_until_it_is_cloned():
+    x, values = random(M, 64), random(N, 64)
+    weight, scale = from_checkpoint(values, E4M3)
+    scale = scale.transpose(0, 1).contiguous()
+    with fails("ERR01001", r"only scale is.*\.clone\(memory_format"):
+        mx_linear(x, fp8_nz(weight), scale, E4M3, E4M3)
+    scale = scale.clone(memory_format=torch.contiguous_format)
+    result = mx_linear(x, fp8_nz(weight), scale, E4M3, E4M3)
+    assert_product(result, as_seen(x, E4M3), as_seen(values, E4M3))
+
+
 def test_a_dense_w8a16_layer():
     x, weight = random(M, K), (random(N, K) * 20).to(torch.int8)
     scale, offset = 2.0 ** random(N, 1).round(), random(N, 1).round()

@@ -37,11 +37,14 @@ def _require_same_transposition(pair: Mapping[str, torch.Tensor], is_mx: bool) -
     if operand.dim() < 2 or (1, 1) in matrices:
         return
     operand_transposed = transposed(operand, operand_dim)
-    require(
-        operand_transposed == transposed(scale, scale_dim),
-        f"{operand_name} and {scale_name} must both be transposed, or neither; only "
-        f"{operand_name if operand_transposed else scale_name} is",
-    )
+    odd = operand_name if operand_transposed else scale_name
+    message = f"{operand_name} and {scale_name} must both be transposed, or neither; only {odd} is"
+    if 1 in pair[odd].shape and pair[odd].is_contiguous():
+        message += (
+            ". It has an axis of size 1, so .contiguous() keeps its strides; "
+            ".clone(memory_format=torch.contiguous_format) resets them"
+        )
+    require(operand_transposed == transposed(scale, scale_dim), message)
 
 
 def _require_scales_like_operands(
