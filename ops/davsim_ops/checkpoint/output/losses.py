@@ -14,7 +14,7 @@ from davsim_ops.weight_quant_preprocess.tools.quantize import exact_floats
 
 OVERFLOW, FLUSHED = "fp8-overflow", "weights-flushed"
 _GROUP_BYTES = GROUP // 2
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 17
 _NIBBLES = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)
 """The two codes of each byte."""
 _SAFE_TO_SQUARE = (2.0**-40, 2.0**40)

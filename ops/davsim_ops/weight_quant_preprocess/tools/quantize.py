@@ -23,7 +23,7 @@ from davsim_ops.dynamic_mx_quant.numerics import BLOCK, E8M0, NAN_SCALE, ROUND_M
 from davsim_ops.quant.operands import HALVES, exchange_mx
 
 FP4_MAX = 6.0
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 1 << 17  # With larger scratch arrays, each block pays for fresh pages.
 _FP4 = DType.FLOAT4_E2M1
 
 
