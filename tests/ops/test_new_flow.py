@@ -7,6 +7,7 @@ from hashlib import sha256, shake_128
 import numpy as np
 import pytest
 
+from davsim import read_cases
 from support.cli import davsim, error_of
 from support.formulas import write_cases
 from support.injected import nz
@@ -136,6 +137,18 @@ def test_a_check_may_rely_on_the_one_before(install, tmp_path):
     (flow,) = davsim("suite", "--flow", "MM_A8W8", "-o", "suite", "--json").object["flows"]
     assert {"positive", "whole-groups"} <= set(flow["refusals"])
     assert any("hide wrong-pitch" in each for each in flow["not_covered"])
+
+
+@pytest.mark.parametrize(("whole_k", "whole_n"), [(64, 1), (512, 8)])
+def test_a_flow_of_whole_groups_still_gets_padding_and_a_large_weight(install, whole_k, whole_n):
+    whole = f'rule("whole", lambda call: call.k % {whole_k} == 0 and call.n % {whole_n} == 0)'
+    install(f'DataFlowEntry("MM_A8W8", JUDGE, ({whole},), TO_NZ)')
+    (flow,) = davsim("suite", "--flow", "MM_A8W8", "-o", "suite", "--json").object["flows"]
+    cases = read_cases("suite/cases.jsonl")
+    shapes = [each.descriptors["weight"].shape for each in cases if each.expect["status"] == 0]
+    assert any(n % 32 for _, n in shapes) and any(k * n > 400_000 for k, n in shapes)
+    assert "whole" in flow["refusals"]
+    assert flow["not_covered"][0].startswith("row-major: a tail in K, as the flow takes no such")
 
 
 def test_the_suite_reports_a_check_that_raises_and_goes_on(install, caplog):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from davsim import FRACTAL_ROWS, Call
 
+TAIL_IN_K, TAIL_IN_N = "a tail in K", "a tail in N"
+
 _WIDEST_C0 = 64
 
 
@@ -35,6 +37,8 @@ def edges(k: int, n: int) -> list[str]:
     holds = {
         "aligned": k % _WIDEST_C0 == 0 and n % _WIDEST_C0 == 0,
         "ragged": min(k, n) > _WIDEST_C0 and k % FRACTAL_ROWS != 0 and n % FRACTAL_ROWS != 0,
+        TAIL_IN_K: k > _WIDEST_C0 and k % _WIDEST_C0 != 0,
+        TAIL_IN_N: n > _WIDEST_C0 and n % (_WIDEST_C0 // 2) != 0,
         "odd K": k % 2 == 1,
         "odd N": n % 2 == 1,
         "one fractal": max(k, n) <= FRACTAL_ROWS,

@@ -32,7 +32,7 @@ _NEVER_COVERED = (
     "writes past the end of a storage, since a kit saves only the storage",
     "tiling keys that only an offset or a bias of an unusual rank or dtype would reach",
     "the refusals of a kernel's tiling",
-    "the matmuls' own refusals and tilings, and sums that round or overflow",
+    "the matmuls' own refusals and tilings, other group sizes, and sums that round or overflow",
 )
 
 

@@ -17,7 +17,7 @@ from davsim_ops.weight_quant_preprocess import DataFlowEntry
 from davsim_ops.weight_quant_preprocess.tools.forms import Form, accepting_chain, clean_plan
 
 from . import variations as vary
-from .choosing import Candidate, Feature, edges
+from .choosing import TAIL_IN_K, TAIL_IN_N, Candidate, Feature, edges
 from .moves import layout_of
 
 MATMUL = "matmul"
@@ -62,7 +62,8 @@ def matmul_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> list[Candidate]
     """List the matmul calls that accept an entry's outputs, and that can be given exact data."""
     candidates: list[Candidate] = []
     for form in forms:
-        plain = {(k, n): _candidate(entry, form, k, n, ()) for k, n in vary.SMALL}
+        small = vary.small_extents(entry, form)
+        plain = {(k, n): _candidate(entry, form, k, n, ()) for k, n in small}
         accepted = [extents for extents in plain if plain[extents] and min(extents) > 64]
         # The optional tensors are tried on one aligned weight, and on one that is not.
         by_alignment = {"aligned" in edges(*extents): extents for extents in accepted}
@@ -96,10 +97,8 @@ def _features(form: Form, call: Call, k: int, n: int) -> Iterator[Feature]:
     op, roles = find_op(call.op), _inputs_by_role(call)
     holds = {
         op.name: True,
-        "aligned": "aligned" in edges(k, n),
-        "a tail in K": k > 64 and k % 64 != 0,
+        **{name: name in edges(k, n) for name in ("aligned", TAIL_IN_K, TAIL_IN_N)},
         "a part of a group": k > 64 and k % 32 != 0,
-        "a tail in N": n > 64 and n % 32 != 0,
         f"{form.weight_dtype}": True,
     }
     yield from (Feature(f"{MATMUL}, {layout_of(form)}", name) for name in holds if holds[name])

@@ -1,6 +1,6 @@
 """The preprocess calls that run: which are tried, and what each of them would show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from davsim import Call, Descriptor, Expected, Plan, StoredTensor
 from davsim.compare import compare_tensor
 from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, SCALE, WEIGHT, DataFlowEntry
-from davsim_ops.weight_quant_preprocess.tools.forms import Form, clean_plan
+from davsim_ops.weight_quant_preprocess.tools.forms import Extents, Form, clean_plan
 
 from . import variations as vary
 from .choosing import Candidate, Feature, edges
@@ -53,24 +53,26 @@ def layout_of(form: Form) -> str:
 
 def small_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> list[Candidate]:
     """List the small calls that an entry runs. A fault is easiest to read in these."""
-    return list(_candidates(entry, forms, vary.SMALL, _OF_SMALL))
+    return list(_candidates(entry, forms, vary.small_extents, _OF_SMALL))
 
 
 def large_calls(entry: DataFlowEntry, forms: Sequence[Form]) -> list[Candidate]:
     """List the large calls that an entry runs, some of them far beyond any size limit."""
-    return list(_candidates(entry, forms, vary.LARGE, _OF_LARGE))
+    return list(_candidates(entry, forms, vary.large_extents, _OF_LARGE))
 
 
 def _candidates(
     entry: DataFlowEntry,
     forms: Sequence[Form],
-    extents: Sequence[tuple[int, int]],
+    extents: Callable[[DataFlowEntry, Form], list[Extents]],
     rows: Sequence[tuple[vary.Change, ...]],
 ) -> Iterator[Candidate]:
-    for form, (k, n), changes in product(forms, extents, rows):
-        call = vary.varied(form, k, n, changes)
-        plan = clean_plan(entry, call)
-        if plan is not None:
+    for form in forms:
+        for (k, n), changes in product(extents(entry, form), rows):
+            call = vary.varied(form, k, n, changes)
+            plan = clean_plan(entry, call)
+            if plan is None:
+                continue
             features = (*_of_weight(form, call), *_of_routes(form, plan), *_of_tensors(form, call))
             yield Candidate(call, f"{layout_of(form)}-{k}x{n}", features)
 

@@ -10,7 +10,7 @@ from davsim_ops.weight_quant_preprocess.plugins import installed_entries
 from davsim_ops.weight_quant_preprocess.registry import ND_MX_SCALE
 from davsim_ops.weight_quant_preprocess.tools.forms import Form, forms_of
 
-from .choosing import Candidate, Feature, features_of, fewest
+from .choosing import TAIL_IN_K, TAIL_IN_N, Candidate, Feature, features_of, fewest
 from .matmuls import MATMUL, matmul_calls
 from .moves import NOT_BLIND, ROUTES, TENSORS, blind_kinds, large_calls, layout_of, small_calls
 from .refusals import refused_calls
@@ -96,10 +96,19 @@ def _add_entry(
         known |= features_of(taken)
         chosen += taken
     for layout in dict.fromkeys(map(layout_of, forms)):
+        plan.not_covered += _missing_edges(layout, small + large)
         plan.not_covered += _blind_spots(layout, small)
         if entry is not ND_MX_SCALE:
             plan.not_covered += _missing_matmul(entry, layout, matmuls)
     return [each for each in (*small, *large, *matmuls) if each.size > max_bytes]
+
+
+def _missing_edges(layout: str, calls: Sequence[Candidate]) -> Iterator[str]:
+    """Name the extents that a layout has no call for."""
+    found = features_of(calls)
+    for name in (TAIL_IN_K, TAIL_IN_N, "large"):
+        if Feature(layout, name) not in found:
+            yield f"{layout}: {name}, as the flow takes no such weight of those that were tried"
 
 
 def _blind_spots(layout: str, calls: Sequence[Candidate]) -> Iterator[str]:

@@ -14,17 +14,13 @@ from davsim_ops.weight_quant_preprocess import (
 )
 from davsim_ops.weight_quant_preprocess.hints import surely_fails
 from davsim_ops.weight_quant_preprocess.request import ROLES, Request
-from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, planned, with_outputs
+from davsim_ops.weight_quant_preprocess.tools.forms import Form, planned, with_outputs
 
 from . import variations as vary
 
-_K, _N = ALIGNED
-_EXTENTS = (
-    *((_K + more, _N) for more in (1, 2, 8, 16, 32, 64)),
-    *((_K, _N + more) for more in (1, 2, 8, 16, 32, 64)),
-    *((0, _N), (_K, 0), (1, _N), (_K, 1), (2, 2)),
-    *((1 << 24, 128), (_K, 1 << 24)),  # For a rule with a limit. A refused call needs no memory.
-)
+_EXCESSES = (1, 2, 8, 16, 32, 64)
+_HUGE = 1 << 24
+"""For a rule with a limit. A refused call needs no memory."""
 _ATTRIBUTES = (("xDtype", DType.INT64), ("kGroupSize", 48), ("kGroupSize", 0))
 _DTYPES = (DType.INT16, DType.FLOAT8_E8M0)
 _FORMATS = (Format.NCHW, Format.NCL, Format.FRACTAL_NZ, Format.ND)
@@ -66,13 +62,13 @@ def _count_broken(call: Call, entry: DataFlowEntry) -> int:
 
 
 def _spoilt_calls(form: Form) -> Iterator[Call]:
-    good = vary.varied(form, *ALIGNED)
+    good = vary.varied(form, *form.aligned)
     for name, value in _ATTRIBUTES:
         yield replace(good, attrs={**good.attrs, name: value})
-    yield from (vary.varied(form, k, n) for k, n in _EXTENTS)
+    yield from (vary.varied(form, k, n) for k, n in _odd_extents(*form.aligned))
     yield from _with_one_spoilt(good, list(good.tensors))
     for changes in _OPTIONAL:
-        call = vary.varied(form, *ALIGNED, changes)
+        call = vary.varied(form, *form.aligned, changes)
         optional = [name for role in (OFFSET, BIAS) for name in (role.source, role.target)]
         given = [name for name in optional if name in call.tensors]
         if planned(call).runs:
@@ -80,6 +76,13 @@ def _spoilt_calls(form: Form) -> Iterator[Call]:
         else:
             yield call
             yield from (_without(call, name) for name in given)
+
+
+def _odd_extents(k: int, n: int) -> Iterator[tuple[int, int]]:
+    """Yield extents that a rule may refuse, around these that none does."""
+    yield from ((k + more, n) for more in _EXCESSES)
+    yield from ((k, n + more) for more in _EXCESSES)
+    yield from ((0, n), (k, 0), (1, n), (k, 1), (2, 2), (_HUGE, n), (k, _HUGE))
 
 
 def _with_one_spoilt(call: Call, names: Sequence[str]) -> Iterator[Call]:

@@ -1,17 +1,20 @@
 """The extents, views and optional tensors that are tried on each form of a call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import product
 
-from davsim import Call, Descriptor, DType
+from davsim import Call, Descriptor, DType, align
 from davsim_ops.quant.operands import HALVES, restrided
-from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, SCALE, WEIGHT
-from davsim_ops.weight_quant_preprocess.tools.forms import ALIGNED, Form, with_outputs
+from davsim_ops.weight_quant_preprocess import BIAS, OFFSET, SCALE, WEIGHT, DataFlowEntry
+from davsim_ops.weight_quant_preprocess.tools.forms import Extents, Form, clean_plan, with_outputs
+
+from .choosing import edges
 
 # Each is (K, N). The ragged ones have three blocks or more each way, at any C0 up to 64. Those with
 # a coarser raggedness are for the flows and matmuls that refuse a finer one.
-SMALL = (ALIGNED, (128, 192), (201, 154), (202, 153), (202, 154), (200, 152), (224, 152), (6, 10))
-LARGE = (
+_SMALL = ((128, 192), (201, 154), (202, 153), (202, 154), (200, 152), (224, 152), (6, 10))
+_LARGE = (
     (1002, 842),
     (1024, 832),
     (4, 50_010),
@@ -21,6 +24,9 @@ LARGE = (
     (65_538, 65_570),
 )
 """For several passes of every core, and for the routes that only a large tensor takes."""
+_LARGE_ALIGNED = (1024, 1024)
+_SHORTFALLS = (55, 54, 56, 48, 32, 64)
+"""Taken from an aligned extent, these leave an odd one, then a multiple of 2, 8, 16, 32 and 64."""
 
 Inputs = dict[str, Descriptor]
 Change = Callable[[Form, Inputs], Inputs]
@@ -92,3 +98,34 @@ def varied(form: Form, k: int, n: int, changes: Iterable[Change] = ()) -> Call:
     for change in changes:
         inputs |= change(form, inputs)
     return with_outputs(inputs, form.attrs)
+
+
+def small_extents(entry: DataFlowEntry, form: Form) -> list[Extents]:
+    """List the extents to try for the edges of a weight."""
+    return _fitted(entry, form, (form.aligned, *_SMALL), form.aligned)
+
+
+def large_extents(entry: DataFlowEntry, form: Form) -> list[Extents]:
+    """List the extents to try for the routes and passes of a large weight."""
+    return _fitted(entry, form, _LARGE, _LARGE_ALIGNED)
+
+
+def _fitted(
+    entry: DataFlowEntry, form: Form, usual: Sequence[Extents], aligned: Extents
+) -> list[Extents]:
+    """Return the usual extents, and more if the entry takes no ragged one of those.
+
+    Those are the most ragged K and N that it does take, and the usual extents rounded up. A flow
+    that needs whole groups in K may still pad N, and only such a case would show that.
+    """
+
+    def takes(k: int, n: int) -> bool:
+        return clean_plan(entry, varied(form, k, n)) is not None
+
+    if any(takes(k, n) for k, n in usual if "ragged" in edges(k, n)):
+        return list(usual)
+    k, n = aligned
+    short_k = next((k - less for less in _SHORTFALLS if takes(k - less, n)), k)
+    short_n = next((n - less for less in _SHORTFALLS if takes(k, n - less)), n)
+    rounded = [(align(k, step), align(n, step)) for step in (64, 512) for k, n in usual]
+    return list(dict.fromkeys((*usual, *product((k, short_k), (n, short_n)), *rounded)))

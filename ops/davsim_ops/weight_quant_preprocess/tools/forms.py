@@ -20,10 +20,12 @@ from ..request import NAME, SCALE, WEIGHT
 Granularity = Literal["mx", "group", "channel", "row", "tensor"]
 """The shape of a scale: [G / 2, N, 2], [G, N], [N], [1, N] or [1]."""
 
-ALIGNED = (256, 384)
-"""A K and an N that meet every usual rule of alignment."""
+Extents = tuple[int, int]
+"""A weight's K and N."""
 EXPERTS = 4
 
+_ALIGNED = ((256, 384), (512, 512))
+"""The first meets every usual rule of alignment. The second is for a flow that needs more."""
 _GROUP_SIZES = (GROUP, 64, 128, 16)
 
 
@@ -31,6 +33,8 @@ _GROUP_SIZES = (GROUP, 64, 128, 16)
 class Form:
     """All of a call but its extents."""
 
+    aligned: Extents
+    """Extents that the flow takes."""
     x_dtype: DType
     x_scale_dtype: DType
     weight_dtype: DType
@@ -135,11 +139,19 @@ def forms_of(entry: DataFlowEntry) -> list[Form]:
     Where the entry runs several scales, the one that its matmul accepts is taken. The forms that
     the matmul accepts come first.
     """
+    for extents in _ALIGNED:
+        forms = _forms_at(entry, extents)
+        if forms:
+            return forms
+    return []
+
+
+def _forms_at(entry: DataFlowEntry, aligned: Extents) -> list[Form]:
     accepted, others = [], []
-    for alternatives in _usual_forms(entry):
+    for alternatives in _usual_forms(entry, aligned):
         running = []
         for form in alternatives:
-            inputs = form.inputs(*ALIGNED)
+            inputs = form.inputs(*aligned)
             if entry_for(Call(NAME, inputs, form.attrs)) is not entry:
                 continue
             call = with_outputs(inputs, form.attrs)
@@ -154,17 +166,19 @@ def forms_of(entry: DataFlowEntry) -> list[Form]:
     return accepted + others
 
 
-def _usual_forms(entry: DataFlowEntry) -> Iterator[Iterator[Form]]:
+def _usual_forms(entry: DataFlowEntry, aligned: Extents) -> Iterator[Iterator[Form]]:
     """For each layout and each set of dtypes that the judge names: the forms to try, in turn."""
     subjects = (X_DTYPE, X_SCALE_DTYPE, WEIGHT_DTYPE)
     for x, x_scale, weight in product(*(dtypes_of(entry.judge, each) for each in subjects)):
         any_scale = (x if x in HALVES else DType.FLOAT,)
         scales = dtypes_of(entry.judge, SCALE_DTYPE) or any_scale
         for scale, transposed, is_stacked in product(scales, (False, True), (False, True)):
-            yield _with_each_scale((x, x_scale, weight, scale), transposed, is_stacked, entry)
+            dtypes = (x, x_scale, weight, scale)
+            yield _with_each_scale(aligned, dtypes, transposed, is_stacked, entry)
 
 
 def _with_each_scale(
+    aligned: Extents,
     dtypes: tuple[DType, DType, DType, DType],
     transposed: bool,
     is_stacked: bool,
@@ -176,7 +190,7 @@ def _with_each_scale(
     if dtypes[1] is DType.FLOAT8_E8M0:
         grouped = ("mx", "group")
     for size, granularity, turned in product(_GROUP_SIZES, grouped, (transposed, not transposed)):
-        yield Form(*dtypes, transposed, is_stacked, granularity, turned, size, is_older)
+        yield Form(aligned, *dtypes, transposed, is_stacked, granularity, turned, size, is_older)
     ungrouped: tuple[Granularity, ...] = ("channel", "row", "tensor")
     for granularity in ungrouped:
-        yield Form(*dtypes, transposed, is_stacked, granularity, False, GROUP, is_older)
+        yield Form(aligned, *dtypes, transposed, is_stacked, granularity, False, GROUP, is_older)

@@ -22,7 +22,7 @@ from ..judges import SCALE_DTYPE, WEIGHT_DTYPE, dtypes_of
 from ..plugins import flow_named, installed_entries
 from ..registry import REGISTRY, QuantDataFlow
 from ..request import NAME, SCALE, WEIGHT, usual_x_scale_dtype
-from .forms import ALIGNED, forms_of, stacked, with_outputs
+from .forms import forms_of, stacked, with_outputs
 
 _E8M0 = DType.FLOAT8_E8M0
 _InputsAndAttrs = tuple[dict[str, Descriptor], dict[str, Any]]
@@ -93,7 +93,7 @@ def _plugin_call(
     entries = [entry for entry in installed_entries() if entry.name == flow]
     for entry in entries:
         for form in forms_of(entry):
-            call = with_outputs(form.inputs(*ALIGNED), form.attrs)
+            call = with_outputs(form.inputs(*form.aligned), form.attrs)
             is_nz = call.tensors[WEIGHT.target].format.is_nz
             fits = is_nz == (layout == "nz") and form.stacked == (experts is not None)
             takes_dtype = dtype in dtypes_of(entry.judge, SCALE_DTYPE)
@@ -101,7 +101,10 @@ def _plugin_call(
                 sized = replace(form, group_size=group_size or form.group_size)
                 return sized.inputs(k, n, experts or 0), sized.attrs
     stack = "no experts" if experts is None else "experts"
-    raise InputError(f"{flow} has no call with the layout {layout}, this scale dtype and {stack}")
+    raise InputError(
+        f"{flow} has no call with the layout {layout}, this scale dtype and {stack}; "
+        "give its own with --layout, --scale-dtype or --experts"
+    )
 
 
 def implied_choices(flow: QuantDataFlow | str | None, group_size: int) -> dict[str, Any]:
