@@ -161,6 +161,13 @@ def test_unknown_keys_and_windows_line_ends_are_ignored(trace):
     assert replay(trace).result.equal
 
 
+def test_a_byte_that_is_not_text_damages_only_its_own_record(trace):
+    file = trace / "trace.jsonl"
+    file.write_bytes(file.read_bytes().replace(b'"completed"', b'"compl\xffted"'))
+    damaged = read_trace(trace, salvage=True)
+    assert len(damaged.calls) == 1 and "cannot be trusted" in damaged.damage
+
+
 def test_a_label_is_kept_and_changes_nothing_else(trace, tmp_path):
     with Device(trace=tmp_path / "labelled") as device:
         device.label = "\u5c42 3 \udcff"
@@ -256,6 +263,32 @@ def test_no_trace_is_written_that_could_not_be_read(trace, monkeypatch, limit, v
     with pytest.raises(InputError, match="a trace "), Device(trace=trace) as device:
         device.call(VIEW_COPY, {"src": device.tensor(np.ones(4, np.int8)), "dst": gapped})
     assert read_trace(trace).calls[0].record.op == "aclnnWeightQuantPreprocess"
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "gaps"),
+    [
+        ([5], [2], 4),
+        ([4, 3], [5, 1], 3),
+        ([3, 2], [1, 4], 1),
+        ([3, 2], [3, 2], 3),
+        ([2, 3], [7, 2], 5),
+    ],
+)
+def test_too_many_gaps_are_refused_before_the_launch(tmp_path, monkeypatch, shape, strides, gaps):
+    view = Descriptor.of("INT8", shape, strides, storage_shape=[32])
+
+    def copy_into(make):
+        with Device(trace=tmp_path / "t") as device:
+            src = device.tensor(np.ones(shape, np.int8))
+            device.call(VIEW_COPY, {"src": src, "dst": make(device)})
+
+    monkeypatch.setattr("davsim.runtime.recorder.MAX_RANGES", gaps)
+    copy_into(lambda device: view)
+    monkeypatch.setattr("davsim.runtime.recorder.MAX_RANGES", gaps - 1)
+    copy_into(lambda device: device.upload(view, np.zeros(32, np.uint8)))
+    with pytest.raises(InputError, match="dst would have over"):
+        copy_into(lambda device: view)
 
 
 def resealed(trace, kind, change):

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from davsim.model import Allocation, DType, Finding, Soc
+from davsim.model import Allocation, Descriptor, DType, Finding, InputError, Soc
+from davsim.model.ranges import MAX_RANGES
 from davsim.trace import (
     FORMAT,
     VERSION,
@@ -84,6 +85,7 @@ class Recorder(Observer):
         )
 
     def launching(self, kernel: Kernel, tensors: Mapping[str, Tensor]) -> None:
+        _refuse_too_many_gaps(kernel, tensors[kernel.output.tensor])
         self._reads = tuple(self._access(operand, tensors) for operand in kernel.inputs)
 
     def launched(
@@ -192,3 +194,32 @@ class Recorder(Observer):
             size=operand.size,
             sha256=self._digests[key],
         )
+
+
+def _refuse_too_many_gaps(kernel: Kernel, output: Tensor) -> None:
+    """Raise before a launch whose result the trace would refuse, as listing its gaps takes long."""
+    if kernel.fills_output or _least_gaps(kernel.output.descriptor) <= MAX_RANGES:
+        return
+    if output.unwritten.size == output.descriptor.nbytes:
+        raise InputError(
+            f"a trace cannot hold this call: {kernel.output.tensor} would have over "
+            f"{MAX_RANGES:,} never-written ranges; give it bytes before the call"
+        )
+
+
+def _least_gaps(view: Descriptor) -> int:
+    """Count the gaps between the elements of a view. Return 0 where that is not plain to see."""
+    if view.dtype.bits < 8 or view.format.private:
+        return 0
+    pieces, reach = 1, 1
+    for stride, size in sorted(zip(view.strides, view.shape, strict=True)):
+        if size == 1:
+            continue
+        if stride < reach:
+            return 0
+        if stride == reach:  # The last piece of one row touches the first of the next.
+            pieces = (pieces - 1) * size + 1
+        else:
+            pieces *= size
+        reach += stride * (size - 1)
+    return pieces - 1

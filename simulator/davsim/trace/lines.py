@@ -1,9 +1,9 @@
 """JSON Lines files whose first line names a format and its version."""
 
-import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 
@@ -33,19 +33,19 @@ class LineFormat:
         try:
             if not path.is_file():
                 return False
-            with path.open("rb") as file:
-                return self._version_in(_bare(file.readline(_HEADER_BYTES))) is not None
+            with _opened(path) as file:
+                return self._version_in(file.readline(_HEADER_BYTES)) is not None
         except OSError:
             return False
 
-    def lines(self, path: Path) -> Iterator[tuple[int, bytes]]:
+    def lines(self, path: Path) -> Iterator[tuple[int, str]]:
         """Each line that is not blank, with its number. Raises for another format or version."""
         for index, (number, line) in enumerate(numbered_lines(path)):
             if index == 0:
                 self._check_header(path, line)
             yield number, line
 
-    def _check_header(self, path: Path, line: bytes) -> None:
+    def _check_header(self, path: Path, line: str) -> None:
         version = self._version_in(line)
         if version is None:
             raise InputError(f"{path} is not a {self.noun}: it does not begin with a header")
@@ -55,7 +55,7 @@ class LineFormat:
                 f"version {self.version}; upgrade davsim"
             )
 
-    def _version_in(self, line: bytes) -> int | None:
+    def _version_in(self, line: str) -> int | None:
         try:
             header = msgspec.json.decode(line, type=_FirstLine)
         except (msgspec.MsgspecError, ValueError, RecursionError):
@@ -63,19 +63,19 @@ class LineFormat:
         return header.version if header.format == self.name else None
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number from 1."""
     try:
-        with path.open("rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
+        with _opened(path) as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), ""), 1):
                 if len(line) > MAX_LINE_BYTES:
                     raise InputError(f"{path}: a record may be at most {MAX_LINE_BYTES} bytes")
-                text = _bare(line)
-                if text:
-                    yield number, text
+                if not line.isspace():
+                    yield number, line
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
-def _bare(line: bytes) -> bytes:
-    return line.removeprefix(codecs.BOM_UTF8).strip()
+def _opened(path: Path) -> TextIO:
+    """A byte that is not UTF-8 spoils only its own line, which then cannot be decoded as JSON."""
+    return path.open(encoding="utf-8-sig", errors="surrogateescape", newline="\n")

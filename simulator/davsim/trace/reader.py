@@ -129,10 +129,10 @@ class Trace:
 def is_trace(path: Path) -> bool:
     """Whether this is a trace folder, or the `trace.jsonl` in one."""
     try:
-        _, first = next(numbered_lines(_records_file(_folder_of(path))), (0, b""))
+        _, first = next(numbered_lines(_records_file(_folder_of(path))), (0, ""))
     except InputError:
         return False
-    return FORMAT.encode() in first  # A trace with a damaged header is still a trace.
+    return FORMAT in first  # A trace with a damaged header is still a trace.
 
 
 def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
@@ -159,7 +159,7 @@ def read_trace(path: Path | str, *, salvage: bool = False) -> Trace:
     return Trace(folder, header, tuple(records), damage)
 
 
-def read_record(step: int, line: bytes) -> Record:
+def read_record(step: int, line: bytes | str) -> Record:
     """The record on the line of a step. Raises `ValueError` if it cannot be trusted."""
     record: Record = _decode(line)
     if record.step != step:
