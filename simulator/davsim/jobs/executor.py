@@ -72,7 +72,8 @@ def _local(jobs: int | None) -> Iterator[Executor]:
         yield pool
     except BrokenExecutor:
         raise DavsimError(
-            "a worker process was killed, perhaps for lack of memory: run again with fewer --jobs"
+            "a worker process was killed: if memory ran out, run again with fewer --jobs; if an "
+            "input file became shorter while it was in use, run again when nothing writes to it"
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
