@@ -101,10 +101,30 @@ def test_a_dumped_call_expects_the_model_and_keeps_the_device(folder):
     write_call(folder / "-it's a dump", inputs, [replace(weight, data=wrong), scale])
     report = davsim("verify", "./-it's a dump", "--soc", "950z", "--given", "kGroupSize=32").out
     (command,) = [line.split(": ", 1)[1] for line in report.splitlines() if "davsim cut" in line]
-    assert davsim(*shlex.split(command)[1:]).status == 0
+    assert "verify finds a mismatch: outWeight" in davsim(*shlex.split(command)[1:]).out
     (case,) = read_cases("call-0/case.json")
     assert ran(case).sha256["outWeight"] == sha256(weight.data)
     assert (case.soc.vector_cores, Path("call-0/dumped/outWeight.bin").read_bytes()) == (8, wrong)
+
+
+def test_a_dump_that_lacks_the_strides_is_not_cut_as_another_call(folder):
+    view = Descriptor.of("INT8", [4, 5], [8, 1], storage_shape=[32])
+    with Device(observers=[DumpWriter("d")]) as device:
+        weight = device.upload(view, data := random_bytes(32))
+        tensors = {"weight": weight, "weightScale": device.tensor(np.ones(5, np.float16))}
+        outputs = {"outWeight": "auto", "outWeightScale": "auto"}
+        device.call("aclnnWeightQuantPreprocess", tensors | outputs, {"xDtype": "FLOAT16"})
+    assert "--given weight.strides" in error_of("cut", "d", "-o", "c")
+    assert not (folder / "c").exists()
+    case = case_of("d", given={"weight.shape": "4,5", "weight.strides": "8,1"})
+    copied = np.where(np.arange(32) % 8 < 5, data, np.uint8(0xCD))
+    assert ran(case).sha256["outWeight"] == sha256(copied)
+
+
+def test_a_dump_with_half_an_output_is_cut_and_says_that_it_was_not_judged(folder):
+    inputs, (weight, scale) = tcg()
+    write_call(folder / "d", inputs, [replace(weight, data=weight.data[:100]), scale])
+    assert "verify skips this call" in davsim("cut", "d", "-o", "c").out
 
 
 def two_devices():
@@ -250,7 +270,9 @@ def test_a_strict_refusal_comes_with_its_flag():
 def test_a_reference_output_may_be_one_unit_off_on_another_machine(error, status):
     with Device(trace="t") as device:
         values = Layer.random(k=64, n=40).call(device).outputs["out"].raw().view(np.uint16)
-    case = json.loads(Path(cut("t", 0, "c").path).read_text())
+    made = cut("t", 0, "c")
+    assert "holds a card to its error bound" in made.notes[-1]
+    case = json.loads(Path(made.path).read_text())
     assert case["expect"]["sha256"] == {"out": sha256(values)}
     theirs = (values + error).tobytes()
     case["expect"] |= {"hex": theirs.hex(), "sha256": {"out": sha256(theirs)}}

@@ -26,7 +26,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Save one call of a trace or a dump as a case.
+    """Save one call of a trace, a dump or a kit as a case.
 
     DIR/case.json has the call's inputs beside it, and the digests that its outputs should have.
     run, check and kit take it.

@@ -1,4 +1,4 @@
-"""Turns one call of a trace or a dump into a case, with its inputs and what it should give."""
+"""Turns one call of a trace, a dump or a kit into a case, with its inputs and its results."""
 
 import json
 import re
@@ -7,29 +7,21 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
 from davsim.crosscheck.history import History
+from davsim.crosscheck.kit_results import version_with_status
 from davsim.crosscheck.names import op_named
 from davsim.crosscheck.rebuilt import Options
-from davsim.crosscheck.runs.dumps import (
-    call_in,
-    dump_options,
-    existing_paths,
-)
+from davsim.crosscheck.runs.dumps import call_in, dump_options, existing_paths
 from davsim.crosscheck.runs.one_call import OneCall, cut_from_dump, cut_from_trace
-from davsim.files import Case, TensorSpec, open_file, read_cases
-from davsim.model import Bytes, Descriptor, InputError, Soc
-from davsim.runtime import Device, Op
-from davsim.trace import (
-    atomic_folder,
-    digest,
-    is_trace,
-    safe_name,
-    writing,
-)
+from davsim.files import Case, KitFolder, SavedCall, TensorSpec, open_file, read_cases
+from davsim.model import SOCS, Bytes, Descriptor, InputError, Soc
+from davsim.runtime import Device, Op, find_op
+from davsim.trace import atomic_folder, digest, is_trace, safe_name, writing
 
 from .cases import attempt_case
 from .replay import replay
@@ -67,31 +59,66 @@ def cut(
     given: Mapping[str, str] | None = None,
     data: bool = True,
 ) -> Cut:
-    """Write one call of a trace or a dump as `output/case.json`, with its inputs beside it.
+    """Write one call of a trace, a dump or a kit as `output/case.json`, with its inputs beside it.
 
     `call` is its number, as `inspect` prints it; None will do where there is only one. The case
-    expects what the trace recorded, or for a dump what the model gives. `soc`, `op` and `given` are
+    expects what the trace recorded, and otherwise what the model gives. `soc`, `op` and `given` are
     those of `verify`. Without `data` the case has only descriptors, and generated inputs.
     """
     paths, output = existing_paths(source), Path(output)
-    traces = [path for path in paths if is_trace(path)]
-    if not traces:
+    whole = [path for path in paths if is_trace(path) or KitFolder(path).exists()]
+    if not whole:
         found = cut_from_dump(call_in(paths, call), dump_options(soc, op, given))
-    elif len(paths) > 1:
-        raise InputError(f"{traces[0]} is a trace, and cut takes a trace alone")
-    elif soc or op or given:
-        raise InputError("a trace describes its calls: leave out --soc, --op and --given")
-    else:
-        history = History(traces[0])
-        paths = [history.trace.path]
-        if output.resolve().is_relative_to(paths[0].resolve()):
-            raise InputError(f"{output} would change {paths[0]}; write it somewhere else")
-        found = cut_from_trace(history, call, data)
-        if found.verdict == "fault":
-            found = replace(found, inputs=_steering_inputs(history, found.number))
-    if not data:
-        found = _without_data(found)
-    return _write(_with_needed_outputs(found), paths[0].resolve().name, output)
+        return _write(found, paths[0], output, data)
+    path = whole[0]
+    kind = "trace" if is_trace(path) else "kit"
+    if len(paths) > 1:
+        raise InputError(f"{path} is a {kind}, and cut takes a {kind} alone")
+    if soc or op or given:
+        raise InputError(f"a {kind} describes its calls: leave out --soc, --op and --given")
+    if kind == "kit":
+        with TemporaryDirectory() as scratch:
+            found = _from_kit(KitFolder(path), call, Path(scratch, "trace"))
+            return _write(found, path, output, data)
+    history = History(path)
+    if output.resolve().is_relative_to(history.trace.path.resolve()):
+        raise InputError(f"{output} would change {history.trace.path}; write it somewhere else")
+    return _write(_from_trace(history, call, data), history.trace.path, output, data)
+
+
+def _from_trace(history: History, number: int | None, data: bool) -> OneCall:
+    found = cut_from_trace(history, number, data)
+    if found.verdict == "fault":
+        return replace(found, inputs=_steering_inputs(history, found.number))
+    return found
+
+
+def _from_kit(kit: KitFolder, number: int | None, trace: Path) -> OneCall:
+    """Run one case of a kit as `verify` does, into `trace`, and add what the card saved for it."""
+    cases = read_cases(kit.path / kit.CASES)
+    if number is None and len(cases) > 1:
+        raise InputError(f"{kit.path} has {len(cases)} cases: pick one with --call")
+    number = number or 0
+    if not 0 <= number < len(cases):
+        raise InputError(f"{kit.path} has {len(cases)} cases, from 0: not {number}")
+    case, saved, dumped = cases[number], SavedCall(), {}
+    with suppress(InputError):  # The kit need not have run.
+        saved = kit.record(number)
+    soc = Soc.named(SOCS.get(saved.soc or "") or case.soc)
+    case, _, assumptions = version_with_status(find_op(case.op), case, soc, saved.status)
+    run_case(case, trace, soc=soc)
+    found = _from_trace(History(trace), 0, data=True)
+    for name, result in found.results.items():
+        with suppress(InputError):
+            dumped[name] = kit.output(number, name, result.size).payload()
+    return replace(
+        found,
+        number=number,
+        label=case.id,
+        exact_sums=(case.expect or {}).get("exact") is True,
+        dumped=dumped,
+        notes=(*found.notes, *(f"assumed: {text}" for text in assumptions)),
+    )
 
 
 def _steering_inputs(history: History, number: int) -> dict[str, Bytes]:
@@ -131,7 +158,9 @@ def _with_needed_outputs(call: OneCall) -> OneCall:
     return replace(call, before={n: data for n, data in call.before.items() if n not in whole})
 
 
-def _write(call: OneCall, source: str, output: Path) -> Cut:
+def _write(call: OneCall, origin: Path, output: Path, with_data: bool) -> Cut:
+    call = _with_needed_outputs(call) if with_data else _without_data(call)
+    source = origin.resolve().name
     sha256 = {name: digest(data) for name, data in call.results.items()}
     with atomic_folder(output, _is_earlier_cut, "empty or an earlier cut") as draft:
         with writing(output):
@@ -149,6 +178,8 @@ def _write(call: OneCall, source: str, output: Path) -> Cut:
         op = op_named(call.op)
         if isinstance(op, Op) and op.c_api is None:
             notes += (f"{call.op} has no aclnn API, so no kit can run it on a card",)
+        elif sha256 and not (call.exact or call.exact_sums):
+            notes += ("the result is a reference value: a kit holds a card to its error bound",)
         files = sorted(str(output / path.relative_to(draft)) for path in draft.glob("*/*"))
     command = ["davsim", "run", _as_argument(output / _CASE_FILE)]
     if call.needs_strict:
@@ -166,7 +197,7 @@ def _write(call: OneCall, source: str, output: Path) -> Cut:
 
 
 def cut_command(paths: Iterable[Path], number: int, options: Options) -> str:
-    """The command that cuts a call from a dump that was read with these options."""
+    """The command that cuts a call from a kit, or from a dump that was read with these options."""
     words = ["davsim", "cut", *map(_as_argument, paths), "--call", str(number)]
     if options.soc:
         words += ["--soc", options.soc.name]
@@ -228,7 +259,11 @@ def _expect(call: OneCall, sha256: Mapping[str, str], source: str) -> dict[str, 
     if sha256:
         expect["sha256"] = sha256
     first = next(iter(call.results.values()), None)
-    if not call.exact and first is not None and first.size <= _MOST_HEX_BYTES:
+    if call.exact or first is None:
+        return expect
+    if call.exact_sums:
+        expect["exact"] = True
+    elif first.size <= _MOST_HEX_BYTES:
         # Another machine may sum in another order, and a digest allows for no rounding.
         expect |= {"exact": False, "hex": first.data.hex()}
     return expect

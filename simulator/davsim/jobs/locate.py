@@ -107,7 +107,7 @@ def _in_dump(
 ) -> Location:
     """The model runs the call again to find the writer. The values and the address are dumped."""
     call, bare = named_in(folder, name)
-    rebuilt, run = call.rerun(options)
+    rebuilt, run, _ = call.rerun(options)
     tensors = by_parameter(rebuilt)
     parameters = {each.name: parameter for parameter, each in tensors.items()}
     parameter = parameters.get(bare) or tensor_named(bare, tensors, f"call {call.number}")

@@ -113,7 +113,7 @@ class VerifiedCall(Judged, frozen=True, kw_only=True):
     call: int | None = None
     """Its number in the dump, as `inspect` prints it and `cut` takes it."""
     cut: str | None = None
-    """For a mismatch in a dump, the command that saves the call as a case."""
+    """For a mismatch, the command that saves the call as a case."""
 
     @property
     def exit_status(self) -> ExitStatus:
@@ -343,6 +343,8 @@ def _verify_kit(kit: KitFolder, options: Options, traces: Path | None) -> Verifi
         if index in doubtful and result.verdict == "match":
             judged = _reported(case.op, label, doubtful[index])
             result = result.replace(verdict=judged.verdict, reason=judged.reason, assumptions=())
+        if result.verdict == "mismatch":
+            result = result.replace(cut=cut_command([kit.path], index, Options()))
         result = result.replace(group=case.group or result.group or case.op)
         results.append(result.replace(id=case.id, path=label))
     spare = kit.path / kit.record_name(len(cases))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from davsim.compare.diagnosis.kinds.registry import ADVICE
 from davsim_ops.frontends.acl import write_kit
 from davsim_ops.suite import write_suite
 from support import injected
-from support.cli import davsim
+from support.cli import davsim, error_of
 from support.cpp import run
 
 
@@ -225,6 +226,29 @@ def test_a_change_in_the_last_place_of_a_matmul_is_a_mismatch(outputs, tmp_path)
     cases = tmp_path / str(output.index) / "kit.jsonl"
     cases.write_text(json.dumps(json.loads(cases.read_text()) | {"expect": None}))
     assert verify(cases.parent).calls[0].verdict == "close"
+
+
+def test_a_mismatch_is_cut_from_the_kit_and_stays_exact(outputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = next(each for each in outputs if each.name == "out")
+    call = output.verified_with(one_bit(output), tmp_path / "it's a card")
+    assert davsim(*shlex.split(call.cut)[1:]).status == 0
+    assert (tmp_path / "call-0/dumped/out.bin").read_bytes() == one_bit(output).tobytes()
+    assert davsim("run", "call-0/case.json").status == 0
+    write_kit(read_cases("call-0/case.json"), "retry")
+    shutil.copytree("it's a card/results", "retry/results")
+    assert verify("retry").calls[0].verdict == "mismatch"
+    output.right.tofile("retry/results/0000.out.bin")
+    assert verify("retry").calls[0].verdict == "match"
+
+
+def test_a_refusal_is_cut_from_a_kit_by_its_number(kit, tmp_path):
+    cases = read_cases(kit / "kit.jsonl")
+    assert davsim("cut", kit, "--call", len(cases) - 1, "-o", tmp_path).status == 0
+    (case,) = read_cases(tmp_path / "case.json")
+    assert cases[-1].id.endswith(f"refused-{case.expect['rule']}")
+    assert "pick one" in error_of("cut", kit, "-o", tmp_path)
+    assert f"not {len(cases)}" in error_of("cut", kit, "--call", len(cases), "-o", tmp_path)
 
 
 def test_a_large_error_in_a_matmul_still_gets_its_cause(outputs, tmp_path):

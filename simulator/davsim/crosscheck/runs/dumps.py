@@ -23,6 +23,7 @@ from ..launches import ModelRun
 from ..names import CallId, installed_ops, modelled_calls, numbers_in, op_named
 from ..own_inputs import check_by_own_inputs
 from ..rebuilt import Options, RebuiltCall, from_dump
+from ..verdict import CheckedCall
 
 _LIST_KINDS = ("input_list", "output_list")
 
@@ -69,8 +70,8 @@ class NumberedCall(NamedTuple):
     number: int
     dumped: DumpedCall
 
-    def rerun(self, options: Options) -> tuple[RebuiltCall, ModelRun]:
-        """Return the call as `verify` reads it, and the model's run of it.
+    def rerun(self, options: Options) -> tuple[RebuiltCall, ModelRun, CheckedCall]:
+        """Return the call as `verify` reads it, the model's run of it, and what `verify` finds.
 
         If the call cannot be rebuilt, `verify` still reports a kernel of it that is wrong, and this
         returns that kernel. Raises `InputError` if there is neither.
@@ -78,7 +79,7 @@ class NumberedCall(NamedTuple):
         judged = check_by_own_inputs(self.dumped, options)
         for result in judged:
             if result.rebuilt and result.run:
-                return result.rebuilt, result.run
+                return result.rebuilt, result.run, result.checked
         reasons = [reason for result in judged for reason in result.checked.obstacles]
         reason = reasons[0] if reasons else f"{self.dumped.name} is not modelled; add --op NAME"
         raise InputError(f"call {self.number} cannot be rebuilt: {reason}")

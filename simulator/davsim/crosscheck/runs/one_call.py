@@ -12,6 +12,7 @@ from davsim.trace import FaultRecord, Refusal, TracedCall
 
 from ..history import History, overlap
 from ..rebuilt import Options
+from ..verdict import CheckedCall
 from .dumps import NumberedCall, by_parameter
 
 
@@ -29,6 +30,9 @@ class OneCall:
     """The expectations that need no data. Empty if a case cannot expect how the call ended."""
     verdict: str = "ok"
     exact: bool = True
+    """False where the outputs are reference values."""
+    exact_sums: bool = False
+    """Whether the data makes such outputs exact all the same, as in a suite."""
     needs_strict: bool = False
     shares_memory: bool = False
     inputs: Mapping[str, Bytes] = field(default_factory=dict)
@@ -132,8 +136,11 @@ def _ending_notes(call: TracedCall) -> list[str]:
 
 
 def cut_from_dump(numbered: NumberedCall, options: Options) -> OneCall:
-    """Take one call out of a dump, as `verify` reads it, with the results of the model."""
-    rebuilt, run = numbered.rerun(options)
+    """Take one call out of a dump, as `verify` reads it, with the results of the model.
+
+    Raises if that reading gives other outputs than the dump has, and may be the reason why.
+    """
+    rebuilt, run, checked = numbered.rerun(options)
     outcome, dumped = run.outcome, rebuilt.dumped
     before = {}
     for name, tensor in outcome.outputs.items():
@@ -144,7 +151,15 @@ def cut_from_dump(numbered: NumberedCall, options: Options) -> OneCall:
             before[name][start : start + payload.size] = payload
     stored = by_parameter(rebuilt)
     written = [name for name in rebuilt.rebuilt.outputs if name in stored and stored[name].load]
+    results = {name: tensor.raw() for name, tensor in outcome.outputs.items()}
+    payloads = {name: stored[name].payload() for name in written}
+    if not checked.findings and not dumped.origin.after_fault:
+        _refuse_a_wrong_guess(numbered.number, checked, results, payloads)
     notes = []
+    if checked.findings:
+        notes.append(f"verify finds a mismatch: {'; '.join(checked.findings)}")
+    elif checked.obstacles:
+        notes.append(f"verify skips this call: {checked.obstacles[0]}")
     if dumped is not numbered.dumped:
         notes.append(f"{numbered.dumped.name} cannot be rebuilt, so this is its wrong kernel")
     notes += [f"assumed: {text}" for text in rebuilt.assumptions]
@@ -159,8 +174,26 @@ def cut_from_dump(numbered: NumberedCall, options: Options) -> OneCall:
         exact=outcome.op.exact,
         inputs={name: t.raw() for name, t in outcome.tensors.items() if name not in before},
         before=before,
-        results={name: tensor.raw() for name, tensor in outcome.outputs.items()},
-        dumped={name: stored[name].payload() for name in written},
+        results=results,
+        dumped=payloads,
         notes=tuple(notes),
         data_notes=("the digests are the model's; the dump's own outputs are saved too",),
     )
+
+
+def _refuse_a_wrong_guess(
+    number: int, checked: CheckedCall, results: Mapping[str, Bytes], dumped: Mapping[str, Bytes]
+) -> None:
+    """Raise if an output is whole and differs, but is not judged, as for a view with gaps.
+
+    The case would then be some other call than the one that ran.
+    """
+    for output in checked.outputs:
+        if output.verdict != "not_compared" or output.arbitrary or output.name not in dumped:
+            continue
+        ours, theirs = results[output.name], dumped[output.name]
+        if ours.size == theirs.size and not np.array_equal(ours, theirs):
+            raise InputError(
+                f"call {number} cannot be cut, as the dump does not show all of it: "
+                f"{output.name}: {output.notes[0]}"
+            )
