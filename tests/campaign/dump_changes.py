@@ -178,6 +178,7 @@ def _of_file(files, call, file):
     for place, payload in enumerate(file.payloads):
         places = [each.address for other in call for each in other.payloads]
         facts = ["shown twice"] if places.count(payload.address) > 1 else []
+        facts += ["gathers"] if "Matmul" in file.op and _has_several_kernels(call) else []
         facts += ["partly digested"] if payload.start or payload.idle else []
         for kind, allowed, *new in _of_payload(payload):
             known = facts if kind.startswith(("flip", "zero")) else ()
@@ -190,6 +191,10 @@ def _of_file(files, call, file):
         if left.is_surely_not(right.data) and right.is_surely_not(left.data):
             swapped = file.with_payload(one, right).with_payload(other, left)
             yield change("swap payloads", WRONG, swapped, place=(one, other))
+
+
+def _has_several_kernels(call):
+    return len({each.kernel for each in call if not each.is_own}) > 1
 
 
 def _of_payload(payload):

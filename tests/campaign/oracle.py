@@ -108,6 +108,12 @@ EXEMPTIONS = [
         lambda c: (c.kind, c.part) == ("repeat payload", "call input") and "Inplace" in c.where,
     ),
     Exemption(
+        "An input that no known view turns into the kernel's may have been gathered otherwise.",
+        (VERIFY,),
+        lambda c: (c.kind, c.part) == ("flip", "call input") and "gathers" in c.facts,
+        WRONG,
+    ),
+    Exemption(
         "A byte that two files show, and that changes in only one, makes a dump contradict itself.",
         (VERIFY,),
         lambda c: c.kind == "flip idle byte" and "shown twice" in c.facts,
@@ -129,15 +135,16 @@ EXEMPTIONS = [
 """The changes that a pair of sides cannot tell from an honest run, or from a fault."""
 
 
+def _exemption(pair, change):
+    return next((e for e in EXEMPTIONS if pair.startswith(e.pairs) and e.covers(change)), None)
+
+
 def allowed(pair, change):
-    for each in EXEMPTIONS:
-        if pair.startswith(each.pairs) and each.covers(change):
-            return each.allowed
-    return change.allowed
+    return (_exemption(pair, change) or change).allowed
 
 
 def must_agree(change):
     """Whether `verify DUMP` and `compare TRACE DUMP` owe this change the same exit status."""
     is_damage = change.kind in ("delete file", "empty file", "cut file", "cut header", "flip")
-    is_exempt = any(allowed(pair, change) != change.allowed for pair in (VERIFY, TRACE))
+    is_exempt = any(_exemption(pair, change) for pair in (VERIFY, TRACE))
     return is_damage and not is_exempt

@@ -7,7 +7,17 @@ import davsim
 from campaign.programs import strided_matmul
 from support.dump_files import NZ
 from support.layer import Layer
-from support.sides import Sides, edited, flipped, one_call, outputs_only, without
+from support.sides import (
+    Sides,
+    calls,
+    edited,
+    flipped,
+    on_device,
+    one_call,
+    outputs_only,
+    tcg_calls,
+    without,
+)
 
 FP8 = "FLOAT8_E4M3FN"
 TURNED = {"dtype": "BF16", "shape": [2, 192], "strides": [1, 2], "storage_shape": [192, 2]}
@@ -124,3 +134,25 @@ def test_a_file_whose_name_fits_two_tensors_is_not_paired_by_chance(tmp_path):
         np.save(tmp_path / name, np.full(4, value))
     with pytest.raises(davsim.InputError, match="could be any of"):
         davsim.compare_files(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_second_copy_of_an_output_file_is_not_another_ranks_call(tmp_path):
+    sides = Sides(tmp_path, tcg_calls(0, 1))
+    ranks = calls(sides.files, 0) + on_device(1, calls(sides.files, 1))
+    assert sides.by_trace(ranks) == 0
+    assert sides.by_trace([*ranks, ranks[-1].but(time=ranks[-1].time + 1)]) == 2
+
+
+def test_an_allocators_padding_does_not_turn_a_doubt_into_a_mismatch(tmp_path):
+    spaced = {"dtype": "BF16", "shape": [1, 16], "strides": [16, 2], "storage_shape": [31]}
+    call = one_call(
+        "aclnnWeightQuantPreprocess",
+        {"xDtype": "BF16", "kGroupSize": 0},
+        weight={"dtype": "INT4", "shape": [32, 16]},
+        weightScale=spaced,
+        outWeight="auto",
+        outWeightScale=spaced,
+    )
+    sides = Sides(tmp_path, call)
+    padded = edited(sides.files, -1, 1, data=sides.files[-1].payloads[1].data + bytes(32))
+    assert (sides.verify(sides.files), sides.verify(padded)) == (2, 2)

@@ -162,6 +162,13 @@ def test_each_behaviour_on_fp8_overflow_passes_and_is_named():
     assert (result.verdict, result.distance.behaviour) == ("close", "fp8-overflow-nan")
 
 
+def test_another_behaviour_does_not_hide_a_wrong_expected_value():
+    layer, saturated = overflowing()
+    recorded = layer.expected.load().copy()
+    recorded[1] ^= 0x80  # The sign of the first value, which does not overflow.
+    assert layer.compare(saturated, load=recorded.view).verdict == "different"
+
+
 def test_a_behaviour_passes_only_as_a_whole():
     layer, saturated = overflowing()
     for wrong in (np.nan, 0, np.inf):

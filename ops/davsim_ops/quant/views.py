@@ -185,4 +185,4 @@ def content_before(evidence: Evidence, output: StoredTensor) -> StoredTensor | N
     if copy is None or len(copy.inputs) < 2:
         return None
     before = copy.inputs[0]
-    return before if before.size == output.size and before.load else None
+    return before if before.used_size == output.used_size and before.load else None

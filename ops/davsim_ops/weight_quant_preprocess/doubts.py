@@ -32,7 +32,7 @@ def strided_copy(evidence: Evidence, role: Role, output: StoredTensor) -> Doubt 
     for kernel in evidence.kernels:
         if kernel.name.startswith("ViewCopy") and kernel.inputs:
             before = kernel.inputs[0]
-            if (before.address, before.size) == (output.address, output.size):
+            if (before.address, before.used_size) == (output.address, output.used_size):
                 reason = (
                     "a ViewCopy wrote it, and a dump has no strides or offset (with an offset, "
                     "upstream has the quirk strided-source-offset); add --given "

@@ -124,7 +124,7 @@ def _roles(evidence: Evidence) -> tuple[tuple[Role, ...], dict[str, Doubt]]:
             f"(the quirk offset-dropped); if so, add --given {OFFSET.source}.offset=0"
         )
         return (WEIGHT, SCALE, BIAS), {BIAS.target: Doubt(reason)}
-    if (third.dtype, third.size) != (scale.dtype, scale.size):
+    if (third.dtype, third.used_size) != (scale.dtype, scale.used_size):
         return (WEIGHT, SCALE, BIAS), {}
     role = BIAS if weight.dtype is DType.FLOAT4_E2M1 else OFFSET
     evidence.assumptions.append(f"the third input is {role.source}; either one is copied")

@@ -86,11 +86,21 @@ def _fit_bound(values: Values, bound: ErrorBound, every_bound: bool) -> tuple[Fi
     behaviours = iter(bound.behaviours())
     seen = next(behaviours, None)  # The first is the reference's own.
     for other in behaviours:
-        if best.failures:
+        if best.failures and _is_the_models_result(values, bound):
             fit = values.fit_estimate(other.estimate, values.every_column)
             if fit.failures < best.failures:
                 best, seen = fit, other
     return best, seen
+
+
+def _is_the_models_result(values: Values, bound: ErrorBound) -> bool:
+    """Whether the expected bytes are right for the inputs. A trace may have recorded others.
+
+    Another behaviour is computed from the inputs, so it would hide such a difference.
+    """
+    pair = values.pair
+    itself = Values(Pair(pair.source, pair.expected, pair.expected), bound)
+    return not itself.fit_estimate(bound.estimate, itself.every_column).failures
 
 
 def _proves_nothing(values: Values, fit: Fit) -> bool:

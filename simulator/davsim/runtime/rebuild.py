@@ -49,16 +49,17 @@ class Doubt(NamedTuple):
 
     def explains(self, expected: Bytes, stored: StoredTensor) -> bool:
         """Whether a correct device could have left the stored bytes in place of the expected."""
-        actual, before = stored.payload(), self.before
+        actual, before = stored.payload()[: stored.used_size], self.before
         if actual.size != expected.size:
             return False
         if self.explanation:
             return self.explanation(expected, actual)
-        if before is None or before.load is None or before.size != actual.size:
+        if before is None or before.load is None or before.used_size != actual.size:
             # Memory that nobody wrote does not resemble the input, so most bytes must differ.
             return bool(np.count_nonzero(expected != actual) > max(1, expected.size // 2))
         dtype = stored.dtype or DType.UINT8
-        wanted, found, old = (unpack(each, dtype) for each in (expected, actual, before.load()))
+        earlier = before.load()[: actual.size]
+        wanted, found, old = (unpack(each, dtype) for each in (expected, actual, earlier))
         # Other strides move elements, but make no new values. A single one is likelier a fault.
         moved = found[(found != wanted) & (found != old)]
         return moved.size != 1 and bool(np.isin(moved, wanted).all())
