@@ -13,6 +13,7 @@ import pytest
 
 from campaign.programs import cases_by_op, of_op
 from davsim import (
+    Case,
     Descriptor,
     Device,
     DumpWriter,
@@ -286,6 +287,10 @@ def test_bytes_that_begin_like_a_file_type_stay_bytes(start):
     with Device(trace="t") as device:
         device.call("TensorMove", {"src": device.tensor(data, "UINT8", (64,)), "dst": "auto"})
     assert ran(case_of()).sha256 == {"dst": sha256(data)}
+    view = Descriptor.of("UINT8", [64])
+    tensors = {"selfRef": TensorSpec(view), "src": case_of().tensors["src"]}
+    write_kit([Case(id="", op="aclnnInplaceCopy", tensors=tensors, attrs={})], "k")
+    assert run_case(*read_cases("k/kit.jsonl")).sha256 == {"selfRef": sha256(data)}
 
 
 def test_a_changed_model_fails_the_case_and_cut_says_so(monkeypatch):

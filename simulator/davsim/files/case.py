@@ -1,6 +1,7 @@
 """Case files: one call in a `.json` file, or one to a line in a `.jsonl` file."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ import numpy as np
 from davsim.model import Bytes, DavsimError, Descriptor, InputError, Soc, name_key, respell
 from davsim.model.names import spread_lists
 
-from .readers import open_tensor
+from .readers import open_raw, open_tensor
 from .record import StoredTensor
 from .storage import storage_for
 from .text import read_text
@@ -178,7 +179,7 @@ def _tensor(name: str, value: object, base: Path) -> TensorSpec | Literal["auto"
     try:
         if digits is not None and file is not None:
             raise InputError("give hex or file, not both")
-        stored = None if file is None else open_tensor(file, base)
+        stored = None if file is None else _open(file, base, fields)
         if stored and not {"dtype", "shape"} <= fields.keys():
             told = stored.descriptor(*map(fields.get, ("dtype", "shape", "format")))
             known = ("dtype", "shape", "format", "storage_shape", "c0_axis")
@@ -190,6 +191,20 @@ def _tensor(name: str, value: object, base: Path) -> TensorSpec | Literal["auto"
         return TensorSpec(descriptor, stored if digits is None else _from_hex(digits, descriptor))
     except DavsimError as error:
         raise InputError(f"{name}: {error}") from None
+
+
+def _open(file: str, base: Path, fields: Mapping[str, Any]) -> StoredTensor:
+    """Open a tensor's file. A `.bin` of just the storage's size has no room for a header.
+
+    So it is the storage, even if its bytes happen to begin as some file type does.
+    """
+    path = base / file
+    # Unlike Path.is_file, this takes a name that is too long for a path.
+    is_bin = path.suffix == ".bin" and os.path.isfile(path)  # noqa: PTH113
+    is_described = {"dtype", "shape"} <= fields.keys()
+    if is_bin and is_described and path.stat().st_size == Descriptor.of(**fields).nbytes:
+        return open_raw(path)
+    return open_tensor(file, base)
 
 
 def _from_hex(digits: str, tensor: Descriptor) -> Bytes:

@@ -39,10 +39,18 @@ READERS: tuple[Reader, ...] = (
 
 def open_file(path: str | Path) -> TensorFile:
     """The tensors that a file holds. No payload is read until it is asked for."""
-    path = Path(path)
+    return _open_with(READERS, Path(path))
+
+
+def open_raw(path: Path) -> StoredTensor:
+    """A file as bare bytes, whatever they look like."""
+    return _open_with((), path).tensor(None)
+
+
+def _open_with(readers: tuple[Reader, ...], path: Path) -> TensorFile:
     try:
         source = Source.of(path)
-        read = next((reader.read for reader in READERS if reader.recognises(source)), raw.read)
+        read = next((reader.read for reader in readers if reader.recognises(source)), raw.read)
         return read(source)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None

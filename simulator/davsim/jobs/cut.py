@@ -18,7 +18,7 @@ from davsim.crosscheck.names import op_named
 from davsim.crosscheck.rebuilt import Options
 from davsim.crosscheck.runs.dumps import call_in, dump_options, existing_paths
 from davsim.crosscheck.runs.one_call import OneCall, cut_from_dump, cut_from_trace
-from davsim.files import Case, KitFolder, SavedCall, TensorSpec, open_file, read_cases
+from davsim.files import Case, KitFolder, SavedCall, TensorSpec, read_cases
 from davsim.model import SOCS, Bytes, Descriptor, InputError, Soc
 from davsim.runtime import Device, Op, find_op
 from davsim.trace import atomic_folder, digest, is_trace, safe_name, writing
@@ -235,11 +235,7 @@ def _tensor(call: OneCall, name: str, folder: Path) -> dict[str, Any] | None:
     if data is None or not data.size:
         return fields
     path = _save(folder, _INPUTS, name, data)
-    with suppress(InputError):
-        if open_file(path).kind == "raw":
-            return fields | {"file": path.relative_to(folder).as_posix()}
-    path.unlink()  # These bytes begin as some file type does, and would be read as one.
-    return fields | {"hex": data.data.hex()}
+    return fields | {"file": path.relative_to(folder).as_posix()}
 
 
 def _attrs(call: OneCall) -> dict[str, object]:
