@@ -201,6 +201,16 @@ def test_a_reused_output_does_not_bring_its_result_along():
     assert case_of("t", 1).tensors["dst"].content is None
 
 
+def test_nor_does_a_reused_output_with_gaps():
+    view = Descriptor.of("INT8", [3], [2], storage_shape=[6])
+    with Device(trace="t") as device:
+        dst = device.upload(view, np.array([1, 7, 2, 8, 3, 9], np.uint8))
+        device.call("ViewCopy", {"src": device.tensor(np.array([1, 2, 4], np.int8)), "dst": dst})
+    case = case_of()
+    assert case.tensors["dst"].given_storage().tolist() == [254, 7, 253, 8, 3, 9]
+    assert ran(case).sha256 == {"dst": sha256([1, 7, 2, 8, 4, 9])}
+
+
 def test_an_output_in_place():
     attrs = {"xDtype": "FLOAT8_E4M3FN", "kGroupSize": 32}
     with Device(trace="t") as device:

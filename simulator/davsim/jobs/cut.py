@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from davsim.crosscheck.history import History
 from davsim.crosscheck.kit_results import version_with_status
@@ -145,6 +146,7 @@ def _with_needed_outputs(call: OneCall) -> OneCall:
     """Keep an output's earlier bytes only if some of them show in the result.
 
     A reused buffer may hold the right result already, and a kernel that wrote nothing would pass.
+    So where the call writes, no byte that is kept is the right one.
     """
     if not call.results or not isinstance(op_named(call.op), Op):
         return call
@@ -154,8 +156,15 @@ def _with_needed_outputs(call: OneCall) -> OneCall:
     }
     with Device(call.soc) as device:
         outcome = attempt_case(device, Case(id="", op=call.op, tensors=specs, attrs=call.attrs))
-    whole = [name for name, tensor in outcome.outputs.items() if not tensor.unwritten]
-    return replace(call, before={n: data for n, data in call.before.items() if n not in whole})
+    before = dict(call.before)
+    for name, tensor in outcome.outputs.items():
+        if tensor.unwritten:
+            result = call.results[name]
+            is_right_already = ~tensor.unwritten.mask(result.size) & (before[name] == result)
+            before[name] = np.where(is_right_already, ~result, before[name])
+        else:
+            del before[name]
+    return replace(call, before=before)
 
 
 def _write(call: OneCall, origin: Path, output: Path, with_data: bool) -> Cut:
