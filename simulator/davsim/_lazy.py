@@ -10,10 +10,12 @@ def lazy_exports(package: str, *submodules: str) -> Callable[[str], object]:
 
     def find(name: str) -> object:
         exporter = sys.modules[package]
-        for submodule in submodules if name in exporter.__all__ else ():
-            if hasattr(module := import_module(f"{package}.{submodule}"), name):
-                setattr(exporter, name, value := getattr(module, name))
-                return value
+        if name in exporter.__all__:
+            for submodule in submodules:
+                module = import_module(f"{package}.{submodule}")
+                if hasattr(module, name):
+                    setattr(exporter, name, getattr(module, name))
+                    return getattr(module, name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from davsim import DavsimError, InputError, open_executor, spread
-from davsim.jobs import executor as executors
+from davsim import _executor as executors
 from davsim_ops.checkpoint import checkpoint, read_manifest
 from support.checkpoints import files_of, layers, save, save_sharded
 from support.cli import davsim, error_of

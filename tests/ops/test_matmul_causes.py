@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from davsim.report.figures import pictures
+from davsim.report.html.figures import pictures
 from support.formulas import nibbles
 from support.layer import FORMS, FP4, Layer
 from support.matmul import NZ

@@ -1,5 +1,6 @@
 """What the commands do, as functions that return typed results."""
 
+from davsim._executor import open_executor, spread
 from davsim.crosscheck.expected import ExpectedCall
 from davsim.crosscheck.history import HOST, History
 from davsim.crosscheck.links.live import LinkWatcher
@@ -12,7 +13,6 @@ from .cases import CaseResult
 from .check import CheckResult, Consumer, check_case, check_file
 from .compare import Comparison, compare_files
 from .cut import Cut, cut
-from .executor import open_executor, spread
 from .exit_status import ExitStatus, Judged
 from .export import Exported, export_dump
 from .extract import Extracted, extract

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from davsim._executor import spread
 from davsim.compare import MOST_PICTURES, TensorComparison, Verdict
 from davsim.crosscheck.kit_results import (
     check_outputs,
@@ -55,7 +56,6 @@ from davsim.trace import safe_name
 
 from .cases import attempt_case
 from .cut import cut_command
-from .executor import spread
 from .exit_status import ExitStatus, Judged
 from .run import LaunchSummary, run_case
 

@@ -2,8 +2,8 @@
 
 from .check import check_lines
 from .compare import comparison_lines
+from .html.pages import comparison_page, inspection_page, verification_page
 from .inspect import inspect_lines
-from .pages import comparison_page, inspection_page, verification_page
 from .replay import location_lines, replay_lines
 from .rules import explain, rule_reference
 from .run import run_lines

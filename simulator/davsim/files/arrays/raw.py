@@ -80,10 +80,12 @@ def read(source: Source) -> TensorFile:
 
 def described_by_name(tensor: StoredTensor) -> StoredTensor:
     """Adds what `msaccucmp convert` puts in a file's name, where the size bears it out."""
-    if not (converted := _CONVERTED.search(tensor.path.stem)):
+    converted = _CONVERTED.search(tensor.path.stem)
+    if not converted:
         return tensor
     tensor = replace(tensor, role=_ROLES[converted[1]])
-    if not (named := _MSACCUCMP_BIN.search(tensor.path.stem)):
+    named = _MSACCUCMP_BIN.search(tensor.path.stem)
+    if not named:
         return tensor
     shape = tuple(map(int, named[1].split("_")))
     dtype, format = known(DType, named[2]), known(Format, named[3])

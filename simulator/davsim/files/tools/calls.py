@@ -16,10 +16,12 @@ def converted_calls(files: Sequence[TensorFile]) -> list[DumpedCall]:
     calls: dict[tuple[str, str], dict[object, StoredTensor]] = defaultdict(dict)
     converted = []
     for file in files:
+        match = _CONVERTED.fullmatch(file.path.stem)
         for tensor in (each for each in file.tensors if each.role in ("input", "output")):
-            if call := (tensor.stated or {}).get("call"):
+            call = (tensor.stated or {}).get("call")
+            if call:
                 calls[f"{file.path}:{call}", str(call)][tensor.name] = tensor
-            elif match := _CONVERTED.fullmatch(file.path.stem):
+            elif match:
                 converted.append((int(match[2] or match[3]), len(match[0]), match[1], tensor))
     # Of several conversions of one tensor, that with the shortest name has the device's layout.
     for index, _, name, tensor in sorted(converted, key=lambda each: each[:2]):

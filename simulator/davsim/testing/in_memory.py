@@ -32,10 +32,9 @@ from davsim.crosscheck.tensors import can_hold, compare_bytes, with_labels
 from davsim.crosscheck.verdict import CheckedCall
 from davsim.files import StoredTensor, split_spec
 from davsim.files.arrays.raw import View
+from davsim.jobs.compare import Comparison, as_comparison, described_with_view
 from davsim.model import Descriptor, DType, InputError, listed, tensor_named
 from davsim.runtime import Tensor
-
-from .compare import Comparison, as_comparison, described_with_view
 
 _NAME = "tensor"
 _TOLERANCE_UNUSED = (

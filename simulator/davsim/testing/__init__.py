@@ -8,8 +8,9 @@ from davsim.crosscheck.expected import Description
 from davsim.crosscheck.rebuilt import Options
 from davsim.files.arrays.raw import View
 from davsim.jobs.compare import Comparison, compare_files
-from davsim.jobs.compare_in_memory import compare_in_memory
 from davsim.report import comparison_lines
+
+from .in_memory import compare_in_memory
 
 __all__ = ["assert_matches", "compare"]
 

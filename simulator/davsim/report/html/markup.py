@@ -8,8 +8,8 @@ from importlib.resources import files
 
 from davsim.jobs import ExitStatus
 
-from .calls import Headline
-from .text import printable
+from ..calls import Headline
+from ..text import printable
 
 _LONGEST_TEXT = 1000
 _LONGEST_UNBROKEN = 40

@@ -15,12 +15,12 @@ from davsim.jobs import (
 from davsim.runtime import Link
 from davsim.trace import Tiling
 
-from . import compare, verify
-from .calls import Headline, ShownCall, State, by_cause, in_time, likewise
+from .. import compare, verify
+from ..calls import Headline, ShownCall, State, by_cause, in_time, likewise
+from ..tensors import SYNTHETIC, details, evidence, findings_first, outcome
+from ..text import plural
 from .figures import anchor, memory_rows, pictures, strip
 from .markup import Html, cut_short, labelled, page, table_section, tag, tone, within
-from .tensors import SYNTHETIC, details, evidence, findings_first, outcome
-from .text import plural
 
 _PICTURES_BYTES = 1_200_000
 _TEXT_BYTES = 300_000

@@ -14,10 +14,10 @@ from davsim.compare.results import ErrorMap
 from davsim.jobs import Placement
 from davsim.model import ceil_div
 
-from .calls import ShownCall, State
+from ..calls import ShownCall, State
+from ..tensors import held
+from ..text import plural
 from .markup import Html, cut_short, tag, within
-from .tensors import held
-from .text import plural
 
 _LEGEND = {
     "agrees": "agrees",

@@ -1,0 +1,1 @@
+"""The HTML views of results: one page, with no outside resource."""
