@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from .arith import Array, Bytes, Shape, ceil_div
+from .arith import Array, Bytes, Shape
 from .codecs import pack, unpack
 from .dtypes import DType
 from .threads import map_blocks
@@ -12,13 +12,10 @@ from .threads import map_blocks
 _WORD = np.dtype("<u8")
 _SIDE = 2 * _WORD.itemsize
 """The nibbles in a word. So many words, one from each row, are a square."""
-_LOW_HALVES = {
-    8: 0x00000000_FFFFFFFF,
-    4: 0x0000FFFF_0000FFFF,
-    2: 0x00FF00FF_00FF00FF,
-    1: 0x0F0F0F0F_0F0F0F0F,
-}
-_TILE_ROWS, _TILE_BYTES = 2048, 256  # With its scratch copy, a tile stays in the L2 cache.
+_LOW_BYTES = {4: 0x00000000_FFFFFFFF, 2: 0x0000FFFF_0000FFFF, 1: 0x00FF00FF_00FF00FF}
+"""For runs of 4, 2 and 1 bytes: the first of each two runs in a word."""
+_LOW_NIBBLES = np.uint64(0x0F0F0F0F_0F0F0F0F)
+_TILE_ROWS, _TILE_BYTES = 2048, 512
 _BAND_ROWS = 64
 
 
@@ -54,27 +51,40 @@ def _by_bands(codes: Array) -> Array:
 
 
 def _turn_nibbles(source: Bytes, target: Bytes) -> None:
-    """Transposes every square in place by swapping its quarters, then moves whole words."""
+    """Transpose every square in place, and then move whole words."""
     rows, width = source.shape
-    squares, words = ceil_div(rows, _SIDE), ceil_div(width, _WORD.itemsize)
-    ragged = (rows, width) != (squares * _SIDE, words * _WORD.itemsize)
-    if ragged:
-        source = np.pad(source, ((0, -rows % _SIDE), (0, -width % _WORD.itemsize)))
-    # One long run for each row of the squares, so that every step below is a flat loop.
-    lanes = source.reshape(squares, _SIDE, -1).swapaxes(0, 1).copy().view(_WORD)
-    scratch = np.empty(lanes.size // 2, _WORD)
-    for half, mask in _LOW_HALVES.items():
-        upper, lower = lanes.reshape(-1, 2, half * squares * words).swapaxes(0, 1)
-        shift = np.uint64(4 * half)
-        change = np.right_shift(upper, shift, out=scratch.reshape(upper.shape))
-        change ^= lower
-        change &= np.uint64(mask)
-        lower ^= change
-        change <<= shift
+    if rows % _SIDE or width % _WORD.itemsize:
+        padded = np.pad(source, ((0, -rows % _SIDE), (0, -width % _WORD.itemsize)))
+        turned = np.empty((2 * padded.shape[1], len(padded) // 2), np.uint8)
+        _turn_nibbles(padded, turned)
+        target[:] = turned[: 2 * width, : rows // 2]
+        return
+    # One long run for each row of the squares, so that every step is a flat loop.
+    lanes = source.reshape(-1, _SIDE, width).swapaxes(0, 1).copy()
+    _turn_squares(lanes.reshape(_SIDE, -1))
+    for row, lane in enumerate(lanes.view(_WORD)):
+        target.view(_WORD)[row::_SIDE] = lane.T
+
+
+def _turn_squares(lanes: Bytes) -> None:
+    """Swap the upper right and lower left quarters of each square, then of each quarter, and so on.
+
+    Two values are swapped by an exclusive or of each with the bits in which they differ.
+    """
+    scratch = np.empty(lanes.size // 2, np.uint8)
+    words = scratch.view(_WORD)
+    for run, mask in _LOW_BYTES.items():
+        upper, lower = lanes.reshape(-1, 2, 2 * run * lanes.shape[1]).swapaxes(0, 1)
+        change = scratch.reshape(upper.shape)[:, :-run]
+        upper, lower = upper[:, run:], lower[:, :-run]  # A shift by whole bytes costs nothing.
+        np.bitwise_xor(upper, lower, out=change)
+        words &= np.uint64(mask)
         upper ^= change
-    turned = lanes.transpose(2, 0, 1)
-    if ragged:
-        whole = turned.copy().view(np.uint8).reshape(words * _SIDE, -1)
-        target[:] = whole[: 2 * width, : rows // 2]
-    else:
-        target.view(_WORD).reshape(turned.shape)[:] = turned
+        lower ^= change
+    upper, lower = lanes.view(_WORD)[0::2], lanes.view(_WORD)[1::2]
+    change = np.right_shift(upper, np.uint64(4), out=words.reshape(upper.shape))
+    change ^= lower
+    change &= _LOW_NIBBLES
+    lower ^= change
+    change <<= np.uint64(4)
+    upper ^= change
