@@ -19,6 +19,7 @@ from davsim import (
     find_op,
     map_blocks,
 )
+from davsim_ops.quant.pages import keep_freed_pages
 from davsim_ops.trans_quant_param import quant_words
 
 from ..calls import CAST_INPUT, CallShape, case_of, operands_of
@@ -82,6 +83,7 @@ class Converter:
         return sha256(repr(facts).encode()).hexdigest()
 
     def _prepared(self, entry: ManifestWeight, calls: Calls, saved: dict[str, Bytes]) -> Prepared:
+        keep_freed_pages(2 * calls.nbytes)  # The next weight then finds its buffers ready.
         loader, made = Loader(calls.route, self.fit_fp8), []
         for piece in calls.pieces():
             call, written = self._call(piece, loader.operands(piece))

@@ -22,6 +22,7 @@ from davsim import (
     value_table,
 )
 from davsim_ops.quant.operands import GROUP
+from davsim_ops.quant.weights import cuts
 from davsim_ops.weight_quant_preprocess import quantize
 from davsim_ops.weight_quant_preprocess.tools.y_scale import fitted_to_fp8
 
@@ -30,9 +31,10 @@ from ..pieces import Piece, Source
 from ..settings import finding
 from ..shards import Cut
 from ..stored.families import E8M0, FP4
-from .losses import Floats, Losses, losses_of
+from .losses import Floats, Losses, is_lossless, losses_of
 
 _E8M0_ONE = 127
+_WIDENED_AT_ONCE = 1 << 16  # NumPy makes an index of 8 bytes for each.
 
 
 class Unconvertible(Exception):
@@ -96,7 +98,10 @@ class Loader:
             if self.route.mx:
                 return _Shard(codes, scales)
             if weight.scale_dtype is E8M0:
-                scales = _widened(scales, dtype)
+                scales, possible = _widened(scales, dtype)
+                if not self.fit_fp8 and is_lossless(possible, dtype):
+                    self.losses[weight.name] += Losses()
+                    return _Shard(codes, scales)
         else:
             floats = _floats(source)
             codes, scales = _quantized(floats, dtype, len(source.cut.experts))
@@ -191,11 +196,15 @@ def _widening(dtype: DType) -> tuple[Array, int, int]:
     return codes, int(exact[0]), int(exact[-1])
 
 
-def _widened(scales: Array, dtype: DType) -> Array:
+def _widened(scales: Array, dtype: DType) -> tuple[Array, Array]:
+    """MX scales as codes of `dtype`, and the code of each power of two in their range."""
     codes, first, last = _widening(dtype)
     low, high = int(scales.min()), int(scales.max())
     if first <= low and high <= last:
-        return np.asarray(codes[scales])
+        narrow, wide = scales.reshape(-1), np.empty(scales.size, codes.dtype)
+        for part in cuts(scales.size, _WIDENED_AT_ONCE):
+            codes.take(narrow[part], out=wide[part], mode="wrap")
+        return wide.reshape(scales.shape), codes[low : high + 1]
     code = high if high > last else low
     if np.isnan(value_table(E8M0)[code]):
         value, hint = "NaN", "quantise this weight again"

@@ -9,12 +9,14 @@ import numpy as np
 
 from davsim import Array, DType, map_blocks
 from davsim_ops.quant.operands import GROUP
+from davsim_ops.quant.weights import cuts
 from davsim_ops.quant_batch_matmul_v4.numerics import saturated, unrounded_weights, weight_table
 from davsim_ops.weight_quant_preprocess.tools.quantize import exact_floats
 
 OVERFLOW, FLUSHED = "fp8-overflow", "weights-flushed"
 _GROUP_BYTES = GROUP // 2
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 19  # With shorter passes, threads would wait for the GIL.
+_COUNTED_AT_ONCE = 1 << 17
 _NIBBLES = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)
 """The two codes of each byte."""
 _SAFE_TO_SQUARE = (2.0**-40, 2.0**40)
@@ -70,7 +72,8 @@ class _Tables:
             distinct, which = np.unique(factors, return_inverse=True)
             keys = scales + (which.reshape(-1, 1) << dtype.bits)
         is_used = np.zeros(int(keys.max()) + 1, bool)
-        is_used[keys] = True
+        for part in cuts(len(keys), max(1, _COUNTED_AT_ONCE // keys.shape[1])):
+            is_used[keys[part].astype(np.intp)] = True  # Narrow indices are slow.
         which_factor, codes = np.divmod(np.flatnonzero(is_used), 1 << dtype.bits)
         table, by = weight_table(codes, dtype), distinct[which_factor, None]
         return cls(
@@ -91,6 +94,11 @@ class _Tables:
         return np.asarray(index, np.intp)
 
 
+def is_lossless(scales: Array, dtype: DType) -> bool:
+    """Whether FP8 holds every FP4 value times each of these scale codes."""
+    return np.array_equal(unrounded_weights(scales, dtype), weight_table(scales, dtype).values)
+
+
 def losses_of(
     packed: Array, scales: Array, dtype: DType, factors: Array | None, source: Floats | None
 ) -> Losses:
@@ -109,7 +117,9 @@ def losses_of(
             errors = [0.0, float((counts * (tables.rounded - tables.exact) ** 2).sum())]
     else:
         loses = np.asarray((tables.overflows | tables.flushed).any(axis=1))
-        at_risk = np.flatnonzero(loses[tables.row_of_key][keys])
+        at_risk = np.empty(0, np.intp)
+        if loses.any():
+            at_risk = np.flatnonzero(loses[tables.row_of_key].take(keys))
         counts = _code_counts(groups.take(at_risk, 0), keys[at_risk], tables)
         squares, *errors = _squared_errors(packed, tables, source)
     overflow, flushed = counts[tables.overflows].sum(), counts[tables.flushed].sum()
@@ -119,7 +129,7 @@ def losses_of(
 def _code_counts(groups: Array, keys: Array, tables: _Tables) -> Array:
     """How often each code occurs under each scale."""
     scales = len(tables.exact)
-    step = max(_BLOCK_ELEMENTS // GROUP, scales * _GROUP_BYTES)  # No smaller than its result.
+    step = max(_COUNTED_AT_ONCE // _GROUP_BYTES, scales * _GROUP_BYTES)  # At least the result.
     by_byte = np.zeros(scales << 8, np.int64)
     for at in range(0, len(groups), step):
         index = tables.byte_index(groups[at : at + step], keys[at : at + step])

@@ -1,8 +1,8 @@
 """From a float weight to the inputs of MM_A8F4_TCG or MM_MX_A8W4."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Literal
+from functools import cache, reduce
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,13 +18,20 @@ from davsim import (
     map_blocks,
     pack,
     transpose,
+    unpack,
+    value_table,
 )
 from davsim_ops.dynamic_mx_quant.numerics import BLOCK, E8M0, NAN_SCALE, ROUND_MODES, Recipe
 from davsim_ops.quant.operands import HALVES, exchange_mx
+from davsim_ops.quant.pages import keep_freed_pages
 
 FP4_MAX = 6.0
-_BLOCK_ELEMENTS = 1 << 17  # With larger scratch arrays, each block pays for fresh pages.
+_BLOCK_ELEMENTS = 1 << 17
+_HALVES_BLOCK_ELEMENTS = 1 << 19  # With shorter passes, threads would wait for the GIL.
 _FP4 = DType.FLOAT4_E2M1
+_HALVES_IN_WORD = 4
+_MAGNITUDES = 1 << 15
+"""The codes of a 16-bit float that have no sign. They order as their values do."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +78,19 @@ def quantize(
         _require_tcg(dtype, group_size, round_mode)
     channels = weight if axes == "nk" else weight.T
     n, k = channels.shape
-    step = 2 * max(1, _BLOCK_ELEMENTS // (2 * k))  # Even, so that each block is whole bytes.
+    group_size = min(group_size, k)
+    by_thresholds = dtype in HALVES and codes_of in HALVES and group_size % _HALVES_IN_WORD == 0
+    elements = _HALVES_BLOCK_ELEMENTS if by_thresholds else _BLOCK_ELEMENTS
+    step = 2 * max(1, elements // (2 * k))  # Even, so that each block is whole bytes.
+    keep_freed_pages(8 * min(elements, weight.size))
 
     def block(at: int) -> tuple[Bytes, Array]:
+        if codes_of and by_thresholds:
+            return _tcg_halves(channels[at : at + step], group_size, dtype, codes_of)
         values = exact_floats(channels[at : at + step], codes_of)
         if dtype is E8M0:
             return _mx_channels(values, round_mode)
-        return _tcg_channels(values, min(group_size, k), dtype, codes_of)
+        return _tcg_channels(values, group_size, dtype)
 
     blocks = map_blocks(block, range(0, n, step), weight.nbytes)
     packed, scales = (np.concatenate(part) for part in zip(*blocks, strict=True))
@@ -118,39 +131,32 @@ def _mx_channels(channels: Array, round_mode: str) -> tuple[Bytes, Array]:
         x = channels.astype(np.float32, copy=False).view(np.uint32)
     scales = recipe.scales(x)
     if (scales == NAN_SCALE).any():
-        largest = np.abs(channels).max()
-        raise InputError(f"the weight holds {largest}, for which there is no {E8M0} scale")
+        raise _no_scale(np.abs(channels).max(), E8M0)
     return pack(recipe.values(x, scales), _FP4), scales
 
 
 def exact_floats(block: Array, codes_of: DType | None) -> Array:
     """Give the exact values of a block, as float32 where that holds them."""
     if codes_of is DType.BF16:
-        bits = block.astype(np.uint32, order="C")
-        bits <<= np.uint32(16)
-        return bits.view(np.float32)
+        # Each code is widened two bytes further on, so it lands in a float's upper half.
+        halves = np.empty(2 * block.size + 1, "<u2")
+        halves[0] = 0
+        halves[1:].view("<u4").reshape(block.shape)[:] = block
+        return halves[:-1].view("<f4").reshape(block.shape)
     values = block if codes_of is None else decode(block, codes_of)
     narrow = np.can_cast(values.dtype, np.float32)
     return np.ascontiguousarray(values, np.float32 if narrow else np.float64)
 
 
-def _tcg_channels(
-    channels: Array, group_size: int, dtype: DType, source: DType | None
-) -> tuple[Bytes, Array]:
+def _tcg_channels(channels: Array, group_size: int, dtype: DType) -> tuple[Bytes, Array]:
     """Turn [n, K] floats into packed [n, K] codes and [n, G] scale codes."""
     n, k = channels.shape
-    if k % group_size:
-        channels = np.pad(channels, ((0, 0), (0, -k % group_size)))
-    groups = channels.reshape(-1, group_size)
+    groups = _in_groups(channels, group_size)
     magnitudes = np.abs(groups)
     largest = _row_maxima(magnitudes)
-    if source is DType.BF16:
-        places = (largest.view(np.uint32) >> 16).astype(np.intp)
-        scale_codes, scales = (table.take(places) for table in _bf16_scales(dtype))
-    else:
-        scale_codes, scales = _scales_for(largest, dtype)
+    scale_codes, scales = _scales_for(largest, dtype)
     if not np.isfinite(scales).all():
-        raise InputError(f"the weight holds {largest.max()}, for which there is no {dtype} scale")
+        raise _no_scale(largest.max(), dtype)
     # A scale times a tie of FP4 is a float32, so no other float32 divides to that tie.
     vanished = scales == 0
     magnitudes /= np.where(vanished, 1, scales)[:, None]
@@ -161,17 +167,75 @@ def _tcg_channels(
     return pack(codes.reshape(n, -1)[:, :k], _FP4), scale_codes.reshape(n, -1)
 
 
+def _tcg_halves(
+    channels: Array, group_size: int, dtype: DType, source: DType
+) -> tuple[Bytes, Array]:
+    """Do what `_tcg_channels` does, on the codes of 16-bit floats. Most models are stored so.
+
+    Nothing is widened or divided: an FP4 code is the number of thresholds that a magnitude reaches.
+    """
+    n, k = channels.shape
+    groups = _in_groups(np.ascontiguousarray(channels, np.uint16), group_size)
+    # NumPy is slow on short rows. So each long row here holds one word of every group.
+    lanes = groups.view(np.uint64).T.copy().view(np.int16)
+    codes = (lanes < 0).view(np.uint8) * np.uint8(8)
+    lanes &= _MAGNITUDES - 1
+    largest = reduce(np.maximum, lanes.max(axis=0).reshape(-1, _HALVES_IN_WORD).T).astype(np.intp)
+    table = _halves_table(source, dtype)
+    if largest.max() >= len(table.scale_codes):
+        raise _no_scale(decode(largest.max(), source), dtype)
+    for threshold in table.thresholds.take(largest, axis=1, mode="wrap").view(np.int16):
+        codes += (lanes >= threshold).view(np.uint8)
+    scale_codes = table.scale_codes.take(largest)
+    if not scale_codes.all():
+        codes.view(np.uint32)[:, scale_codes == 0] = 0
+    packed = np.stack(list(pack(codes, _FP4).view(np.uint16).reshape(len(lanes), -1)), axis=1)
+    weight = packed.view(np.uint8).reshape(-1)
+    if k % group_size:
+        weight = pack(unpack(weight, _FP4).reshape(n, -1)[:, :k], _FP4)
+    return weight, scale_codes.reshape(n, -1)
+
+
+class _HalvesTable(NamedTuple):
+    """What follows from the code of a group's largest magnitude, as far as there is a scale."""
+
+    scale_codes: Array
+    thresholds: Array
+    """[7, code]: the least magnitude's code that rounds to FP4's 1 to 7, four times in a word."""
+
+
+@cache
+def _halves_table(source: DType, dtype: DType) -> _HalvesTable:
+    magnitudes = exact_floats(np.arange(_MAGNITUDES, dtype=np.uint16), source)
+    magnitudes = magnitudes[np.isfinite(magnitudes)].astype(np.float64)
+    scale_codes, scales = _scales_for(magnitudes, dtype)
+    has_scale = np.isfinite(scales)
+    fp4 = value_table(_FP4)
+    thresholds = np.empty((7, np.count_nonzero(has_scale)), np.uint64)
+    for code in range(1, 8):
+        ties = scales[has_scale] * (fp4[code - 1] + fp4[code]) / 2
+        # A tie goes to the even code.
+        thresholds[code - 1] = np.searchsorted(magnitudes, ties, "right" if code % 2 else "left")
+    return _HalvesTable(scale_codes[has_scale], thresholds * np.uint64(0x0001_0001_0001_0001))
+
+
+def _in_groups(channels: Array, group_size: int) -> Array:
+    """One row for each group. Zeros fill the last group of a channel."""
+    missing = -channels.shape[1] % group_size
+    if missing:
+        channels = np.pad(channels, ((0, 0), (0, missing)))
+    return channels.reshape(-1, group_size)
+
+
+def _no_scale(largest: Array, dtype: DType) -> InputError:
+    return InputError(f"the weight holds {largest}, for which there is no {dtype} scale")
+
+
 def _scales_for(largest: Array, dtype: DType) -> tuple[Array, Array]:
     """The codes and the values of the scales, for groups with these largest magnitudes."""
     with np.errstate(invalid="ignore"):
         codes = encode(largest.astype(np.float64) / FP4_MAX, dtype)
         return codes, decode(codes, dtype).astype(largest.dtype)
-
-
-@cache
-def _bf16_scales(dtype: DType) -> tuple[Array, Array]:
-    """The same for every BF16 magnitude. Most models are BF16, and a look-up is quicker."""
-    return _scales_for(exact_floats(np.arange(1 << 15, dtype=np.uint16), DType.BF16), dtype)
 
 
 def _row_maxima(magnitudes: Array) -> Array:
