@@ -101,7 +101,6 @@ def test_a_description_keeps_other_quantisations_out(check, tmp_path):
 @pytest.mark.parametrize(
     ("scale", "rule"),
     [
-        (("F8_E4M3", np.ones((64, 8), np.uint8)), "nvfp4-unsupported"),
         (floats(64, 5), "scale-dtype-wrong"),
         (np.ones((64, 4), np.uint8), "group-count-floored"),
         (np.ones((64, 9), np.uint8), "group-size-unsupported"),
@@ -118,7 +117,8 @@ def test_a_scale_that_is_not_mx_is_refused(check, tmp_path, scale, rule):
 def test_nvfp4_is_known_by_its_config_too(check, tmp_path):
     config = {"quantization_config": {"format": "nvfp4-pack-quantized"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert rules(check(layers(1)).object) == ["nvfp4-unsupported"]
+    ran = check(layers(1))
+    assert (ran.status, "NVFP4" in ran.err) == (2, True)
 
 
 def test_a_weight_without_its_scale_is_not_judged(check):
@@ -203,9 +203,9 @@ def test_gpt2_stores_its_weights_k_first(check, tmp_path):
 def test_weights_of_one_shape_share_a_row_and_one_check(tmp_path):
     stack = made.gpt_oss("a_rather_long_name_for_a_layer_proj", *mx_weight(100, 128, 128))
     save(tmp_path / "m.safetensors", layers(40, 72, 192) | stack)
-    before = calls._verdict.cache_info().misses
+    before = calls.verdict_on.cache_info().misses
     lines = davsim("checkpoint", tmp_path).out.splitlines()
-    assert calls._verdict.cache_info().misses - before <= 2
+    assert calls.verdict_on.cache_info().misses - before <= 2
     assert lines[0].startswith("OK: 41 of 41 weights pass")
     assert [line.split()[:3] for line in lines if "192x72" in line] == [["40", "up_proj", "192x72"]]
     assert max(map(len, lines)) <= 100

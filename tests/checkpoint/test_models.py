@@ -245,6 +245,43 @@ def test_no_ranks_are_advised_for_a_model_that_none_would_help(tmp_path):
     assert ran.status == 1 and "--tp" not in ran.out and "no other count of ranks" in ran.out
 
 
+def test_no_ranks_are_advised_while_a_part_of_the_model_is_not_judged(tmp_path):
+    path = save_headers(tmp_path, bf16("", o_proj=(64, 576)) | block_fp8("", a=(256, 256)))
+    ran = davsim("checkpoint", path, "--tp", 4)
+    assert ran.status == 1 and "--tp" not in ran.out and "--skip" in ran.out
+    assert checkpoint(path, tp=4, skip="a").advice.startswith("use --tp 3")
+
+
+def test_a_quantised_router_is_judged_and_not_split(tmp_path):
+    (router,) = checkpoint(save_headers(tmp_path, mx(MLP, gate=(64, 128))), tp=4).weights
+    assert (router.split, router.shard) == ("none", (128, 64))
+    path = save_headers(tmp_path, MXFP4 | block_fp8(MLP, router=(256, 256)))
+    assert checkpoint(path).exit_status == 2
+
+
+@pytest.mark.parametrize("name", ["mlp.down_proj", "feed_forward.w2.weight", "ffn.w2_weight"])
+def test_a_float_stack_needs_no_expert_in_its_name(tmp_path, name):
+    tensors = HEAD | {name: ("BF16", (4, 72, 72)), "conv1d.weight": ("BF16", (4, 72, 72))}
+    result = checkpoint(save_headers(tmp_path, tensors))
+    assert [each.name for each in result.weights if each.violations] == [name]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "absent"),
+    [
+        (mx(MLP, gate_proj=(64, 128)), True),
+        (mx(ATTN, q_proj=(64, 128), k_proj=(64, 128)), True),
+        (experts(MLP, 2, 128, 64), True),
+        (experts(MLP, 4, 128, 64), False),
+        (mx(MLP, up_proj=(64, 128)), False),
+        (mx(ATTN, q_proj=(64, 128), kv_a_proj_with_mqa=(64, 128)), False),
+    ],
+)
+def test_a_served_tensor_that_lacks_parts_is_named(tmp_path, tensors, absent):
+    result = checkpoint(save_headers(tmp_path, tensors, {"num_experts": 4}), server="vllm-ascend")
+    assert ("fused-parts-absent" in warned(result)) == absent
+
+
 def test_heads_count_even_where_the_attention_is_not_judged(model):
     result = checkpoint(model("qwen2"), tp=8, only="mlp")
     assert rules(result) == {"heads-uneven"}
@@ -295,6 +332,8 @@ QWEIGHT = {
 }
 MXFP4 = mx("", a=(64, 128))
 MXFP8 = mx("", dtypes=("F8_E4M3", "U8"), per_byte=1, a=(64, 128))
+NVFP4 = MXFP4 | {"a.weight_scale": ("F8_E4M3", (64, 8))}
+FLAT = MXFP4 | {"a.left_trans": ("F32", (8, 8))}
 DUAL = MXFP4 | {"a.weight_dual_scale": ("F32", (64, 1))}
 
 
@@ -316,6 +355,11 @@ def method(name, **more):
         (INT4, None, "W4A8_DYNAMIC", "W4A8_DYNAMIC (INT4)"),
         (DUAL, None, "W4A4_MXFP4_DUALSCALE", "W4A4_MXFP4_DUALSCALE"),
         (DUAL, None, None, "DUALSCALE"),
+        (FLAT, None, None, "FLATQUANT"),
+        (NVFP4, None, None, "NVFP4"),
+        (NVFP4 | {"a.weight_scale_2": ("F32", ())}, method("modelopt"), None, "modelopt (NVFP4)"),
+        (bf16("", a=(64, 128)), None, "W4A4_MXFP4_SVD", "W4A4_MXFP4_SVD"),
+        ({"a.experts.mlp.v1": ("BF16", (512, 128))}, None, None, "joined experts"),
     ],
 )
 def test_a_scheme_that_is_not_modelled_is_no_pass(tmp_path, tensors, config, label, scheme):
@@ -357,6 +401,8 @@ def test_a_description_that_cannot_be_read_is_no_pass(tmp_path, name):
         (INT4, None, "W8A8_MXFP8", {}),
         (MXFP4 | {"a.weight_scale": ("F32", (64, 4))}, None, "W4A8_MXFP", {}),
         (DUAL, None, "W4A4_MXFP4", {}),
+        (FLAT, None, "W4A8_MXFP", {}),
+        (NVFP4, None, "W4A8_MXFP", {}),
         (PACKED, method("compressed-tensors", format="mxfp4-pack-quantized"), None, {}),
         (PACKED, method("gptq"), None, {"patterns": "*_packed=*_scale"}),
     ],
@@ -395,8 +441,12 @@ def test_w4a4_and_mxfp8_have_their_own_modes(tmp_path, label, mode, storage, ser
     assert "scale-groups-odd" in warned(dense)
     stack = experts("", 2, 2816, 704, **storage)
     assert rules(judged(stack, tp=2)) == {"scale-groups-odd"}
-    whole = judged(stack)
-    assert whole.exit_status == 2 and f"grouped matmul in {mode}" in whole.weights[0].error
+    assert judged(stack, tp=2).advice.startswith("use --tp 2 --ep")
+    whole = judged(stack, tp=2, ep=True)
+    assert (whole.exit_status, warned(whole)) == (0, {"grouped-matmul-assumed"})
+    # The plain matmul takes N = 40, and the one grouped matmul that is modelled does not.
+    assert judged(mx("experts.0.", **storage, down_proj=(40, 128))).exit_status == 2
+    assert label in davsim("checkpoint", tmp_path).out.splitlines()[0]
 
 
 def test_what_vllm_ascend_cannot_load(tmp_path):

@@ -206,7 +206,7 @@ def test_spread_keeps_the_order_and_holds_few_tasks(monkeypatch):
 
 def test_a_local_worker_that_dies_is_one_clear_error():
     with (
-        pytest.raises(DavsimError, match="fewer --jobs.*became shorter"),
+        pytest.raises(DavsimError, match=r"fewer --jobs.*became shorter"),
         open_executor(2) as executor,
     ):
         list(spread(executor, os._exit, [1]))

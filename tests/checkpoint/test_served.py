@@ -122,6 +122,12 @@ def test_a_right_server_is_equal_in_every_weight_and_scale(compare, ep):
     assert len(result.tensors) == 6 * RANKS * 2
 
 
+@pytest.mark.parametrize("forward", [False, True])
+def test_a_dump_without_a_matmul_says_that_it_shows_no_scale(compare, forward):
+    result = compare([loaded(rank) for rank in range(RANKS)], forward=forward)
+    assert any("no scale is compared" in each for each in result.warnings) != forward
+
+
 def swap_nibbles(array):
     array[...] = array[..., np.arange(array.shape[-1]) ^ 1]
 

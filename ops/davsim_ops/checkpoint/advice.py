@@ -1,21 +1,21 @@
 """Finds the ranks over which a model passes. Each suggestion is judged before it is given."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 from itertools import islice
 
-import msgspec
+from msgspec.structs import replace
 
 from davsim import Finding
 
-from .calls import Verdict
+from .calls import EXPERTS_NOT_MODELLED, Verdict
 from .pieces import Calls
 from .plan import Planner
 from .shards import Ranks
 
 _COUNTS = (*range(1, 17), 32, 64)
 _MOST_SUGGESTIONS = 3
+_NOT_TRIED = "no other ranks were tried: repair what is not judged, or leave it out with --skip"
 
 
 def advised(
@@ -28,17 +28,17 @@ def advised(
     failing = [calls for calls in every if _fails(calls.verdict)]
     if planner.ranks.tp == 1 or not failing or not all(calls.form for calls in failing):
         return list(every), None
+    if not whole or any(_is_unreadable(calls) for calls in every):
+        return list(every), _NOT_TRIED
     passing = list(islice(_passing(every, planner), _MOST_SUGGESTIONS))
     if not passing:
         return list(every), "the model passes over no other count of ranks that was tried"
     advice = f"use {', or '.join(map(_flags, passing))}"
-    if not whole or any(calls.verdict.error for calls in every):
-        advice += ", for the weights that can be judged"
 
     @cache
     def with_advice(violation: Finding) -> Finding:
         hint = f"{advice}; or {violation.hint}" if violation.hint else advice
-        return msgspec.structs.replace(violation, hint=hint)
+        return replace(violation, hint=hint)
 
     def changed(calls: Calls) -> Calls:
         violations = tuple(map(with_advice, calls.verdict.violations))
@@ -51,6 +51,11 @@ def _fails(verdict: Verdict) -> bool:
     return bool(verdict.violations) or any(warning.hazard for warning in verdict.warnings)
 
 
+def _is_unreadable(calls: Calls) -> bool:
+    """Whether it has an error that no other ranks would remove."""
+    return calls.verdict.error not in (None, *EXPERTS_NOT_MODELLED.values())
+
+
 def _passing(every: Sequence[Calls], planner: Planner) -> Iterator[Ranks]:
     """The nearest counts come first. `--ep` is added where a count needs it, and never dropped."""
     given = planner.ranks
@@ -60,7 +65,8 @@ def _passing(every: Sequence[Calls], planner: Planner) -> Iterator[Ranks]:
     for count in sorted(counts, key=lambda count: (abs(count - given.tp), count)):
         for ep in dict.fromkeys((given.ep, given.ep or has_experts)):
             ranks = Ranks(count, ep)
-            if not any(_fails(planner.sharded(form, ranks).verdict) for form in forms):
+            verdicts = (planner.sharded(form, ranks).verdict for form in forms)
+            if not any(_fails(verdict) or verdict.error for verdict in verdicts):
                 yield ranks
                 break
 

@@ -30,6 +30,12 @@ from .settings import WeightLayout, finding
 from .stored.families import E4M3, E8M0, FP4
 
 CAST_INPUT, CAST_OUTPUT = "srcTensor", "dstTensor"
+EXPERTS_NOT_MODELLED = {
+    MX_A4W4.name: "the grouped matmul for W4A4_MXFP4 is not modelled",
+    MX_A8W8.name: "the grouped matmul for W8A8_MXFP8 is not modelled",
+}
+"""The error of a stack of experts that cannot be judged, by its matmul's mode."""
+GROUPED_ASSUMED = "grouped-matmul-assumed"
 _UNTESTED_SPLIT = re.compile(r"(^|; )likely cause shard-splits-group: .*?(?=; likely cause |$)")
 """An op's guess at how to shard. The checkpoint gives only advice that it has tested."""
 
@@ -80,11 +86,6 @@ class Verdict(NamedTuple):
     """The shard can be prepared. The matmul still may not take it."""
 
 
-def verdict_on(shape: CallShape) -> Verdict:
-    """Hold a shard against the call that prepares it, and against the matmul that reads it."""
-    return _verdict(shape)
-
-
 @lru_cache(maxsize=4096)
 def operands_of(shape: CallShape) -> tuple[Descriptor, Descriptor]:
     """The shard's weight and scale before any call, both as the matmul sees them: K first."""
@@ -124,7 +125,8 @@ def _preprocess_case(shape: CallShape) -> Case:
 
 
 @lru_cache(maxsize=4096)
-def _verdict(shape: CallShape) -> Verdict:
+def verdict_on(shape: CallShape) -> Verdict:
+    """Hold a shard against the call that prepares it, and against the matmul that reads it."""
     route = shape.route
     if route.mode:
         verdict = _in_own_mode(shape)
@@ -148,7 +150,7 @@ def _of_check(checked: CheckResult) -> Verdict:
 
 
 def _in_own_mode(shape: CallShape) -> Verdict:
-    """Judge a W4A4 or MXFP8 shard by the plain matmul. The grouped one lacks these modes."""
+    """Judge a W4A4 or MXFP8 shard by the plain matmul."""
     route, k, n, experts = shape
     weight, scale = operands_of(CallShape(route, k, n))
     if route.layout == "nz":
@@ -168,9 +170,20 @@ def _in_own_mode(shape: CallShape) -> Verdict:
         attrs={"transposeX1": False, "transposeX2": False, "groupSize": MX_A4W4.groups.packed},
     )
     verdict = _of_check(check_case(case, soc=route.soc))._replace(flow=route.mode)
-    if experts is not None:
-        return verdict._replace(error=f"the grouped matmul in {route.mode} is not modelled")
-    return verdict
+    return verdict if experts is None else _as_stack(shape, verdict)
+
+
+def _as_stack(shape: CallShape, verdict: Verdict) -> Verdict:
+    """The grouped matmul is modelled for A8W4 only. Extents that it refuses there stay unjudged."""
+    mode = str(shape.route.mode)
+    a8w4 = shape.route._replace(dtype=FP4, mode=None, layout="nz", served=False)
+    if verdict_on(shape._replace(route=a8w4)).violations:
+        return verdict._replace(error=EXPERTS_NOT_MODELLED[mode])
+    message = (
+        f"the grouped matmul in {mode} is assumed to take what the plain one takes in {mode}, "
+        "and the grouped one in A8W4"
+    )
+    return verdict._replace(warnings=(*verdict.warnings, finding(GROUPED_ASSUMED, message)))
 
 
 def _as_served(shape: CallShape, verdict: Verdict) -> Verdict:
@@ -196,7 +209,7 @@ def _with_odd_groups(shape: CallShape, groups: int, verdict: Verdict) -> Verdict
     message = f"K = {shape.k} has an odd count of {groups} scale groups"
     if is_stack or (route.served and not route.mode):
         odd = finding("scale-groups-odd", f"{message}, which the loader cannot put in pairs")
-        return verdict._replace(violations=(*verdict.violations, odd), runs=False)
+        return verdict._replace(violations=(*verdict.violations, odd), error=None, runs=False)
     message += ", so one scale of 0 is added"
     if not route.mode:
         message += "; vllm-ascend does not do that, and fails to load it"

@@ -1,12 +1,13 @@
 """What one matmul reads: stored weights that are cut for each rank, joined and stacked."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from .calls import CallShape, Route, Verdict, verdict_on
-from .shards import Cut, Matrix, Ranks, Shards, shards_of
+from .shards import Matrix, RankCut, Ranks, Shards, shards_of
 from .stored.headers import FileState
 from .stored.layers import Split, expert_named
 from .stored.weights import Weight
@@ -37,7 +38,7 @@ class Source(NamedTuple):
     """The rows that a call takes from one stored weight. `cut.experts` index its own stack."""
 
     weight: Weight
-    cut: Cut
+    cut: RankCut
 
 
 class Piece(NamedTuple):
@@ -50,8 +51,7 @@ class Piece(NamedTuple):
     """The inner lists are joined along N, and then stacked."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Calls:
+class Calls(msgspec.Struct, frozen=True, kw_only=True):
     """One line of the manifest: the stored weights that are prepared together, and the verdict."""
 
     name: str
@@ -106,7 +106,7 @@ class Calls:
                 yield Piece(label, None, shape, [self._row(self.grid[0], cuts, range(1))])
 
     @staticmethod
-    def _row(weights: Sequence[Weight], cuts: Sequence[Cut], experts: range) -> list[Source]:
+    def _row(weights: Sequence[Weight], cuts: Sequence[RankCut], experts: range) -> list[Source]:
         pairs = zip(weights, cuts, strict=True)
         return [Source(weight, cut._replace(experts=experts)) for weight, cut in pairs]
 

@@ -1,8 +1,10 @@
 """Joins stored weights into what each matmul reads, and judges that. No data is read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from davsim import DType, Finding, Soc, natural_key
 from davsim_ops.quant_batch_matmul_v4.modes import MX_A4W4, MX_A8W8
@@ -20,6 +22,8 @@ from .stored.layers import (
     GPT_OSS,
     LAYERS,
     Content,
+    Expert,
+    ending_of,
     expert_named,
     layer_named,
     path_of,
@@ -27,6 +31,43 @@ from .stored.layers import (
 from .stored.weights import LeftOut, Weight, find_weights
 
 SPLIT_ASSUMED = "split-assumed"
+_PARTS_ABSENT = "fused-parts-absent"
+_STACKS = {GATE_UP: "w13", "down_proj": "w2"}
+"""What vLLM calls a stack of these layers."""
+_NEVER_WITHOUT = (
+    ("gate_proj", "up_proj"),
+    ("k_proj", "q_proj"),
+    ("v_proj", "k_proj"),
+    ("k_proj", "v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+"""Some models have an up_proj, a q_proj or a kv_a_proj_with_mqa alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Kind:
+    """What a weight's verdict depends on. Like weights share one, and it is judged once."""
+
+    route: Route
+    matrix: Matrix
+
+
+class _Part(NamedTuple):
+    """A stored weight, with what its name says."""
+
+    weight: Weight
+    kind: _Kind
+    expert: Expert | None
+
+
+_Grid = list[list[_Part]]
+"""The parts of what a server makes one tensor: a row of fused parts for each expert."""
+
+
+class _Judgement(NamedTuple):
+    sharded: Sharded
+    verdict: Verdict
+    form: Form | None
 
 
 class Planner:
@@ -35,12 +76,12 @@ class Planner:
     def __init__(self, headers: Headers, settings: Settings) -> None:
         self.headers, self.settings = headers, settings
         self.ranks = Ranks(settings.tp, settings.ep)
-        self._sharded: dict[tuple[Form, Ranks], Sharded] = {}
+        # A model has many weights and few kinds of them.
+        self.sharded, self._kind = cache(shard), cache(_Kind)
+        self._route, self._alone = cache(self._route_of), cache(self._judge_alone)
+        self._states = cache(lambda *paths: {path: headers.states[path] for path in paths})
         self._weights, self._left_out = find_weights(headers, settings)
-        self._expert_counts = self._count_experts()
         self._heads_bind_all = self._attention_is_left_out()
-        self._routes = {weight.name: self._route(weight) for weight in self._weights}
-        self._matrices = {weight.name: self._matrix(weight) for weight in self._weights}
 
     def plan(self) -> tuple[list[Calls], list[LeftOut]]:
         """The calls of the chosen weights, and every other tensor, each in the order of names."""
@@ -50,27 +91,21 @@ class Planner:
             left_out.append(LeftOut(each.name, reason) if reason else each)
         every = []
         for name, grid in self._grids().items():
-            reasons = {weight.name: self._why_unwanted(weight) for row in grid for weight in row}
-            if self.settings.server and not all(reasons.values()):
+            weights = (part.weight for row in grid for part in row)
+            if self.settings.server and not all(map(self._why_unwanted, weights)):
                 every.append(self._served(name, grid))  # A server joins all parts, or none.
                 continue
             for row in grid:
-                joined = self._form(row) if self._can_join(row) else None
-                for weight in row:
-                    reason = reasons[weight.name]
+                kinds = tuple(part.kind for part in row)
+                for part in row:
+                    weight, reason = part.weight, self._why_unwanted(part.weight)
                     if reason:
                         left_out += [LeftOut(tensor.name, reason) for tensor in weight.tensors]
                     else:
-                        every.append(self._alone(weight, joined))
+                        judged = self._alone(part.kind, kinds, weight.experts is not None)
+                        every.append(self._calls(weight.name, [[part]], judged))
         every.sort(key=lambda calls: natural_key(calls.name))
         return every, sorted(left_out, key=lambda each: natural_key(each.name))
-
-    def sharded(self, form: Form, ranks: Ranks) -> Sharded:
-        """A form over some ranks. Each is judged once."""
-        found = self._sharded.get((form, ranks))
-        if found is None:
-            found = self._sharded[form, ranks] = shard(form, ranks)
-        return found
 
     def _why_not_named(self, name: str) -> str | None:
         if self.settings.only and not matches(name, self.settings.only):
@@ -87,13 +122,11 @@ class Planner:
             return f"float, and {settings.server} leaves it so"
         return None
 
-    def _count_experts(self) -> dict[str, int]:
+    def _count_experts(self, experts: Iterable[Expert | None]) -> dict[str, int]:
         """For each layer whose experts are stored apart, how many it has."""
         counts: dict[str, int] = defaultdict(int)
-        for weight in self._weights:
-            expert = expert_named(weight.name)
-            if expert:
-                counts[expert.stack] = max(counts[expert.stack], expert.number + 1)
+        for stack, number in filter(None, experts):
+            counts[stack] = max(counts[stack], number + 1)
         if self.settings.server:
             return counts
         # One file of a sharded model has only some of them.
@@ -113,30 +146,33 @@ class Planner:
         names = filter(has_heads, self.headers.tensors)
         return {chosen_split(name, self.settings.splits) for name in names} != {"none"}
 
-    def _grids(self) -> dict[str, list[list[Weight]]]:
-        """By the name of what a server makes of them: the weights, by expert and by part."""
-        found: dict[str, dict[int, list[Weight]]] = defaultdict(lambda: defaultdict(list))
-        for weight in self._weights:
-            layer = self._matrices[weight.name].layer
-            expert = expert_named(weight.name) if weight.experts is None else None
-            parent, _, own = path_of(weight.name).rpartition(".")
-            if expert:
-                stack = {GATE_UP: "w13", "down_proj": "w2"}.get(layer.fused or own, own)
-                found[f"{expert.stack}.{stack}_weight"][expert.number].append(weight)
-            elif layer.fused and (self.settings.server or weight.experts):
-                found[f"{parent}.{layer.fused}.weight".lstrip(".")][0].append(weight)
-            else:
-                found[weight.name][0].append(weight)
+    def _parts(self) -> Iterator[_Part]:
+        experts = [None if each.experts else expert_named(each.name) for each in self._weights]
+        counts = self._count_experts(experts)
+        for weight, expert in zip(self._weights, experts, strict=True):
+            route = self._route(weight.dtype, weight.scale_dtype, weight.mode)
+            matrix = self._matrix(weight, counts[expert.stack] if expert else weight.experts)
+            yield _Part(weight, self._kind(route, matrix), expert)
+
+    def _grids(self) -> dict[str, _Grid]:
+        """Group the weights, by the name of what a server makes of them."""
+        found: dict[str, dict[int, list[_Part]]] = defaultdict(lambda: defaultdict(list))
+        for part in self._parts():
+            name, fused = part.weight.name, part.kind.matrix.layer.fused
+            if part.expert:
+                own = fused or _own_name(name)
+                name = f"{part.expert.stack}.{_STACKS.get(own, own)}_weight"
+            elif fused and (self.settings.server or part.weight.experts):
+                name = f"{_parent(name)}.{fused}.weight".lstrip(".")
+            found[name][part.expert.number if part.expert else 0].append(part)
         return {
-            name: [sorted(rows[number], key=self._place) for number in sorted(rows)]
+            name: [sorted(rows[number], key=_place) for number in sorted(rows)]
             for name, rows in found.items()
         }
 
-    def _place(self, weight: Weight) -> tuple[int, str]:
-        return self._matrices[weight.name].layer.place, weight.name
-
-    def _route(self, weight: Weight) -> Route:
-        settings, stored, mode = self.settings, weight.scale_dtype, weight.mode
+    def _route_of(self, codes: DType, stored: DType | None, mode: str | None) -> Route:
+        """The route of a weight with these codes, this stored scale and this `Weight.mode`."""
+        settings = self.settings
         widened = stored is E8M0 and settings.flow == "tcg" and mode != MX_A8W8.name
         dtype = DType.parse(settings.scale_dtype) if stored is None or widened else stored
         if dtype is not E8M0:
@@ -147,125 +183,121 @@ class Planner:
             layout = "nz"
         served = settings.server is not None and dtype is E8M0
         nd_scale = dtype is E8M0 and (settings.nd_mx_scale or served)
-        return Route(weight.dtype, dtype, mode, layout, nd_scale, served, Soc.named(settings.soc))
+        return Route(codes, dtype, mode, layout, nd_scale, served, Soc.named(settings.soc))
 
-    def _matrix(self, weight: Weight) -> Matrix:
+    def _matrix(self, weight: Weight, experts: int | None) -> Matrix:
         config, name = self.headers.config, weight.name
         layer = layer_named(name, config.model_type) or ASSUMED
         if weight.family == "gpt-oss" and layer.content is Content.GATE_UP:
             layer = LAYERS["mlp1"]
-        expert = expert_named(name)
         has_heads = layer.content in ATTENTION or self._heads_bind_all
         return Matrix(
             layer=layer,
             chosen=chosen_split(name, self.settings.splits),
             k=weight.k,
             n=weight.n,
-            experts=weight.experts or (self._expert_counts[expert.stack] if expert else None),
+            experts=experts,
             heads=config.heads_of(name) if has_heads else None,
             in_groups=config.model_type == GPT_OSS and weight.experts is not None,
         )
 
-    def _form(self, row: Sequence[Weight]) -> Form:
-        route, parts = self._routes[row[0].name], tuple(self._matrices[each.name] for each in row)
-        return Form(route, parts, stacked=route.mx and parts[0].experts is not None)
-
-    def _can_join(self, row: Sequence[Weight]) -> bool:
+    def _can_join(self, row: Sequence[_Kind]) -> bool:
         """Whether the parts differ only in N."""
-        kinds = {
-            (self._routes[e.name], e.k, e.experts, self._matrices[e.name].split(self.ranks))
-            for e in row
-        }
-        return len(kinds) == 1
+        alike = {(e.route, e.matrix.k, e.matrix.experts, e.matrix.split(self.ranks)) for e in row}
+        return len(alike) == 1
 
-    def _alone(self, weight: Weight, joined: Form | None) -> Calls:
+    def _judge_alone(self, kind: _Kind, row: tuple[_Kind, ...], is_stack: bool) -> _Judgement:
         """A weight that is prepared by itself. An MX expert is still judged in its stack.
 
-        `joined` is the form that it has with its fellow parts.
+        `row` has the weight and the parts that a server joins it with.
         """
-        form = self._form([weight])
-        own = form._replace(stacked=form.stacked and weight.experts is not None)
-        if form.stacked and joined:
-            form = joined
+        form = _form([kind])
+        own = form._replace(stacked=form.stacked and is_stack)
+        if form.stacked and self._can_join(row):
+            form = _form(row)
         sharded = self.sharded(own, self.ranks)
         verdict = self.sharded(form, self.ranks).verdict
         violations, runs = verdict.violations, verdict.runs and sharded.verdict.runs
         if not (runs or violations):  # The preprocessor may refuse a part, and take the whole.
             violations = sharded.verdict.violations
         verdict = verdict._replace(flow=sharded.verdict.flow, violations=violations, runs=runs)
-        return self._calls(weight.name, [[weight]], sharded, verdict, form)
+        return _Judgement(sharded, verdict, form)
 
-    def _served(self, name: str, grid: list[list[Weight]]) -> Calls:
+    def _served(self, name: str, grid: _Grid) -> Calls:
         first, server = grid[0][0], self.settings.server
-        form = self._form(grid[0])
-        if len(grid) == len(grid[0]) == 1 and not (form.stacked and first.experts is None):
-            name = first.name
-        is_regular = self._can_join(grid[0]) and all(self._form(row) == form for row in grid)
+        kinds = [[part.kind for part in row] for row in grid]
+        form = _form(kinds[0])
+        if len(grid) == len(grid[0]) == 1 and not (form.stacked and first.expert):
+            name = first.weight.name
+        is_regular = self._can_join(kinds[0]) and all(row == kinds[0] for row in kinds)
         if not is_regular or self._has_unlike_sibling(first):
             message = f"{server} joins the parts of {name}, and they differ in scheme or in shape"
             verdict = Verdict(violations=(finding("fused-parts-differ", message),), runs=False)
-            sharded = self.sharded(self._form([first]), self.ranks)._replace(shapes=())
-            return self._calls(name, grid, sharded, verdict, None)
+            sharded = self.sharded(_form([first.kind]), self.ranks)._replace(shapes=())
+            return self._calls(name, grid, _Judgement(sharded, verdict, None))
         sharded = self.sharded(form, self.ranks)
         verdict, experts = sharded.verdict, form.parts[0].experts
+        verdict = verdict._replace(warnings=(*verdict.warnings, *self._absent_parts(grid)))
         if not form.route.mx:
             verdict = Verdict(error=f"{server} has no flow for 16-bit scales", runs=False)
-        elif experts and first.experts is None and len(grid) < experts:
+        elif experts and first.expert and len(grid) < experts:
             error = f"only {len(grid)} of the {experts} experts of {name} could be read"
             verdict = verdict._replace(error=error, runs=False)
-        return self._calls(name, grid, sharded, verdict, form)
+        return self._calls(name, grid, _Judgement(sharded, verdict, form))
 
-    def _has_unlike_sibling(self, weight: Weight) -> bool:
+    def _absent_parts(self, grid: _Grid) -> Iterator[Finding]:
+        """Warn where the server's tensor has more than these files. They may be part of a model."""
+        first, hint = grid[0][0], "name the folder of the whole model"
+        declared = self.headers.config.experts or 0
+        if first.expert and len(grid) < declared:
+            message = f"config.json has {declared} experts, and only {len(grid)} are stacked"
+            yield finding(_PARTS_ABSENT, message, hint)
+        layers = {part.kind.matrix.layer for part in grid[0]}
+        for present, absent in _NEVER_WITHOUT:
+            if LAYERS[present] in layers and LAYERS[absent] not in layers:
+                message = f"{present} is prepared without {absent}, which a server joins it with"
+                yield finding(_PARTS_ABSENT, message, hint)
+
+    def _has_unlike_sibling(self, part: _Part) -> bool:
         """Whether a part that would be joined with this one is stored, and is left out."""
-        layer, parent = self._matrices[weight.name].layer, path_of(weight.name).rpartition(".")[0]
-        return layer.fused is not None and (parent, layer.fused) in self._left_out_parts
+        fused = part.kind.matrix.layer.fused
+        return fused is not None and (_parent(part.weight.name), fused) in self._left_out_parts
 
     @cached_property
     def _left_out_parts(self) -> set[tuple[str, str | None]]:
         layers = {each.name: layer_named(each.name) for each in self._left_out}
-        return {
-            (path_of(name).rpartition(".")[0], layer.fused)
-            for name, layer in layers.items()
-            if layer
-        }
+        return {(_parent(name), layer.fused) for name, layer in layers.items() if layer}
 
-    def _calls(
-        self,
-        name: str,
-        grid: list[list[Weight]],
-        sharded: Sharded,
-        verdict: Verdict,
-        form: Form | None,
-    ) -> Calls:
+    def _calls(self, name: str, grid: _Grid, judged: _Judgement) -> Calls:
         """Add what the stored weights themselves show."""
-        weights = [weight for row in grid for weight in row]
-        stored = tuple(dict.fromkeys(each for weight in weights for each in weight.violations))
-        error = next((weight.error for weight in weights if weight.error), None)
+        sharded, verdict, form = judged
+        weights = [part.weight for row in grid for part in row]
+        stored = [each for weight in weights for each in weight.violations]
         if stored:  # Its extents cannot be trusted.
-            verdict, form = Verdict(violations=stored, runs=False), None
-        route = sharded.whole.route
-        warnings = [each for weight in grid[0] for each in self._warnings(weight, route)]
-        paths = [tensor.path for weight in weights for tensor in weight.tensors]
+            verdict, form = Verdict(violations=tuple(dict.fromkeys(stored)), runs=False), None
+        errors = [weight.error for weight in weights if weight.error]
+        if errors:
+            verdict = verdict._replace(error=errors[0], runs=False)
+        warnings = [each for part in grid[0] for each in self._warnings(part)]
+        if warnings:
+            warnings[:0] = verdict.warnings
+            verdict = verdict._replace(warnings=tuple(dict.fromkeys(warnings)))
         return Calls(
             name=name,
-            grid=tuple(map(tuple, grid)),
+            grid=tuple([tuple([part.weight for part in row]) for row in grid]),
             sharded=sharded,
-            verdict=verdict._replace(
-                warnings=tuple(dict.fromkeys((*verdict.warnings, *warnings))),
-                error=error or verdict.error,
-                runs=verdict.runs and not error,
-            ),
+            verdict=verdict,
             form=form,
             tp=self.ranks.tp,
-            states={path: self.headers.states[path] for path in paths},
+            states=self._states(*[tensor.path for weight in weights for tensor in weight.tensors]),
         )
 
-    def _warnings(self, weight: Weight, route: Route) -> Iterator[Finding]:
+    def _warnings(self, part: _Part) -> Iterator[Finding]:
+        weight, route, matrix = part.weight, part.kind.route, part.kind.matrix
         yield from weight.warnings
-        matrix = self._matrices[weight.name]
         follows_table = matrix.chosen is None and matrix.split(self.ranks) in ("k", "n")
         if follows_table and matrix.layer is ASSUMED:
-            own = path_of(weight.name).rpartition(".")[2]
+            own = _own_name(weight.name)
             message = f"the table of layers lacks {own}, so a split along N is assumed"
             yield finding(SPLIT_ASSUMED, message, "say how it is split, with --split")
         if follows_table and matrix.layer.content in ATTENTION and matrix.heads is None:
@@ -280,3 +312,20 @@ class Planner:
         if matrix.experts:
             message = "the grouped matmul has no T-CG mode, so each expert is a call of its own"
             yield finding("experts-one-by-one", message, "make them MX, to judge them as a stack")
+
+
+def _form(row: Sequence[_Kind]) -> Form:
+    route, parts = row[0].route, tuple(kind.matrix for kind in row)
+    return Form(route, parts, stacked=route.mx and parts[0].experts is not None)
+
+
+def _place(part: _Part) -> tuple[int, str]:
+    return part.kind.matrix.layer.place, part.weight.name
+
+
+def _parent(name: str) -> str:
+    return path_of(name).rpartition(".")[0]
+
+
+def _own_name(name: str) -> str:
+    return path_of(ending_of(name)).rpartition(".")[2]

@@ -8,6 +8,7 @@ from davsim import ExitStatus, Finding, Shape
 from davsim.report import Lines, finding_lines, plural, table, wrap
 from davsim_ops.quant_batch_matmul_v4 import DATA_WARNINGS
 
+from .calls import EXPERTS_NOT_MODELLED, GROUPED_ASSUMED
 from .output.losses import FLUSHED, OVERFLOW
 from .plan import SPLIT_ASSUMED
 from .results import CheckpointResult, WeightResult
@@ -89,15 +90,18 @@ def _summary(result: CheckpointResult) -> str:
         text += f" over {result.tp} ranks"
     if weights:
         text += f" ({', '.join(dict.fromkeys(weight.family for weight in weights))})"
-    parts = [text]
+    errors = {weight.error for weight in weights if not weight.violations}
+    parts = [*(each for each in EXPERTS_NOT_MODELLED.values() if each in errors), text]
     if schemes:
         verb = "is" if len(schemes) == 1 else "are"
         parts.insert(0, f"{', '.join(schemes)} {verb} not modelled")
     if result.damaged:
         parts.append(f"{plural(len(result.damaged), 'file')} damaged")
-    assumed = sum(any(e.rule == SPLIT_ASSUMED for e in weight.warnings) for weight in weights)
-    if assumed:
-        parts.append(f"{plural(assumed, 'split')} assumed")
+    warned = Counter(warning.rule for weight in weights for warning in weight.warnings)
+    if warned[SPLIT_ASSUMED]:
+        parts.append(f"{plural(warned[SPLIT_ASSUMED], 'split')} assumed")
+    if warned[GROUPED_ASSUMED]:
+        parts.append("grouped matmul assumed")
     return "; ".join(parts)
 
 

@@ -297,6 +297,10 @@ class _Study:
         missing = (e for e in self.shards if e.call.group in touched - cast and e not in present)
         for shard in islice(missing, _MOST_PARTS):
             self.remarks.leave_open(f"{shard.call.label} is not in the dump")
+        if self.casts and not self.matmuls:
+            self.remarks.warnings.append(
+                "no scale is compared: only a matmul reads one, so dump a forward pass too"
+            )
         for device, held in self.held.items():
             stray = _of_another_rank(held)
             if stray:

@@ -45,7 +45,7 @@ class Matrix(NamedTuple):
         return "experts" if ranks.ep and self.experts else self.layer.split
 
 
-class Cut(NamedTuple):
+class RankCut(NamedTuple):
     """One rank's shard. Rows past the weight's end are zeros."""
 
     experts: range
@@ -58,9 +58,12 @@ class Cut(NamedTuple):
         return sum(map(len, self.rows))
 
 
+Cut = RankCut
+
+
 class Shards(NamedTuple):
     split: Split
-    cuts: tuple[Cut, ...]
+    cuts: tuple[RankCut, ...]
     """One for each rank, or one for all. There is none if the ranks do not divide the weight."""
     violations: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
@@ -106,17 +109,17 @@ def _head_violations(matrix: Matrix, ranks: int) -> Iterator[Finding]:
         yield finding("kv-heads-uneven", f"{message}, so the model does not load")
 
 
-def _cut(matrix: Matrix, split: Split, rank: int, ranks: int) -> Cut:
+def _cut(matrix: Matrix, split: Split, rank: int, ranks: int) -> RankCut:
     experts, k = range(matrix.experts or 1), range(matrix.k)
     if split == "n":
-        return Cut(experts, _rows(matrix, rank, ranks), k)
+        return RankCut(experts, _rows(matrix, rank, ranks), k)
     if split == "experts":
         experts = _share(experts, rank, ranks, f"the {len(experts)} experts")
     elif split == "k" and matrix.in_groups:
         k = _share_in_groups(k, GROUP, rank, ranks, "K")
     elif split == "k":
         k = _share(k, rank, ranks, f"K = {matrix.k}")
-    return Cut(experts, _rows(matrix, 0, 1), k)
+    return RankCut(experts, _rows(matrix, 0, 1), k)
 
 
 def _rows(matrix: Matrix, rank: int, ranks: int) -> tuple[range, ...]:

@@ -55,18 +55,9 @@ def pattern_family(pattern: str) -> Family:
     return Family(PATTERN, weight, scale, containers, (*MX_SCALES, *HALVES))
 
 
-NVFP4 = finding(
-    "nvfp4-unsupported",
-    "the weight is NVFP4 (nvfp4-pack-quantized), whose FP8 scales no flow takes",
-    "quantise the model again as MXFP4",
-)
-
-
 def scale_violation(family: Family, scale: StoredTensor, outer: Shape, k: int) -> Finding | None:
     """What is wrong with the scale of a weight [*outer, K], if anything."""
     shape, needed = scale.shape or (), (*outer, ceil_div(k, GROUP))
-    if scale.dtype is E4M3:
-        return NVFP4
     if scale.dtype not in family.scales:
         return finding(
             "scale-dtype-wrong",

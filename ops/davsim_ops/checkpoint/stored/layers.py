@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 Split = Literal["k", "n", "none", "experts"]
@@ -57,7 +58,8 @@ _ROWS: dict[str, Layer] = {
     "q_a_proj": Layer("none", fused="fused_qkv_a_proj", place=0),
     "kv_a_proj_with_mqa": Layer("none", fused="fused_qkv_a_proj", place=1),
     "fused_qkv_a_proj wq_a wkv wkv_a wgate indexer.wq_b indexer.wk weights_proj": Layer("none"),
-    "e_proj h_proj eh_proj main_proj pooler.dense": Layer("none"),
+    "e_proj h_proj eh_proj main_proj pooler.dense project_in project_out": Layer("none"),
+    "gate gate.wg router router.layer shared_expert_gate": Layer("none"),
     # Feed-forward layers and experts
     "gate_proj w1": Layer("n", fused=GATE_UP, place=0),
     "up_proj w3": Layer("n", fused=GATE_UP, place=1),
@@ -90,7 +92,17 @@ def path_of(name: str) -> str:
 
 def layer_named(name: str, model_type: str = "") -> Layer | None:
     """The table's row for a tensor, or None."""
-    parts = path_of(name).split(".")
+    return _layer_of(ending_of(name), model_type)
+
+
+def ending_of(name: str) -> str:
+    """The last three parts of a name. They say what kind of tensor it is, and few differ."""
+    return ".".join(name.rsplit(".", 3)[-3:])
+
+
+@lru_cache(maxsize=1 << 14)
+def _layer_of(ending: str, model_type: str) -> Layer | None:
+    parts = path_of(ending).split(".")
     exception = _EXCEPTIONS.get(model_type, {}).get(parts[-1])
     return exception or LAYERS.get(".".join(parts[-2:])) or LAYERS.get(parts[-1])
 

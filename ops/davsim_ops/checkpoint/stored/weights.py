@@ -1,7 +1,7 @@
 """Decides of each tensor whether it is a weight, and in which scheme."""
 
 import re
-from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import msgspec
 
@@ -19,14 +19,13 @@ from .families import (
     FP8,
     MX_SCALES,
     MXFP8_FAMILIES,
-    NVFP4,
     PATTERN,
     Family,
     pattern_family,
     scale_violation,
 )
 from .headers import Headers
-from .layers import GATE_UP, layer_named, path_of
+from .layers import GATE_UP, ending_of, layer_named
 
 _UNQUANTISED, _MXFP8 = "FLOAT", "W8A8_MXFP8"
 _MODES = {"W4A8_MXFP": None, "W4A4_MXFP4": MX_A4W4.name, _MXFP8: MX_A8W8.name}
@@ -38,23 +37,35 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt")
 """Their `c_*` layers are stored [K, N]."""
 
 _COMPANION = "a bias, a scale or a state"
-_PARAMETER = "a plain parameter"
+_PARAMETER, _ROUTER = "a plain parameter", "a router"
 _NO_MATMUL = {
     "an embedding": re.compile(
         r"(^|[._])(embed(?!_out)|embeddings?|emb|wte|wpe|relative_attention_bias)(_\w+)?"
         r"(\.weight)?$|^shared\.weight$"
     ),
-    "a router": re.compile(r"(^|\.)(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)(\.weight)?$"),
+    _ROUTER: re.compile(r"(^|\.)(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)(\.weight)?$"),
     _COMPANION: re.compile(
         r"(bias|scales?|scale_(inv|2)|offset|_second|zero_point|zeros|absmax|A_log|norm\.weight)$"
     ),
     "a table of indexes": re.compile(r"(_ids|_idx|index|mask|tid2eid)$"),
 }
-_EXPERT_STACK = re.compile(r"expert|moe|mlp[12]_weight")
+_EXPERT_STACK = re.compile(r"expert|moe|mlp[12]_weight|(gate|up|down)_proj|\bw(1|2|3|13)(\b|_)")
+"""The float tensors of rank 3 that are weights. The others are convolutions."""
+_JOINED_EXPERTS = re.compile(r"experts\.mlp\.(w1|v1|w2)$")
+"""DBRX keeps all experts of a layer in one matrix."""
+
+_NVFP4, _DUALSCALE = "NVFP4", "W4A4_MXFP4_DUALSCALE"
+_FURTHER_TENSORS = {
+    "weight_dual_scale": _DUALSCALE,
+    "left_trans": "FLATQUANT",
+    "right_trans": "FLATQUANT",
+    "weight_global_scale": _NVFP4,
+    "weight_scale_2": _NVFP4,
+}
+"""A layer that has one of these is in that scheme, however like MX its weight looks."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Weight:
+class Weight(msgspec.Struct, frozen=True, kw_only=True):
     """A matrix [K, N] or a stack of them, stored with K last unless `stored_kn`."""
 
     family: str
@@ -111,12 +122,21 @@ class LeftOut(msgspec.Struct, frozen=True, omit_defaults=True):
 def find_weights(headers: Headers, settings: Settings) -> tuple[list[Weight], list[LeftOut]]:
     """Sort the tensors into weights with their scales, and the rest."""
     finder = _Finder(headers, settings)
-    found = {name: finder.classify(tensor) for name, tensor in headers.tensors.items()}
-    for weight in list(found.values()):
-        if isinstance(weight, Weight) and weight.scale:
-            found.pop(weight.scale.name, None)
-    weights = [each for each in found.values() if isinstance(each, Weight)]
-    return weights, [each for each in found.values() if isinstance(each, LeftOut)]
+    found, scales = [], set()
+    for name, tensor in headers.tensors.items():
+        if name not in scales:
+            each = finder.classify(tensor)
+            found.append(each)
+            if isinstance(each, Weight) and each.scale:
+                scales.add(each.scale.name)
+    found = [each for each in found if each.name not in scales]  # Some come before their weight.
+    weights = [each for each in found if isinstance(each, Weight)]
+    return weights, [each for each in found if isinstance(each, LeftOut)]
+
+
+@lru_cache(maxsize=1 << 14)
+def _why_no_matmul(ending: str) -> str | None:
+    return next((reason for reason, names in _NO_MATMUL.items() if names.search(ending)), None)
 
 
 class _Finder:
@@ -127,6 +147,12 @@ class _Finder:
         self.stored_kn = tuple(settings.stored_kn)
         if _has_conv1d(headers):
             self.stored_kn += ("c_*", "q_attn")
+        self.further: dict[str, str] = {}
+        """For each layer that has one of `_FURTHER_TENSORS`, which one."""
+        for name in self.tensors:
+            layer, _, own = name.rpartition(".")
+            if own in _FURTHER_TENSORS:
+                self.further[layer] = own
 
     def classify(self, tensor: StoredTensor) -> Weight | LeftOut:
         name, shape = tensor.name, tensor.shape or ()
@@ -136,11 +162,12 @@ class _Finder:
             return LeftOut(name, f"of rank {len(shape)}")
         if 0 in shape:
             return LeftOut(name, "empty")
-        for reason, pattern in _NO_MATMUL.items():
-            if pattern.search(name):
-                if reason == _COMPANION and label and label not in (_UNQUANTISED, *_MODES):
-                    return LeftOut(name, f"part of a weight in {self._scheme_of(tensor)}")
-                return LeftOut(name, reason)
+        reason = _why_no_matmul(ending_of(name))
+        if reason == _COMPANION and label and label not in (_UNQUANTISED, *_MODES):
+            return LeftOut(name, f"part of a weight in {self._scheme_of(tensor)}")
+        is_quantised_router = reason == _ROUTER and not is_float
+        if reason and not is_quantised_router:
+            return LeftOut(name, reason)
         if tensor.dtype in (DType.INT64, DType.BOOL) and not name.endswith("weight"):
             return LeftOut(name, _PARAMETER)
         if len(shape) < 2:
@@ -153,12 +180,17 @@ class _Finder:
         if len(shape) > 2 and not is_stack:
             return LeftOut(name, f"a float tensor of rank {len(shape)}")
         is_named_as_one = name.endswith(("weight", "kernel")) or layer_named(name)
-        if not (is_named_as_one or is_stack or name in self.only):
+        is_joined = len(shape) == 2 and _JOINED_EXPERTS.search(name)
+        if not (is_named_as_one or is_stack or is_joined or name in self.only):
             return LeftOut(name, _PARAMETER)
         if label == _UNQUANTISED:
             return LeftOut(name, "labelled FLOAT")
+        if label and (label.startswith("W16") or label.endswith("_SVD")):  # These do have floats.
+            return self._not_modelled(tensor)
         if label:
             return _contradiction(FLOAT, tensor, label)
+        if is_joined:
+            return LeftOut(name, "all experts in one matrix", "a matrix of joined experts")
         warnings: tuple[Finding, ...] = ()
         stored_kn = matches(name, self.stored_kn)
         if is_stack and not stored_kn:
@@ -210,13 +242,14 @@ class _Finder:
             return self._not_modelled(tensor)
         if not label and self.schemes.method not in _MX_METHODS:
             return self._not_modelled(tensor)
-        if f"{path_of(tensor.name)}.weight_dual_scale" in self.tensors:
-            if label:
-                return _contradiction("msmodelslim", tensor, label, "with a second level of scale")
-            return self._not_modelled(tensor, "W4A4_MXFP4_DUALSCALE")
+        further = self.further.get(tensor.name.rpartition(".")[0])
+        if further and label:
+            return _contradiction("msmodelslim", tensor, label, f"with a {further}")
+        if further:
+            return self._not_modelled(tensor, _FURTHER_TENSORS[further])
         is_fp8 = label == _MXFP8 or (not label and tensor.dtype in FP8)
         weight = self._mxfp8(tensor, label) if is_fp8 else self._mxfp4(tensor, label)
-        if weight and integers:
+        if isinstance(weight, Weight) and integers:
             return _contradiction(weight.family, tensor, integers, "as MX")
         if weight:
             return weight
@@ -226,17 +259,20 @@ class _Finder:
             return _contradiction("compressed-tensors", tensor, self.schemes.name)
         return self._not_modelled(tensor)
 
-    def _mxfp4(self, tensor: StoredTensor, label: str | None) -> Weight | None:
+    def _mxfp4(self, tensor: StoredTensor, label: str | None) -> Weight | LeftOut | None:
         found = self._with_scale(tensor, FAMILIES, label)
         if found is None:
             return None
+        family, scale = found
+        has_fp8_scale = scale is not None and scale.dtype is E4M3
+        if has_fp8_scale and (label or self.schemes.format.startswith("mxfp4")):
+            return _contradiction(family.name, tensor, label or self.schemes.name, "as NVFP4")
         if label:
-            return self._packed(tensor, *found, _MODES[label])
+            return self._packed(tensor, family, scale, _MODES[label])
+        if has_fp8_scale or self.schemes.format.startswith("nvfp4"):
+            return self._not_modelled(tensor, _NVFP4)
         mode = MX_A4W4.name if self.schemes.has_fp4_activations else None
-        weight = self._packed(tensor, *found, mode)
-        if self.schemes.format.startswith("nvfp4"):
-            return replace(weight, violations=(NVFP4,), mode=None)
-        return weight
+        return self._packed(tensor, family, scale, mode)
 
     def _mxfp8(self, tensor: StoredTensor, label: str | None) -> Weight | None:
         """Unless it is declared, the scale's shape tells MXFP8 from FP8 in blocks."""
@@ -299,26 +335,30 @@ class _Finder:
             error=error,
         )
 
-    def _not_modelled(self, tensor: StoredTensor, scheme: str | None = None) -> LeftOut:
-        scheme = scheme or self._scheme_of(tensor)
+    def _not_modelled(self, tensor: StoredTensor, stored: str | None = None) -> LeftOut:
+        scheme = self._scheme_of(tensor, stored)
         return LeftOut(tensor.name, f"quantised as {scheme}", scheme)
 
-    def _scheme_of(self, tensor: StoredTensor) -> str:
-        """What the model calls a tensor's scheme, or else what its storage suggests."""
-        name, declared = tensor.name, self.schemes.name
-        said = self.schemes.integer_scheme(name) or self.schemes.quantised_label(name)
+    def _scheme_of(self, tensor: StoredTensor, stored: str | None = None) -> str:
+        """What the model calls a tensor's scheme, and what its storage suggests."""
+        said = self.schemes.integer_scheme(tensor.name) or self.schemes.quantised_label(tensor.name)
         if said:
             return said
+        declared, stored = self.schemes.name, stored or self._scheme_by_storage(tensor)
+        if declared and stored:
+            return f"{declared} ({stored})"
+        return declared or stored or f"a scheme with {tensor.dtype or 'unknown'} codes"
+
+    def _scheme_by_storage(self, tensor: StoredTensor) -> str | None:
+        name = tensor.name
         if name.endswith("qweight"):
-            stored = "GPTQ or AWQ"
-        elif tensor.dtype in FP8:
+            return "GPTQ or AWQ"
+        if tensor.dtype in FP8:
             scales = [self.tensors.get(each.scale_of(name) or "") for each in MXFP8_FAMILIES[1:]]
-            stored = "block FP8" if any(scales) else "FP8"
-        elif tensor.dtype is DType.INT32 and name.endswith("weight_packed"):
-            stored = "pack-quantized integers"
-        else:
-            stored = f"{tensor.dtype or 'unknown'} codes"
-        return f"{declared} ({stored})" if declared else stored
+            return "block FP8" if any(scales) else "FP8"
+        if tensor.dtype is DType.INT32 and name.endswith("weight_packed"):
+            return "pack-quantized integers"
+        return None
 
 
 def _has_conv1d(headers: Headers) -> bool:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -74,22 +75,26 @@ class Schemes:
 
     def quantised_label(self, name: str) -> str | None:
         """The label of a quantised tensor: its own, or else that of the whole model."""
-        return self.label_of(name) or self.label_of("model_quant_type")
+        return self.label_of(name) or self._model_label
 
-    @property
+    @cached_property
+    def _model_label(self) -> str | None:
+        return self.label_of("model_quant_type")
+
+    @cached_property
     def method(self) -> str:
         return self._word("quant_method")
 
-    @property
+    @cached_property
     def format(self) -> str:
         return self._word("format") or self._word("quant_algo")
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The scheme of config.json, for messages. It is empty if there is none."""
         return f"{self.method} {self.format}".strip()
 
-    @property
+    @cached_property
     def has_fp4_activations(self) -> bool:
         """Whether a group of compressed-tensors quantises the activations to 4 bits too."""
         groups = section(self.quantization, "config_groups")
