@@ -282,6 +282,21 @@ def test_a_served_tensor_that_lacks_parts_is_named(tmp_path, tensors, absent):
     assert ("fused-parts-absent" in warned(result)) == absent
 
 
+def test_flow_mx_quantises_a_model_that_is_all_float(tmp_path):
+    def flows(tensors, **choices):
+        result = checkpoint(save_headers(tmp_path, tensors), flow="mx", **choices)
+        return {each.name: each.flow for each in result.weights}
+
+    assert flows(HEAD) == {"lm_head.weight": "MM_MX_A8W4"}
+    assert flows(HEAD | MXFP4) == {"a.weight": "MM_MX_A8W4"}
+    assert flows(HEAD | MXFP4, scale_dtype="e8m0") == flows(HEAD) | flows(MXFP4)
+
+
+def test_gpt_oss_is_known_by_its_scheme_too(tmp_path):
+    path = save_headers(tmp_path, MODELS["gpt-oss"][0], method("mxfp4"))
+    assert shard_of(checkpoint(path, tp=4), "down_proj") == (32, 736, 2880)
+
+
 def test_heads_count_even_where_the_attention_is_not_judged(model):
     result = checkpoint(model("qwen2"), tp=8, only="mlp")
     assert rules(result) == {"heads-uneven"}

@@ -36,8 +36,8 @@ _repeated = partial(click.option, metavar="GLOB", multiple=True)
     "--flow",
     type=click.Choice(get_args(Flow), case_sensitive=False),
     default="auto",
-    help="auto: MX where the scales are MX, and T-CG elsewhere. mx: only the MX weights. "
-    "tcg: all as T-CG, with MX scales widened.",
+    help="auto: MX where the scales are MX, and T-CG elsewhere. mx: only the MX weights, "
+    "or all of a float model, quantised to MX. tcg: all as T-CG, with MX scales widened.",
 )
 @click.option(
     "--layout",

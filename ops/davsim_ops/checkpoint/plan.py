@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -81,6 +81,8 @@ class Planner:
         self._route, self._alone = cache(self._route_of), cache(self._judge_alone)
         self._states = cache(lambda *paths: {path: headers.states[path] for path in paths})
         self._weights, self._left_out = find_weights(headers, settings)
+        if settings.flow == "mx" and self._is_all_float():
+            self.settings = replace(settings, scale_dtype=E8M0)
         self._heads_bind_all = self._attention_is_left_out()
 
     def plan(self) -> tuple[list[Calls], list[LeftOut]]:
@@ -107,6 +109,10 @@ class Planner:
         every.sort(key=lambda calls: natural_key(calls.name))
         return every, sorted(left_out, key=lambda each: natural_key(each.name))
 
+    def _is_all_float(self) -> bool:
+        has_scheme = any(each.scheme for each in self._left_out)
+        return not has_scheme and all(weight.family == FLOAT for weight in self._weights)
+
     def _why_not_named(self, name: str) -> str | None:
         if self.settings.only and not matches(name, self.settings.only):
             return "not named by --only"
@@ -116,7 +122,7 @@ class Planner:
         settings, reason = self.settings, self._why_not_named(weight.name)
         if reason or weight.violations:
             return reason
-        if settings.flow == "mx" and weight.scale_dtype is not E8M0:
+        if settings.flow == "mx" and (weight.scale_dtype or settings.scale_dtype) is not E8M0:
             return "no MX scale, for --flow mx"
         if settings.server and weight.family == FLOAT and settings.scale_dtype is not E8M0:
             return f"float, and {settings.server} leaves it so"
@@ -188,7 +194,11 @@ class Planner:
     def _matrix(self, weight: Weight, experts: int | None) -> Matrix:
         config, name = self.headers.config, weight.name
         layer = layer_named(name, config.model_type) or ASSUMED
-        if weight.family == "gpt-oss" and layer.content is Content.GATE_UP:
+        has_blocks = weight.family == "gpt-oss"
+        is_gpt_oss = config.model_type == GPT_OSS or (
+            has_blocks and self.headers.schemes.method == "mxfp4"
+        )
+        if has_blocks and layer.content is Content.GATE_UP:
             layer = LAYERS["mlp1"]
         has_heads = layer.content in ATTENTION or self._heads_bind_all
         return Matrix(
@@ -198,7 +208,7 @@ class Planner:
             n=weight.n,
             experts=experts,
             heads=config.heads_of(name) if has_heads else None,
-            in_groups=config.model_type == GPT_OSS and weight.experts is not None,
+            in_groups=is_gpt_oss and weight.experts is not None,
         )
 
     def _can_join(self, row: Sequence[_Kind]) -> bool:

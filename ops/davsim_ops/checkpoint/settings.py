@@ -28,7 +28,10 @@ class Settings:
     tp: int = 1
     """The number of tensor-parallel ranks."""
     flow: Flow = "auto"
-    """`auto` is MX for weights with MX scales, and T-CG for the others."""
+    """`auto` is MX for weights with MX scales, and T-CG for the others.
+
+    `mx` takes only the former. In a model that is all float, it quantises the weights to MX.
+    """
     layout: WeightLayout | None = None
     """T-CG's: "nd", the default, is the transposed weight, and "nz" the non-transposed one."""
     scale_dtype: DType | str = DType.BF16
@@ -68,7 +71,7 @@ class Settings:
             raise InputError(
                 f"--scale-dtype is {' or '.join(HALVES)}, or E8M0 for MX, not {self.scale_dtype}"
             )
-        if self.scale_dtype is DType.FLOAT8_E8M0 and (self.flow != "auto" or self.layout == "nd"):
+        if self.scale_dtype is DType.FLOAT8_E8M0 and (self.flow == "tcg" or self.layout == "nd"):
             raise InputError(
                 "--scale-dtype E8M0 makes float weights MX: leave out --flow and --layout"
             )
