@@ -126,17 +126,13 @@ class PackedWeight:
 
 def _regrouped(lines: Bytes) -> Array:
     """Turn lines along K, whose bytes hold two columns, into one line of pairs for each column."""
-    words = np.array(lines, order="C").view("<u2").reshape(-1, lines.shape[-1] // 2)
-    # A word is a square of 2 by 2 values. Exchanging its middle nibbles transposes it.
-    exchange = words >> 4
-    exchange ^= words
-    exchange &= 0x00F0
-    exchange *= 0x11
-    words ^= exchange
-    both = np.empty((len(words), 2, words.shape[1]), np.uint16)
-    np.bitwise_and(words, 0xFF, out=both[:, 0])
-    np.right_shift(words, 8, out=both[:, 1])
-    return both.reshape(-1, words.shape[1])
+    words = np.array(lines, order="C").view("<u2").reshape(-1, 1, lines.shape[-1] // 2)
+    # A word holds two rows of two columns. The mask keeps one column, and the product then has
+    # its two nibbles side by side in the high byte.
+    both = words & np.array([[0x0F0F], [0xF0F0]], np.uint16)
+    both *= np.array([[0x0110], [0x0011]], np.uint16)
+    both >>= 8
+    return both.reshape(-1, words.shape[-1])
 
 
 @dataclass(frozen=True)
