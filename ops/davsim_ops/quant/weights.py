@@ -129,7 +129,7 @@ def _regrouped(lines: Bytes) -> Array:
     words = np.array(lines, order="C").view("<u2").reshape(-1, 1, lines.shape[-1] // 2)
     # A word holds two rows of two columns. The mask keeps one column, and the product then has
     # its two nibbles side by side in the high byte.
-    both = words & np.array([[0x0F0F], [0xF0F0]], np.uint16)
+    both: Array = words & np.array([[0x0F0F], [0xF0F0]], np.uint16)
     both *= np.array([[0x0110], [0x0011]], np.uint16)
     both >>= 8
     return both.reshape(-1, words.shape[-1])

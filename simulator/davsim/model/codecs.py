@@ -173,7 +173,8 @@ def pack(codes: Array, dtype: DType) -> Bytes:
     if flat.size % 2:
         flat = np.append(flat, np.uint8(0))
     pairs: Array = flat.view("<u2") & 0x0F0F
-    pairs |= pairs >> 4
+    pairs *= 0x0110  # Now both nibbles are in the high byte.
+    pairs >>= 8
     return pairs.astype(np.uint8)
 
 

@@ -51,7 +51,7 @@ def _by_bands(codes: Array) -> Array:
 
 
 def _turn_nibbles(source: Bytes, target: Bytes) -> None:
-    """Transpose every square in place, and then move whole words."""
+    """Transpose every square in place by swapping ever smaller quarters, then move whole words."""
     rows, width = source.shape
     if rows % _SIDE or width % _WORD.itemsize:
         padded = np.pad(source, ((0, -rows % _SIDE), (0, -width % _WORD.itemsize)))
@@ -60,29 +60,33 @@ def _turn_nibbles(source: Bytes, target: Bytes) -> None:
         target[:] = turned[: 2 * width, : rows // 2]
         return
     # One long run for each row of the squares, so that every step is a flat loop.
-    lanes = source.reshape(-1, _SIDE, width).swapaxes(0, 1).copy()
-    _turn_squares(lanes.reshape(_SIDE, -1))
-    for row, lane in enumerate(lanes.view(_WORD)):
-        target.view(_WORD)[row::_SIDE] = lane.T
+    lanes = source.reshape(-1, _SIDE, width).swapaxes(0, 1).copy().reshape(_SIDE, -1)
+    scratch = np.empty(lanes.size // 2, np.uint8)
+    for run in _LOW_BYTES:
+        _swap_runs(lanes, run, scratch)
+    _swap_nibbles(lanes.view(_WORD), scratch.view(_WORD))
+    for row, lane in enumerate(lanes):
+        target.view(_WORD)[row::_SIDE] = lane.reshape(-1, width).view(_WORD).T
 
 
-def _turn_squares(lanes: Bytes) -> None:
-    """Swap the upper right and lower left quarters of each square, then of each quarter, and so on.
+def _swap_runs(lanes: Bytes, run: int, scratch: Bytes) -> None:
+    """In each square that is `2 * run` bytes wide, swap the upper right and lower left quarters.
 
     Two values are swapped by an exclusive or of each with the bits in which they differ.
     """
-    scratch = np.empty(lanes.size // 2, np.uint8)
-    words = scratch.view(_WORD)
-    for run, mask in _LOW_BYTES.items():
-        upper, lower = lanes.reshape(-1, 2, 2 * run * lanes.shape[1]).swapaxes(0, 1)
-        change = scratch.reshape(upper.shape)[:, :-run]
-        upper, lower = upper[:, run:], lower[:, :-run]  # A shift by whole bytes costs nothing.
-        np.bitwise_xor(upper, lower, out=change)
-        words &= np.uint64(mask)
-        upper ^= change
-        lower ^= change
-    upper, lower = lanes.view(_WORD)[0::2], lanes.view(_WORD)[1::2]
-    change = np.right_shift(upper, np.uint64(4), out=words.reshape(upper.shape))
+    upper, lower = lanes.reshape(-1, 2, 2 * run * lanes.shape[1]).swapaxes(0, 1)
+    change, words = scratch.reshape(upper.shape)[:, :-run], scratch.view(_WORD)
+    upper, lower = upper[:, run:], lower[:, :-run]  # A shift by whole bytes costs nothing.
+    np.bitwise_xor(upper, lower, out=change)
+    words &= np.uint64(_LOW_BYTES[run])
+    upper ^= change
+    lower ^= change
+
+
+def _swap_nibbles(lanes: Array, scratch: Array) -> None:
+    """Do the same in each square of two by two nibbles. Both arrays are of words."""
+    upper, lower = lanes[0::2], lanes[1::2]
+    change = np.right_shift(upper, np.uint64(4), out=scratch.reshape(upper.shape))
     change ^= lower
     change &= _LOW_NIBBLES
     lower ^= change

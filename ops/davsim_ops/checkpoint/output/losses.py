@@ -1,7 +1,7 @@
 """Measures what a weight loses on its way to the matmul: to FP4, and for T-CG then to FP8."""
 
 from dataclasses import dataclass
-from math import isfinite, sqrt
+from math import gcd, isfinite, sqrt
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +17,7 @@ OVERFLOW, FLUSHED = "fp8-overflow", "weights-flushed"
 _GROUP_BYTES = GROUP // 2
 _BLOCK_ELEMENTS = 1 << 19  # With shorter passes, threads would wait for the GIL.
 _COUNTED_AT_ONCE = 1 << 17
+_SUMMED_AT_ONCE = 512
 _NIBBLES = np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)
 """The two codes of each byte."""
 _SAFE_TO_SQUARE = (2.0**-40, 2.0**40)
@@ -58,7 +59,8 @@ class _Tables:
 
     keys: Array
     """[N, groups]: each group's scale code, and above it the number of its column's factor."""
-    row_of_key: Array
+    starts: Array
+    """For each key, where its scale starts in a table of 256 entries for each scale."""
     exact: Array
     rounded: Array
     """As the matmul multiplies by it. An overflow counts as the largest FP8 value."""
@@ -76,9 +78,12 @@ class _Tables:
             is_used[keys[part].astype(np.intp)] = True  # Narrow indices are slow.
         which_factor, codes = np.divmod(np.flatnonzero(is_used), 1 << dtype.bits)
         table, by = weight_table(codes, dtype), distinct[which_factor, None]
+        kind = np.min_scalar_type(len(codes) << 8)  # Narrow numbers are quicker to add.
+        starts = np.zeros(len(is_used), kind)
+        starts[is_used] = np.arange(len(codes)) << 8
         return cls(
             keys=keys,
-            row_of_key=np.cumsum(is_used) - 1,
+            starts=starts,
             exact=unrounded_weights(codes, dtype) * by,
             rounded=saturated(table, codes, dtype) * by,
             overflows=table.overflows,
@@ -87,9 +92,7 @@ class _Tables:
 
     def byte_index(self, packed: Array, keys: Array) -> Array:
         """For each byte of some groups, its place in a table of 256 entries for each scale."""
-        kind = np.min_scalar_type(len(self.exact) << 8)  # Narrow numbers are quicker to make.
-        starts = self.row_of_key.take(keys.ravel()) << 8
-        index = starts.astype(kind).repeat(_GROUP_BYTES)
+        index = self.starts.take(keys.ravel(), mode="wrap").repeat(_GROUP_BYTES)
         index += packed.ravel()
         return np.asarray(index, np.intp)
 
@@ -119,7 +122,7 @@ def losses_of(
         loses = np.asarray((tables.overflows | tables.flushed).any(axis=1))
         at_risk = np.empty(0, np.intp)
         if loses.any():
-            at_risk = np.flatnonzero(loses[tables.row_of_key].take(keys))
+            at_risk = np.flatnonzero(loses[tables.starts >> 8].take(keys))
         counts = _code_counts(groups.take(at_risk, 0), keys[at_risk], tables)
         squares, *errors = _squared_errors(packed, tables, source)
     overflow, flushed = counts[tables.overflows].sum(), counts[tables.flushed].sum()
@@ -156,12 +159,18 @@ def _squared_errors(packed: Array, tables: _Tables, source: Floats) -> list[floa
             values = np.pad(values, ((0, 0), (0, -k % GROUP)))
         values = values.reshape(-1)
         index = tables.byte_index(packed[band], tables.keys[band])
-        sums = [float(np.dot(values, values))]
+        sums = [_sum_of_squares(values)]
         for table in by_byte:
             errors: Array = table.take(index, 0, mode="wrap").ravel()
             errors -= values
-            sums.append(float(np.dot(errors, errors)))
+            sums.append(_sum_of_squares(errors))
         return sums
 
     totals = np.sum(map_blocks(block, range(0, n, step), source.codes.nbytes), axis=0).tolist()
     return [totals[0], totals[1], totals[-1]]
+
+
+def _sum_of_squares(values: Array) -> float:
+    """Add up short runs first: a long sum in float32 drops its small terms."""
+    runs = values.reshape(-1, 1, gcd(values.size, _SUMMED_AT_ONCE))
+    return float((runs @ runs.swapaxes(1, 2)).sum(dtype=np.float64))
