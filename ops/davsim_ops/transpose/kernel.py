@@ -26,7 +26,12 @@ class Transpose(Mover):
 
     def run(self, inputs: Sequence[Bytes], output: Bytes) -> None:
         source = _shaped(self.inputs[0], inputs[0])
-        np.copyto(_shaped(self.output, output), source.transpose(self.permutation))
+        target, axes = _shaped(self.output, output), self.permutation
+        row_bytes = source.shape[-1] * source.itemsize
+        if axes[-1] == len(axes) - 1 and row_bytes in (2, 4, 8):
+            # NumPy is slow on short rows, such as pairs of MX scales. Each moves as one number.
+            source, target = source.view(f"u{row_bytes}"), target.view(f"u{row_bytes}")
+        np.copyto(target, source.transpose(axes))
 
     def provenance(self, at: Array) -> Provenance:
         *index, byte = np.unravel_index(at, _byte_shape(self.output))
