@@ -1,6 +1,7 @@
 """The `davsim` program. It loads a command only to run it, so `--help` imports no layer."""
 
 import ast
+import gc
 import io
 import signal
 import sys
@@ -9,7 +10,7 @@ from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoint
 from itertools import accumulate
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -54,9 +55,24 @@ def _docstring(entry: EntryPoint) -> str | None:
     return ast.get_docstring(functions[entry.attr]) if entry.attr in functions else None
 
 
+def _import(entry: EntryPoint) -> Any:
+    """Load an entry point, and spare the garbage collector all that its modules define.
+
+    Those objects live until the end. Scanning them would take a fifth of a short command's time.
+    """
+    if entry.module in sys.modules or not gc.isenabled():
+        return entry.load()
+    gc.disable()
+    try:
+        return entry.load()
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _load(entry: EntryPoint) -> click.Command:
     try:
-        command: click.Command = entry.load()
+        command: click.Command = _import(entry)
     except Exception as error:  # One broken plugin must not take the others with it.
         cause = repr(error)
 
