@@ -144,7 +144,16 @@ def put(array, other):
     array[...] = other
 
 
+def turn(array, unit):
+    """Transpose each matrix, with `unit` neighbours kept together, and keep its shape."""
+    turned = array.reshape(*array.shape[:-1], -1, unit).swapaxes(-2, -3)
+    array[...] = turned.copy().reshape(array.shape)
+
+
 SPOILT = {
+    "bytes": (lambda h: turn(h["qkv"][0], 2), "0.attn.qkv_proj.weight/rank1/srcTensor"),
+    "scale bytes": (lambda h: turn(h["qkv"][1], 1), "0.attn.qkv_proj.weight/rank1/weightScale"),
+    "scale pairs": (lambda h: turn(h["w13"][1], 2), "1.experts.w13_weight/rank1/weightScale"),
     "nibbles": (lambda h: swap_nibbles(h["down"][0]), "0.mlp.down_proj.weight/rank1/srcTensor"),
     "one expert": (lambda h: swap_nibbles(h["w13"][0][2, 64:]), "1.experts.2.up_proj.weight/rank1"),
     "up first": (lambda h: roll(h["gate_up"][0], 64, 0), "0.mlp.gate_proj.weight/rank1"),
@@ -161,6 +170,9 @@ SPOILT = {
     ),
 }
 FAULTS = {
+    "bytes": "packed-axis-wrong",
+    "scale bytes": "scale-transposed",
+    "scale pairs": "scale-transposed",
     "nibbles": "nibbles-swapped",
     "one expert": "nibbles-swapped",
     "rank": "another-tensor",
