@@ -368,3 +368,13 @@ def test_smollm2_over_four_ranks_cuts_the_groups_of_o_proj(smollm2, tmp_path):
     assert list(failed) == [f"model.layers.{i}.self_attn.o_proj.weight" for i in range(30)]
     assert {found[0]["rule"] for found in failed.values()} == {"shard-splits-group"}
     assert davsim("checkpoint", smollm2, "--tp", 3).status == 0
+
+
+def test_a_weight_that_was_saved_without_its_y_scale_gets_ones(tmp_path):
+    path = save(tmp_path / "m.safetensors", made.msmodelslim("a", *mx_weight(64, 128)))
+    manifest = checkpoint(path, tmp_path / "out", flow="tcg", save_tensors=True).manifest
+    saved = load_weight(Device(), manifest, "a.weight").y_scale
+    manifest.write_text(manifest.read_text().replace('"beside"', '"unknown"'))
+    y_scale = load_weight(Device(), manifest, "a.weight").y_scale
+    assert y_scale.descriptor == saved.descriptor
+    assert (y_scale.numpy() & 0xFFFFFFFF == np.float32(1).view(np.uint32)).all()

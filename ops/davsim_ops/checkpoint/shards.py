@@ -58,9 +58,6 @@ class RankCut(NamedTuple):
         return sum(map(len, self.rows))
 
 
-Cut = RankCut
-
-
 class Shards(NamedTuple):
     split: Split
     cuts: tuple[RankCut, ...]

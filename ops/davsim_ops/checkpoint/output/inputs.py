@@ -29,7 +29,7 @@ from davsim_ops.weight_quant_preprocess.tools.y_scale import fitted_to_fp8
 from ..calls import Route
 from ..pieces import Piece, Source
 from ..settings import finding
-from ..shards import Cut
+from ..shards import RankCut
 from ..stored.families import E8M0, FP4
 from .losses import Floats, Losses, is_lossless, losses_of
 
@@ -121,7 +121,7 @@ def _joined(grid: Sequence[Sequence[Array]]) -> Array:
     return np.block([[[array] for array in row] for row in grid])
 
 
-def _taken(stack: Array, cut: Cut, columns: slice, padding: int = 0) -> Array:
+def _taken(stack: Array, cut: RankCut, columns: slice, padding: int = 0) -> Array:
     """A cut of [experts, N, ...]. Rows past the end hold `padding`."""
     experts = stack[cut.experts.start : cut.experts.stop]
     taken = _joined([[experts[:, span.start : span.stop, columns] for span in cut.rows]])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from davsim import (
     Bytes,
     Descriptor,
@@ -15,8 +17,10 @@ from davsim import (
     open_file,
     tensor_named,
 )
+from davsim_ops.trans_quant_param import quant_words
 
 from ..calls import CAST_OUTPUT
+from ..stored.families import E8M0
 from .manifest import (
     OUT_SCALE,
     OUT_WEIGHT,
@@ -74,7 +78,10 @@ def load_weight(
     else:
         weight = tensors[OUT_WEIGHT if OUT_WEIGHT in tensors else WEIGHT]
     scale = tensors[OUT_SCALE if OUT_SCALE in tensors else SCALE]
-    return LoadedWeight(weight, scale, tensors.get(Y_SCALE))
+    y_scale = tensors.get(Y_SCALE)
+    if y_scale is None and scale.dtype is not E8M0:  # Not every manifest has one. It is then 1.
+        y_scale = device.tensor(quant_words(np.ones(weight.shape[-1])).reshape(1, -1))
+    return LoadedWeight(weight, scale, y_scale)
 
 
 def _call_of(weight: ManifestWeight, rank: int | None, expert: int | None) -> ManifestCall:
