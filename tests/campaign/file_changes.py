@@ -66,8 +66,9 @@ def of_lines(side, path, allowed=LOST):
             yield Change(f"{kind} line", "records", allowed, side | {path: text}, f"{path}:{at}")
 
 
-def of_kit(side, payloads):
-    yield from of_tensors(side, payloads)
+def of_kit(side, payloads, is_exact):
+    for each in of_tensors(side, payloads):
+        yield each._replace(allowed=WRONG) if is_exact and each.kind == "last place" else each
     yield from of_lines(side, "kit.jsonl", WRONG)
     for path in side:
         if path.endswith(".json"):
@@ -98,7 +99,8 @@ def of_manifest(side):
                 yield Change("change digest", "records", WRONG, side | {path: text}, digest)
     for saved in (each for each in side if each.endswith(".safetensors")):
         yield from (each for each in damage(side, saved, "tensor") if each.kind != "delete file")
-        flipped = side[saved][:-1] + bytes([side[saved][-1] ^ 1])
+        at = 8 + int.from_bytes(side[saved][:8], "little")  # A yScale, at the end, is not compared.
+        flipped = side[saved][:at] + bytes([side[saved][at] ^ 1]) + side[saved][at + 1 :]
         yield Change("flip", "tensor", WRONG, side | {saved: flipped}, saved)
 
 

@@ -101,7 +101,9 @@ def kit(bench, program):
         payloads |= {f"results/{index:04}.{each.name}.bin": each for each in outputs}
     side |= {path: each.data for path, each in payloads.items()}
     folder = bench.new_folder()
-    for change in [AS_IT_IS._replace(state=side), *bench.some(file_changes.of_kit(side, payloads))]:
+    is_exact = (program.case.expect or {}).get("exact") is True
+    changes = bench.some(file_changes.of_kit(side, payloads, is_exact))
+    for change in [AS_IT_IS._replace(state=side), *changes]:
         bench.judge("verify KIT", change, folder.hold(change.state))
 
 

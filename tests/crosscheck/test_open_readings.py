@@ -156,3 +156,25 @@ def test_an_allocators_padding_does_not_turn_a_doubt_into_a_mismatch(tmp_path):
     sides = Sides(tmp_path, call)
     padded = edited(sides.files, -1, 1, data=sides.files[-1].payloads[1].data + bytes(32))
     assert (sides.verify(sides.files), sides.verify(padded)) == (2, 2)
+
+
+def test_a_scale_that_is_listed_twice_is_not_taken_for_a_dropped_y_scale(tmp_path):
+    call = one_call(
+        "aclnnQuantMatmulWeightNz",
+        {"transposeX2": True, "groupSize": 1 << 32 | 1 << 16 | 32},
+        x1={"dtype": FP8, "shape": [4, 64]},
+        x2={
+            "dtype": FP8,
+            "shape": [16, 64],
+            "format": "FRACTAL_NZ",
+            "storage_shape": [2, 1, 16, 32],
+        },
+        x1Scale={"dtype": "FLOAT8_E8M0", "shape": [4, 1, 2]},
+        x2Scale={"dtype": "FLOAT8_E8M0", "shape": [16, 1, 2]},
+        out={"dtype": "BF16", "shape": [4, 16]},
+    )
+    sides = Sides(tmp_path, call)
+    first, *rest = sides.files
+    scale = first.payloads[3]
+    assert sides.verify(sides.files) == 0
+    assert sides.verify([first.with_payload(3, scale, scale), *rest]) == 2

@@ -22,6 +22,7 @@ from ..kernel import DUMP_ORDER
 from ..modes import A8W4_MX, FP4, INT8_KC, INT8_TC, MODES, WEIGHT_NZ, Flags, Mode, Sizes, classify
 from ..order import check_arguments
 
+_WORDS = (DType.UINT64, DType.INT64)
 _L2_ORDER = ("x1", "x2", "x1Scale", "x2Scale", "yScale", "x2Offset", "bias")
 _ANY_SIZES, _NO_FLAGS = Sizes(1, 1, 1), Flags(False, False)
 _OLD_ORDER = "the L0 file has x2Scale before x1Scale, as davsim once exported them"
@@ -111,6 +112,8 @@ def name_tensors(
             if len(order) != len(inputs):
                 continue
             tensors = dict(zip((*order, "out"), stored, strict=True))
+            if not mode.a8w4 and "yScale" in tensors and tensors["yScale"].dtype not in _WORDS:
+                continue  # The call drops it, so nothing else would show that it is a stray tensor.
             counts = {name: element_count(each) for name, each in tensors.items()}
             reading = Reading(op, mode, tensors, counts, note)
             _, selected_mode = classify(reading.dense_call().tensors, op)
