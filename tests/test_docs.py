@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from davsim.cli.group import davsim as program
 from support.pages import BLOCK, run_console, run_python, start_shell
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, CHINESE = ROOT / "README.md", ROOT / "docs/README.zh.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))]
 
 
@@ -52,15 +54,57 @@ def test_the_demo_explains_a_broken_model_and_a_wrong_kernel(examples):
     assert Path("report.html").exists() and Path("model.html").exists()
 
 
+def prose(page):
+    """A page without its code blocks."""
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors(page):
+    """Those that GitHub gives the headings: lower case, no punctuation, and hyphens for spaces."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\(([^):]+)\)", prose(page)):
+        file, _, anchor = link.partition("#")
+        target = page.parent / (file or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page) == []
+
+
+def test_a_link_to_a_lost_file_or_heading_is_found(tmp_path):
+    (tmp_path / "b.md").write_text("## 1. A call's `inputs`\n```sh\n# comment\n```\n")
+    page = tmp_path / "a.md"
+    good = ["b.md", "b.md#1-a-calls-inputs", "#top", "https://example.org/#x"]
+    bad = ["c.md", "b.md#top", "b.md#comment", "#lost"]
+    page.write_text("# Top\n" + " ".join(f"[text]({link})" for link in good + bad))
+    assert broken_links(page) == bad
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    manual = prose(README).partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in manual] == []
+
+
+def test_the_chinese_readme_has_the_same_commands_and_pages():
+    english, chinese = prose(README), prose(CHINESE)
+    command = re.compile(r"`(davsim[ .].*?)`")
+    assert command.findall(chinese) == command.findall(english)
+    others = [page for page in PAGES[1:] if page != CHINESE]
+    assert [page.name for page in others if f"({page.name})" not in chinese] == []
+
+
+def test_the_page_on_the_command_line_lists_every_command():
+    listed = re.findall(r"^\| \[`([a-z-]+)`\]", prose(ROOT / "docs/commands.md"), re.M)
+    assert sorted(listed) == program.list_commands(None)
 
 
 def test_the_flow_on_the_pages_is_the_examples_own():

@@ -21,9 +21,8 @@ def load_layer(device, has_bug):
     scale = rng.uniform(0.02, 0.04, (WIDTH // GROUP, WIDTH)).astype(bfloat16)
     prepared = preprocess(device.tensor(codes, "fp4", codes.shape), device.tensor(scale))
     weight, scale = prepared.weight, prepared.scale
-    if (
-        has_bug
-    ):  # It is transposed after preprocessing. The shape still fits, so no call refuses it.
+    if has_bug:
+        # It is transposed after preprocessing. The shape still fits, so no call refuses it.
         scale = device.tensor(scale.numpy().T.reshape(scale.shape))
     ones = device.tensor(np.ones((1, WIDTH), np.float32))
     y_scale = device.call("aclnnTransQuantParamV2", {"scale": ones, "out": "auto"}).outputs["out"]

@@ -1,4 +1,4 @@
-"""The lines of `trace.jsonl`, format version 1. docs/traces.md explains them."""
+"""The lines of `trace.jsonl`, format version 1. docs/trace-format.md explains them."""
 
 import hashlib
 from typing import Annotated, Any, Literal, TypeVar
