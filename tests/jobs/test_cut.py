@@ -161,8 +161,10 @@ def test_every_command_gives_a_call_one_number(folder):
         assert Path("x2.bin").read_bytes() == weight
         found = davsim("locate", source, f"{number}:x2", "--byte", 9, "--json").object
         assert found["codes"] == [weight[9] & 15, weight[9] >> 4]
-    assert "has 8 modelled calls, from 0: not 8" in error_of("cut", "d", "--call", 8, "-o", "c")
+    assert "no modelled call 8; it has 8," in error_of("cut", "d", "--call", 8, "-o", "c")
+    assert "bad has no call 99; it has " in error_of("cut", "bad", "--call", 99, "-o", "c")
     assert "pick one" in error_of("cut", "bad", "-o", "c")
+    assert "use davsim replay" in " ".join(davsim("verify", "bad").out.split())
 
 
 def test_after_many_paths_the_command_names_only_the_call(folder):

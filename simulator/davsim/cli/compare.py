@@ -23,7 +23,7 @@ _MOST_FILES_MAPPED = 200
 @click.command("compare")
 @click.argument("expected")
 @click.argument("actual", nargs=-1, required=True)
-@click.option("--all", "every", is_flag=True, help="Also list what agrees, and what follows.")
+@click.option("--all", "every", is_flag=True, help="List every call, and not only each cause.")
 @tensor_options
 @c0_axis_option
 @view_options
@@ -40,11 +40,13 @@ def command(
 ) -> None:
     """Compare bytes, and name the fault behind a mismatch.
 
-    Each side is a trace, a dump file or folder, or a tensor file. PATH:NAME picks one tensor, and
-    NAME=FILE says which expected tensor a file goes with.
+    Each side is a trace, a dump file or folder, or a tensor file. EXPECTED may also be the output
+    of checkpoint -o. PATH:NAME picks one tensor, and NAME=FILE says which expected tensor a file
+    goes with.
 
     \b
     Example:
+      davsim compare good_dump/ bad_dump/
       davsim compare tcg.trace outWeight=device_output.bin --html report.html
       davsim compare want.bin got.bin --dtype fp4 --shape 64x128 --format NZ_C0_32
       davsim compare want.bin got.bin --dtype int4 --shape 4x9 --strides 10,1

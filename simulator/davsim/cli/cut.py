@@ -12,7 +12,7 @@ from .verify import dump_options
 
 
 @click.command("cut")
-@click.argument("paths", metavar="TRACE_OR_DUMP...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="TRACE|DUMP|KIT...", nargs=-1, required=True, type=Path)
 @click.option("--call", type=NUMBER, metavar="N", help="Its number, from 0, as inspect prints it.")
 @click.option("-o", "--output", metavar="DIR", type=Path, required=True, help="The case's folder.")
 @click.option("--no-data", is_flag=True, help="Keep only descriptors, and generate the inputs.")

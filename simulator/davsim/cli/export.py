@@ -20,7 +20,9 @@ from .output import emit
     show_default=True,
     help="CANN's dump_mode.",
 )
-@click.option("--device", type=click.IntRange(0), default=0, help="The device id in the paths.")
+@click.option(
+    "--device", type=click.IntRange(0), metavar="N", default=0, help="The device id in the paths."
+)
 @json_option
 def command(trace: Path, output: Path, mode: str, device: int, as_json: bool) -> None:
     """Write a trace as a CANN dump tree.

@@ -107,14 +107,18 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="davsim")
 def davsim() -> None:
-    """Simulate Ascend 950 weight preprocessing bit for bit, and say why bytes differ.
+    """Find out why a quantised model goes wrong on an Ascend 950, with no card.
+
+    davsim simulates weight preprocessing bit for bit, and knows what the matmuls accept. "davsim
+    help COMMAND" shows a command's flags.
 
     Exit status: 0 fine, 1 a finding, 2 could not judge.
 
     \b
     Example:
-      davsim preprocess model.safetensors:proj.weight --quantize --axes nk -o proj.trace
-      davsim compare proj.trace outWeight=device_output.bin
+      davsim verify dump/                            # compare a card's outputs
+      davsim locate run.trace outWeight --byte 1297  # debug from a trace
+      davsim check --k 7168 --n 36                   # check a matmul's inputs
     """
 
 

@@ -25,7 +25,7 @@ from .output import echo, emit, finish, progress, save_page
     help="Only the calls that came out so. In a trace: ok, refused, fault, not-modelled or error. "
     "In a dump, as verify finds: match, close, mismatch or skipped.",
 )
-@click.option("--all", "every", is_flag=True, help="Sum up no long list.")
+@click.option("--all", "every", is_flag=True, help="Do not shorten long lists.")
 @click.option(
     "-l", "--long", "in_full", is_flag=True, help="Show each call's launches, tensors and files."
 )

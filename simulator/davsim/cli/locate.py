@@ -12,7 +12,7 @@ from .verify import dump_options
 
 
 @click.command("locate")
-@click.argument("trace", metavar="TRACE_OR_DUMP", type=Path)
+@click.argument("trace", metavar="TRACE|DUMP", type=Path)
 @click.argument("name", required=False)
 @click.option("--byte", type=NUMBER, help="An offset into the tensor's storage.")
 @click.option("--index", metavar="K,N", help="A logical index.")

@@ -47,6 +47,7 @@ c0_axis_option = _all_of(
     click.option(
         "--c0-axis",
         type=click.IntRange(-2, -1),
+        metavar="AXIS",
         help="The axis that C0 runs along in an NZ file: -1 for T-CG, -2 for MX.",
     )
 )

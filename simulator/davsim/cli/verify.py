@@ -59,7 +59,7 @@ def command(
     html: Path | None,
     as_json: bool,
 ) -> None:
-    """Check a device's dump against the model.
+    """Check a device's dump, or a kit's results, against the model.
 
     Each modelled call is run again from its dumped inputs, and its outputs are compared. A call
     whose bytes depend on something that the dump lacks is skipped, with the flag that supplies it.

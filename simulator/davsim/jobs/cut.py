@@ -101,7 +101,7 @@ def _from_kit(kit: KitFolder, number: int | None, trace: Path) -> OneCall:
         raise InputError(f"{kit.path} has {len(cases)} cases: pick one with --call")
     number = number or 0
     if not 0 <= number < len(cases):
-        raise InputError(f"{kit.path} has {len(cases)} cases, from 0: not {number}")
+        raise InputError(f"{kit.path} has no case {number}; it has {len(cases)}, numbered from 0")
     case, saved, dumped = cases[number], SavedCall(), {}
     with suppress(InputError):  # The kit need not have run.
         saved = kit.record(number)

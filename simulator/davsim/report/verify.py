@@ -42,7 +42,8 @@ _RIGHT = ({"equal"}, {"close"}, {"equal", "close"})
 _NO_CALLS = (
     "No file is the dump of a modelled op. For aclnn calls, the dump must be on before "
     'GetWorkspaceSize, with "dump_level" "all" or "kernel" and "dump_mode" "all". '
-    "msprobe folders and tensor files need a trace: see davsim compare."
+    "msprobe folders and tensor files need a trace: see davsim compare. "
+    "To check a trace, use davsim replay."
 )
 
 

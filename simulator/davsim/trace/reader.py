@@ -105,7 +105,9 @@ class Trace:
     def call(self, number: int) -> TracedCall:
         """The call with this number, from 0."""
         if not 0 <= number < len(self.calls):
-            raise InputError(f"{self.path} has {len(self.calls)} calls, from 0: not {number}")
+            raise InputError(
+                f"{self.path} has no call {number}; it has {len(self.calls)}, numbered from 0"
+            )
         return self.calls[number]
 
     def chunk(self, sha256: str) -> Bytes:

@@ -29,7 +29,10 @@ def stand_in_paths() -> list[str]:
 def require_torch() -> None:
     """Raise an `InputError` that names the extra, if torch is not installed."""
     if find_spec("torch") is None:
-        raise InputError("PyTorch is not installed: pip install 'davsim[torch]'")
+        raise InputError(
+            "PyTorch is not installed: install a CPU build of it, or pip install 'davsim[torch]', "
+            "which on Linux takes a CUDA build of several GB"
+        )
 
 
 def install(

@@ -50,7 +50,7 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Hold calls against their contracts, and a weight against its matmul.
+    """Check calls against their ops' rules, and a weight against its matmul.
 
     Every violation is listed, each with its fix. In a trace or a dump, each matmul's weight and
     scales are also followed to the calls that wrote them. Nothing is computed. A call that upstream

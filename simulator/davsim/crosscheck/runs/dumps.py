@@ -111,7 +111,9 @@ def call_in(paths: Sequence[Path], number: int | None) -> NumberedCall:
         )
     number = number or 0
     if not 0 <= number < len(calls):
-        raise InputError(f"{where} has {len(calls)} modelled calls, from 0: not {number}")
+        raise InputError(
+            f"{where} has no modelled call {number}; it has {len(calls)}, numbered from 0"
+        )
     return NumberedCall(number, calls[number])
 
 
