@@ -136,8 +136,16 @@ def test_a_file_whose_name_fits_two_tensors_is_not_paired_by_chance(tmp_path):
         davsim.compare_files(tmp_path / "a", tmp_path / "b")
 
 
-def test_a_second_copy_of_an_output_file_is_not_another_ranks_call(tmp_path):
-    sides = Sides(tmp_path, tcg_calls(0, 1))
+def two_conversions(device):
+    for value in (1, 2):
+        device.call(
+            "TransData", {"src": device.tensor(np.full((4, 8), value, "f2")), "dst": "auto"}
+        )
+
+
+@pytest.mark.parametrize("program", [tcg_calls(0, 1), two_conversions])
+def test_a_second_copy_of_an_output_file_is_not_another_ranks_call(tmp_path, program):
+    sides = Sides(tmp_path, program)
     ranks = calls(sides.files, 0) + on_device(1, calls(sides.files, 1))
     assert sides.by_trace(ranks) == 0
     assert sides.by_trace([*ranks, ranks[-1].but(time=ranks[-1].time + 1)]) == 2

@@ -19,9 +19,29 @@ def pair_by_order(pairs: Pairs, indices: Sequence[int], dumped: Sequence[DumpedC
     # A device that matches one of the expected dump chooses first.
     devices = sorted(by_device, key=lambda device: (device not in pairs.expected_devices, device))
     for device in devices:
-        candidates = _candidates(pairs, indices, device, by_device[device])
-        for index, each in _aligned(pairs, candidates, by_device[device]):
+        own = _without_copies(pairs, indices, device, by_device[device])
+        for index, each in _aligned(pairs, _candidates(pairs, indices, device, own), own):
             pairs.add(index, each)
+
+
+def _without_copies(
+    pairs: Pairs, indices: Sequence[int], device: Path, dumped: Sequence[DumpedCall]
+) -> list[DumpedCall]:
+    """Leave out each call that has no inputs, and only repeats the outputs of a paired call.
+
+    That is a second copy of a file, unless another expected call has those outputs too.
+    """
+    if device not in pairs.on_device or all(each.input_digests for each in dumped):
+        return list(dumped)
+    repeated, still_expected = set(), set()
+    for index in indices:
+        for partner in pairs.partners.get(index, ()):
+            if partner.device == device:
+                repeated.update(partner.output_digests[:1])
+        if pairs.is_open_to(index, device):
+            still_expected.add(_first_output_digest(pairs.calls[index]))
+    copies = repeated - still_expected
+    return [e for e in dumped if e.input_digests or copies.isdisjoint(e.output_digests[:1])]
 
 
 def _candidates(

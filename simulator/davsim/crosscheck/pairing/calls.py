@@ -80,17 +80,7 @@ def _pair_one_op(pairs: Pairs, indices: Sequence[int], dumped: Sequence[DumpedCa
     _pair_by_some_inputs(pairs, indices, pairs.unpaired(dumped))
     _pair_by_all_inputs(pairs, indices, pairs.unpaired(dumped), repair.first_digest)
     ordered = [index for index in indices if pairs.calls[index].group is None]
-    pair_by_order(pairs, ordered, _without_stray_files(pairs, dumped))
-
-
-def _without_stray_files(pairs: Pairs, dumped: Sequence[DumpedCall]) -> list[DumpedCall]:
-    """Return the unpaired calls, except outputs that bear the name of a call with known inputs.
-
-    Those are a second copy of its files, or a replay that has lost some. They are no other call.
-    """
-    identified = {each.label for each in dumped if pairs.has_paired(each)}
-    unpaired = pairs.unpaired(dumped)
-    return [each for each in unpaired if each.input_digests or each.label not in identified]
+    pair_by_order(pairs, ordered, pairs.unpaired(dumped))
 
 
 def _missing(pairs: Pairs) -> list[ExpectedCall]:
