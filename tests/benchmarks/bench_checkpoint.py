@@ -23,13 +23,13 @@ DAVSIM = ("-m", "davsim", "checkpoint")
 
 def headers(folder):
     """60 layers of 250 experts, each with three weights and their scales."""
-    weight = mx_weight(32, 128)
+    weight = mx_weight(64, 64)
     shards = [{} for _ in range(60)]
     for layer, tensors in enumerate(shards):
         for expert, matrix in np.ndindex(250, 3):
             tensors |= deepseek(f"layers.{layer}.ffn.experts.{expert}.w{matrix + 1}", *weight)
     save_sharded(folder, shards)
-    for flags in (("--tp", 4), ("--tp", 4, "--json")):
+    for flags in (("--tp", 2, "--ep"), ("--tp", 2, "--ep", "--json")):
         (seconds,) = best_times(lambda flags=flags: python(*DAVSIM, folder, *flags), repeat=2)
         report(f"Header check of 90,000 tensors, {' '.join(map(str, flags))}", seconds, "s", 10)
 
