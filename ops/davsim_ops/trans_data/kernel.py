@@ -7,17 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from davsim import (
-    FRACTAL_ROWS,
-    Array,
-    Bytes,
-    Mover,
-    Provenance,
-    align,
-    ceil_div,
-    map_blocks,
-    thread_count,
-)
+from davsim import FRACTAL_ROWS, Array, Bytes, Mover, Provenance, align, ceil_div, map_blocks
 
 
 class Block(NamedTuple):
@@ -27,19 +17,8 @@ class Block(NamedTuple):
     rows: int
 
 
-_TO_ND = Block(4096, 128)
-"""NumPy's inner loop follows the destination, so this block is long in that direction."""
-_NARROWEST_BYTES, _WIDEST_BYTES, _BLOCK_BYTES = 1024, 16 << 10, 576 << 10
-
-
-def _block_to_nz(row_bytes: int) -> Block:
-    """Choose a wide block: the fewer rows are read at once, the better the cache keeps up.
-
-    Each thread gets columns of its own. Otherwise two would wait for the same fresh page.
-    """
-    bands = align(ceil_div(row_bytes, _WIDEST_BYTES), thread_count())
-    width = max(_NARROWEST_BYTES, ceil_div(row_bytes, bands))
-    return Block(width, _BLOCK_BYTES // width)
+# NumPy's inner loop follows the destination, so each block is long in that direction.
+_TO_NZ, _TO_ND = Block(1024, 400), Block(4096, 128)
 
 
 @dataclass(frozen=True)
@@ -123,7 +102,7 @@ class NdToNz(_TransData):
         strips[:, :, matrix.rows :] = 0
         if matrix.row_bytes % matrix.strip_bytes:
             strips[:, -1] = 0
-        pieces = matrix.pieces(inputs[0], output, _block_to_nz(matrix.row_bytes))
+        pieces = matrix.pieces(inputs[0], output, _TO_NZ)
         map_blocks(lambda piece: np.copyto(piece[1], piece[0]), pieces, output.size)
 
     def provenance(self, at: Array) -> Provenance:
