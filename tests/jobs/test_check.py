@@ -115,10 +115,11 @@ def misreads(request, plan, soc, choices):
 
 
 @pytest.mark.parametrize(("consumer", "status"), [(misreads, 1), (None, 2)])
-def test_extents_and_checkpoints_agree(monkeypatch, tmp_path, consumer, status):
+def test_extents_and_checkpoints_agree(monkeypatch, request, tmp_path, consumer, status):
     entries = tuple(replace(each, consumer=consumer) for each in REGISTRY[NpuArch.DAV_3510])
     monkeypatch.setitem(REGISTRY, NpuArch.DAV_3510, entries)
-    monkeypatch.setattr(calls, "_verdict", calls._verdict.__wrapped__)  # Past its cache.
+    calls.verdict_on.cache_clear()
+    request.addfinalizer(calls.verdict_on.cache_clear)
     model = save(tmp_path / "m.safetensors", {"a.weight": np.ones((40, 64), np.float16)})
     assert check_weight(64, 40).exit_status == davsim("check", "-k", 64, "-n", 40).status == status
     assert checkpoint(model).exit_status == status

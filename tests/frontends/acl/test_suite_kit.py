@@ -248,7 +248,8 @@ def test_a_refusal_is_cut_from_a_kit_by_its_number(kit, tmp_path):
     (case,) = read_cases(tmp_path / "case.json")
     assert cases[-1].id.endswith(f"refused-{case.expect['rule']}")
     assert "pick one" in error_of("cut", kit, "-o", tmp_path)
-    assert f"not {len(cases)}" in error_of("cut", kit, "--call", len(cases), "-o", tmp_path)
+    past_the_end = error_of("cut", kit, "--call", len(cases), "-o", tmp_path)
+    assert f"no case {len(cases)}" in past_the_end
 
 
 def test_a_large_error_in_a_matmul_still_gets_its_cause(outputs, tmp_path):
