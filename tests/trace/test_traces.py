@@ -315,3 +315,20 @@ def test_a_storage_larger_than_gm_is_an_error_of_ours(trace, tmp_path):
     resealed(trace, "call", enlarge)
     assert "larger than GM" in error_of("compare", trace, tmp_path / "dump")
     assert "larger than GM" in error_of("cut", trace, "-o", tmp_path / "c")
+
+
+def test_a_stored_line_that_states_an_empty_list_opens(tmp_path):
+    with Device(trace=tmp_path / "t") as device:
+        device.call("TransData", {"src": device.tensor(np.ones((4, 8), "f2")), "dst": "auto"})
+    path = tmp_path / "t/trace.jsonl"
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    (call,) = (each for each in records if each["record"] == "call")
+    call["quirks"] = []
+    del call["seal"]
+    text = json.dumps(call, sort_keys=True, separators=(",", ":"))
+    call["seal"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    assert replay(tmp_path / "t").result.equal
+    path.write_text(path.read_text().replace('"revision": 1', '"revision": 2'))
+    with pytest.raises(InputError, match="changed after it was written"):
+        read_trace(tmp_path / "t")

@@ -26,6 +26,7 @@ from .records import (
     Record,
     Result,
     digest,
+    seal_of,
     sealed,
 )
 
@@ -166,11 +167,26 @@ def read_record(step: int, line: bytes | str) -> Record:
     record: Record = _decode(line)
     if record.step != step:
         raise ValueError(f"it is that of step {record.step}, so one is missing or out of order")
-    if sealed(record, step).seal != record.seal:
+    if sealed(record, step).seal != record.seal and _seal_as_written(line) != record.seal:
         raise ValueError("it was changed after it was written")
     if isinstance(record, LaunchRecord) and not record.writes:
         raise ValueError("it is a launch that writes nothing")
     return record
+
+
+def as_read(record: Record) -> Record:
+    """Return a record as a reader gets it back.
+
+    An empty tuple is left out of a line only if it is `()` itself, and Python 3.10 has others.
+    """
+    copy: Record = _decode(msgspec.json.encode(record))
+    return copy
+
+
+def _seal_as_written(line: bytes | str) -> str:
+    """Return the seal of a line's own keys. A stored trace may state a list that is empty."""
+    fields = msgspec.json.decode(line)
+    return seal_of({key: fields[key] for key in fields.keys() - {"seal", "label"}})
 
 
 def _folder_of(path: Path) -> Path:

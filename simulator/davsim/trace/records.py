@@ -179,8 +179,12 @@ def sealed(record: _AnyRecord, step: int) -> _AnyRecord:
     bare = msgspec.structs.replace(record, step=step, seal="")
     if isinstance(bare, CallRecord):  # A reader that knows no labels must get the same seal.
         bare = msgspec.structs.replace(bare, label=None)
-    seal = hashlib.sha256(msgspec.json.encode(bare, order="sorted")).hexdigest()[:16]
-    return msgspec.structs.replace(record, step=step, seal=seal)
+    return msgspec.structs.replace(record, step=step, seal=seal_of(bare))
+
+
+def seal_of(fields: object) -> str:
+    """Return the checksum of a record, or of a dict of its fields."""
+    return hashlib.sha256(msgspec.json.encode(fields, order="sorted")).hexdigest()[:16]
 
 
 def states_of(record: Record) -> list[TensorState]:

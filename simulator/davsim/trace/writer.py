@@ -14,7 +14,7 @@ from davsim.model.ranges import MAX_RANGES
 
 from .atomic import atomic_folder, check_folder, writing
 from .lines import MAX_LINE_BYTES
-from .reader import MAX_RECORDS, is_trace, read_record
+from .reader import MAX_RECORDS, as_read, is_trace, read_record
 from .records import (
     CHUNKS_FOLDER,
     RECORDS_FILE,
@@ -89,7 +89,7 @@ class TraceWriter:
     def _readable_line(self, record: Record) -> bytes:
         """The record's line. Raises if a reader would refuse it, so that no such trace appears."""
         try:
-            line = msgspec.json.encode(sealed(record, self._steps)) + b"\n"
+            line = msgspec.json.encode(sealed(as_read(record), self._steps)) + b"\n"
             if len(line) > MAX_LINE_BYTES:
                 raise ValueError(f"a record may be at most {MAX_LINE_BYTES:,} bytes")
             for runs in _never_written(record):

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from davsim import InputError
 
-from . import aten, npu_ops, patches
+from . import aten, patches
 from .errors import UnmodelledOp
+from .npu_ops import schemas
 
 _KEY = "PrivateUse1"
 
@@ -86,16 +87,16 @@ def register(device_module: ModuleType) -> None:
         native.impl("_copy_from", fallthrough_kernel, key)
     for key in (_KEY, f"Autograd{_KEY}"):
         native.impl("_has_compatible_shallow_copy_type", aten.may_replace_data, key)
-    for schema, run in npu_ops.KERNELS.items():
+    for schema, run in schemas.KERNELS.items():
         ours.define(schema)
         name = schema.partition("(")[0]
         kernel = _kernel(name, run)
         ours.impl(name, kernel, _KEY)
         # Autograd must not touch an output that is also an input.
         ours.impl(name, fallthrough_kernel, "Autograd")
-        if name in npu_ops.PASS_THE_GRADIENT:
+        if name in schemas.PASS_THE_GRADIENT:
             ours.impl(name, partial(_with_gradient, kernel), f"Autograd{_KEY}")
-    for name, kernel in npu_ops.META_KERNELS.items():
+    for name, kernel in schemas.META_KERNELS.items():
         ours.impl(name, kernel, "Meta")
     torch.ops.npu.__class__ = _NpuOps
     patches.apply()
