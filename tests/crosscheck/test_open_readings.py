@@ -62,6 +62,14 @@ def test_a_matmul_output_that_is_tagged_nz_never_passes(tmp_path):
     assert sides.by_trace(tagged) == 1
 
 
+@pytest.mark.parametrize("op, target", [("aclnnInplaceCopy", "selfRef"), ("TensorMove", "dst")])
+def test_a_copy_of_nd_bytes_that_is_tagged_nz_never_passes(tmp_path, op, target):
+    plain = {"dtype": "BF16", "shape": [6, 20]}
+    sides = Sides(tmp_path, one_call(op, src=plain, **{target: plain}))
+    assert sides.verify(sides.files) == 0
+    assert sides.verify(edited(sides.files, -1, format=NZ)) == 2
+
+
 def test_a_copy_kernel_that_lists_its_source_twice_never_passes(tmp_path):
     sides = Sides(tmp_path, THREE_COPIES)
     assert sides.verify(sides.files) == 0

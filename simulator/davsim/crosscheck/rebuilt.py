@@ -164,15 +164,20 @@ def _is_same_tensor(written: StoredTensor, read: StoredTensor) -> bool:
 
 
 def _wrong_format_tags(run: ModelRun) -> Iterator[str]:
-    """Give a reason for each computed output that is tagged as tiled, and is written row by row.
+    """Give a reason for each output that is tagged as tiled, although nothing makes it so.
 
     Some ops accept such a tag, so the dump does not show who is at fault.
     """
+    op, call, plan = run.outcome.op, run.outcome.call, run.outcome.plan
+    input_tags = {each.format for name, each in call.tensors.items() if not op.writes(name)}
     for name, tensor in run.outcome.outputs.items():
         tag = tensor.descriptor.format
-        if tag.private and name in run.bounds and name not in run.outcome.plan.c0_axes:
+        # A data flow has rules of its own for the tags of its outputs.
+        is_laid_out = name in plan.c0_axes or plan.flow is not None
+        is_copied = tag in input_tags and name not in run.bounds
+        if tag.private and not (is_laid_out or is_copied):
             yield (
-                f"{name} is tagged {tag}, and its bytes are written as ND: either the caller "
+                f"{name} is tagged {tag}, and nothing lays its bytes out so: either the caller "
                 "passed it so, which is accepted but wrong, or the header is wrong"
             )
 
