@@ -194,3 +194,11 @@ def test_a_scale_that_is_listed_twice_is_not_taken_for_a_dropped_y_scale(tmp_pat
     scale = first.payloads[3]
     assert sides.verify(sides.files) == 0
     assert sides.verify([first.with_payload(3, scale, scale), *rest]) == 2
+
+
+def test_an_allocators_padding_in_a_copy_kernel_is_not_held_against_the_calls_input(tmp_path):
+    sides = Sides(tmp_path, THREE_COPIES)
+    place = view_copies(sides.files, "input")[0]
+    data = sides.files[place].payloads[1].data
+    padded = edited(sides.files, place, 1, data=data + bytes(32))
+    assert sides.verify(edited(padded, 0, 1, data=data + b"\1" * 32)) == 0

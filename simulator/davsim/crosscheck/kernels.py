@@ -250,7 +250,7 @@ def _at_same_address(
     for stored in tensors:
         if stored.address in names:
             argument = arguments[names[stored.address]]
-            size = min(argument.size, stored.size)
+            size = min(argument.used_size, stored.used_size)
             expected = Expected(
                 name=names[stored.address],
                 descriptor=Descriptor.of(DType.UINT8, (size,)),
